@@ -1,0 +1,103 @@
+"""Chooses, for each call, between the kernels and PyTorch."""
+
+import os
+import warnings
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from halfstep.core._errors import KernelsUnavailableError
+from halfstep.core.cuda import _gpu
+
+Backend = Literal["cuda", "simd", "torch"]
+
+MODES = ("auto", "torch", "native")
+KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+
+# A plain variable, because Dynamo cannot trace a ContextVar. A bad value is reported at first use,
+# so that importing never fails.
+mode: str = os.environ.get("HALFSTEP_BACKEND", "").strip().lower() or "auto"
+
+
+def set_backend(mode: str) -> str:
+    """Set what every op in the process runs on, and return the previous mode.
+
+    ``"auto"``: CUDA kernels for CUDA tensors where they can run, otherwise PyTorch.
+    ``"torch"``: always PyTorch.
+    ``"native"``: kernels for CUDA and CPU tensors, or an error that says why they cannot run.
+
+    The initial mode is ``HALFSTEP_BACKEND``, or ``"auto"``.
+    """
+    if mode not in MODES:
+        raise ValueError(f"mode must be one of {MODES}, got {mode!r}")
+    previous: str = globals()["mode"]
+    globals()["mode"] = mode
+    return previous
+
+
+def backend_for(tensor: Tensor) -> Backend:
+    """Name the backend that ops take for ``tensor`` in the current mode."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"tensor must be a Tensor, got {type(tensor).__name__}")
+    if mode == "torch":
+        return "torch"
+    if mode not in MODES:
+        raise ValueError(f"HALFSTEP_BACKEND must be one of {MODES}, got {mode!r}")
+    if not kernels_can_read(tensor):
+        return "torch"
+    device = tensor.device
+    try:
+        if _gpu.gpus.find(device) is not None:
+            return "cuda"
+    except KernelsUnavailableError as error:
+        fall_back(error)
+    if mode == "native" and device.type == "cpu":
+        fall_back(KernelsUnavailableError("this release has no kernels for CPU tensors"))
+    return "torch"
+
+
+def kernels_can_read(tensor: Tensor) -> bool:
+    return tensor.dtype in KERNEL_DTYPES and is_plain(tensor)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether the tensor owns real memory: a wrapper subclass has ``data_ptr() == 0``."""
+    kind = type(tensor)
+    return kind is Tensor or kind.__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+def needs_composite(*tensors: Tensor | None) -> bool:
+    """Whether a call must be spelled in differentiable torch ops instead of a custom Function.
+
+    Wrapper subclasses, ``torch.func``, forward-mode AD and the JIT tracer see only torch's own ops.
+    """
+    if torch.compiler.is_compiling():
+        return any(t is not None and hasattr(t, "__tensor_flatten__") for t in tensors)
+    for tensor in tensors:
+        if tensor is not None and not is_plain(tensor):
+            return True
+    return (
+        torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch._C._is_tracing()
+    )
+
+
+_reported: set[str] = set()
+
+
+def fall_back(error: KernelsUnavailableError) -> None:
+    """Permit the PyTorch path with one warning per cause, or refuse it in native mode."""
+    if mode == "native":
+        raise KernelsUnavailableError(
+            f"halfstep's kernels cannot run: {error}. "
+            "To use PyTorch instead, call halfstep.set_backend('auto') or unset HALFSTEP_BACKEND."
+        ) from error
+    if str(error) not in _reported:
+        _reported.add(str(error))
+        warnings.warn(
+            f"halfstep is using PyTorch instead of its CUDA kernels: {error}",
+            RuntimeWarning,
+            stacklevel=2,
+        )

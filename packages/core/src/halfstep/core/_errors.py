@@ -1,0 +1,8 @@
+"""The error that sends an op to its PyTorch path."""
+
+
+class KernelsUnavailableError(RuntimeError):
+    """Kernels cannot run, for the cause in the message.
+
+    Raised only before a caller's tensor is written, so the work can be done again elsewhere.
+    """

@@ -1,0 +1,3 @@
+"""Compiles kernels with NVRTC and launches them through the driver API."""
+
+__all__: list[str] = []

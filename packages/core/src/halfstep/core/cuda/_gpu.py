@@ -1,0 +1,208 @@
+"""One GPU: its context, its loaded kernels, and launches on torch's current stream."""
+
+import contextlib
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from ctypes import byref, c_char_p, c_int, c_void_p
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from halfstep.core._errors import KernelsUnavailableError
+from halfstep.core.cuda import _driver
+from halfstep.core.cuda._driver import Driver, DriverError
+from halfstep.core.cuda._kernel import Variant
+from halfstep.core.cuda._nvrtc import choose_target, torch_nvrtc
+
+MAX_BLOCKS = 2**31 - 1
+
+
+class Loaded(NamedTuple):
+    """A variant on one GPU."""
+
+    function: int
+    resident_blocks: int  # how many blocks the whole GPU runs at once
+
+
+class Gpu:
+    """Compiles, loads and launches kernels on one device."""
+
+    def __init__(self, index: int, driver: Driver) -> None:
+        self.index = index
+        self.driver = driver
+        # By kernel family and dtype: why the first-use check failed, or None if it passed.
+        self.faults: dict[tuple[str, torch.dtype], str | None] = {}
+        self._loaded: dict[Variant, Loaded | str] = {}
+        self._loading = threading.Lock()
+
+        driver.call("cuInit", 0)
+        device = driver.integer("cuDeviceGet", index)
+        major = driver.integer("cuDeviceGetAttribute", _driver.COMPUTE_CAPABILITY_MAJOR, device)
+        minor = driver.integer("cuDeviceGetAttribute", _driver.COMPUTE_CAPABILITY_MINOR, device)
+        self.capability = 10 * major + minor
+        self.multiprocessors = driver.integer(
+            "cuDeviceGetAttribute", _driver.MULTIPROCESSOR_COUNT, device
+        )
+        self._context = driver.handle("cuDevicePrimaryCtxRetain", device)
+        self.target = self.choose_target()
+
+    def choose_target(self) -> str:
+        return choose_target(self.capability, torch_nvrtc().architectures)
+
+    def compile(self, variant: Variant) -> bytes:
+        return torch_nvrtc().compile(variant, self.target)
+
+    def current_stream(self) -> int:
+        return torch._C._cuda_getCurrentRawStream(self.index)
+
+    def is_capturing(self) -> bool:
+        with torch.cuda.device(self.index):
+            return torch.cuda.is_current_stream_capturing()
+
+    @contextlib.contextmanager
+    def allow_sync(self) -> Iterator[None]:
+        """Suspend torch's sync debug mode, for a wait that happens only once."""
+        previous = torch.cuda.get_sync_debug_mode()
+        if not previous:
+            yield
+            return
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # torch calls the mode a prototype
+            torch.cuda.set_sync_debug_mode(0)
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(previous)
+
+    def load(self, variant: Variant) -> Loaded:
+        """Compile and load at first use.
+
+        Work that changes its inputs over several launches loads every variant before the first,
+        so that a failure here still leaves the PyTorch path open.
+        """
+        loaded = self._loaded.get(variant)
+        if loaded is None:
+            with self._loading:
+                if variant not in self._loaded:
+                    self._loaded[variant] = self._try_to_load(variant)
+            loaded = self._loaded[variant]
+        if isinstance(loaded, str):
+            raise KernelsUnavailableError(loaded)
+        return loaded
+
+    def launch(
+        self,
+        variant: Variant,
+        blocks: int,
+        tensors: Sequence[Tensor | None],
+        scalars: Sequence[float] = (),
+    ) -> None:
+        """Queue a kernel with these values of its ``Params``. No blocks means no work."""
+        if not 0 < blocks <= MAX_BLOCKS:
+            if blocks == 0:
+                return
+            raise KernelsUnavailableError(f"{variant} would need a grid of {blocks} blocks")
+        function = self.load(variant).function
+        pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        params = c_char_p(variant.kernel.layout.pack(*pointers, *scalars))
+        stream = self.current_stream()
+        library = self.driver.library
+
+        # Autograd's and users' threads may have no context, or another device's.
+        context = c_void_p()
+        library.cuCtxGetCurrent(context)
+        foreign = context.value != self._context
+        if foreign:
+            self.driver.call("cuCtxPushCurrent_v2", self._context)
+        try:
+            status = library.cuLaunchKernel(
+                function, blocks, 1, 1, variant.threads, 1, 1, 0, stream, params, None
+            )
+        finally:
+            if foreign:
+                self.driver.handle("cuCtxPopCurrent_v2")
+        if status:
+            raise self.driver.error(f"launching {variant}", status)
+
+    def _try_to_load(self, variant: Variant) -> Loaded | str:
+        driver = self.driver
+        try:
+            image = self.compile(variant)
+            with self._loading_context():
+                module = driver.handle("cuModuleLoadData", image)
+                function = driver.handle(
+                    "cuModuleGetFunction", module, variant.kernel.name.encode()
+                )
+                per_multiprocessor = driver.integer(
+                    "cuOccupancyMaxActiveBlocksPerMultiprocessor", function, variant.threads, 0
+                )
+        except KernelsUnavailableError as error:
+            return str(error)
+        except DriverError as error:
+            return (
+                f"the driver refuses code for {self.target} ({error}); a newer driver may cure it"
+            )
+        return Loaded(function, max(1, per_multiprocessor) * self.multiprocessors)
+
+    @contextlib.contextmanager
+    def _loading_context(self) -> Iterator[None]:
+        """This GPU's context, in the capture mode that lets a module load during graph capture."""
+        capture_mode = c_int(_driver.CAPTURE_MODE_RELAXED)
+        with contextlib.ExitStack() as undo:
+            self.driver.call("cuCtxPushCurrent_v2", self._context)
+            undo.callback(self.driver.handle, "cuCtxPopCurrent_v2")
+            exchange = ("cuThreadExchangeStreamCaptureMode", byref(capture_mode))
+            self.driver.call(*exchange)
+            undo.callback(self.driver.call, *exchange)
+            yield
+
+
+class Gpus:
+    """Opens each device at first use, and remembers the ones that would not open."""
+
+    def __init__(self, open_gpu: Callable[[torch.device], Gpu | None]) -> None:
+        self._open_gpu = open_gpu
+        self._known: dict[torch.device, Gpu | str | None] = {}
+
+    def find(self, device: torch.device) -> Gpu | None:
+        """The GPU behind ``device``, or None if it is not NVIDIA's."""
+        try:
+            found = self._known[device]
+        except KeyError:
+            try:
+                found = self._open_gpu(device)
+            except (KernelsUnavailableError, DriverError) as error:
+                found = str(error)
+            found = self._known.setdefault(device, found)
+        if isinstance(found, str):
+            raise KernelsUnavailableError(found)
+        return found
+
+
+def _open_nvidia_gpu(device: torch.device) -> Gpu | None:
+    # ROCm builds also call their devices "cuda", and have no CUDA version.
+    if device.type != "cuda" or torch.version.cuda is None:
+        return None
+    return Gpu(device.index, Driver())
+
+
+# All that is known about devices hangs off this one object: replacing it replaces the hardware.
+gpus = Gpus(_open_nvidia_gpu)
+
+
+def gpu_of(tensor: Tensor) -> Gpu:
+    gpu = gpus.find(tensor.device)
+    if gpu is None:
+        raise KernelsUnavailableError(f"{tensor.device} is not an NVIDIA GPU")
+    return gpu
+
+
+def is_aligned(*tensors: Tensor | None) -> bool:
+    """Whether each tensor starts where a 16-byte access may."""
+    addresses = 0
+    for tensor in tensors:
+        if tensor is not None:
+            addresses |= tensor.data_ptr()
+    return addresses % 16 == 0

@@ -1,0 +1,50 @@
+import contextlib
+
+import pytest
+import torch
+
+from tests.support.backends import AVAILABLE, use_backend
+
+with contextlib.suppress(ImportError):  # the GPU check runs with pytest alone
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        database=None,
+        deadline=None,
+        max_examples=20,
+        suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+    )
+    settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+    parser.addoption(
+        "--backend", action="append", choices=AVAILABLE, help="run only this backend's tests"
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    backends = config.getoption("--backend")
+
+    def is_wanted(item):
+        backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+        if backends and backend not in backends:
+            return False
+        return config.getoption("--slow") or not item.get_closest_marker("slow")
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
+
+
+@pytest.fixture(params=AVAILABLE)
+def backend(request):
+    with use_backend(request.param) as chosen:
+        yield chosen
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)

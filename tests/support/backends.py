@@ -1,0 +1,54 @@
+"""Runs a test's ops on one backend, and proves that they ran there."""
+
+import contextlib
+import dataclasses
+from collections import Counter
+
+import torch
+
+import halfstep
+from tools.launches import count_launches
+
+AVAILABLE = ["torch", "emulator", *(["cuda"] if torch.cuda.is_available() else [])]
+
+
+@dataclasses.dataclass
+class Backend:
+    name: str
+    device: torch.device
+    launches: Counter
+
+    @property
+    def has_kernels(self):
+        return self.name != "torch"
+
+    @property
+    def is_cuda(self):
+        """Whether the CUDA kernels run, on hardware or emulated."""
+        return self.name in ("cuda", "emulator")
+
+    def assert_ran(self, *kernels):
+        """Require launches of these, such as "xentropy/forward"; on PyTorch, none at all."""
+        ran = {path.rpartition(".")[0] for path in +self.launches}
+        if self.has_kernels:
+            assert ran >= set(kernels), f"only {sorted(ran)} ran"
+        else:
+            assert not ran
+
+    def randn(self, *shape, dtype=torch.float32):
+        """The same values on every backend."""
+        return torch.randn(shape).to(self.device, dtype)
+
+
+@contextlib.contextmanager
+def use_backend(name):
+    with contextlib.ExitStack() as stack:
+        if name == "emulator":
+            from tools.emulator import emulate
+
+            stack.enter_context(emulate())
+        # Native mode turns every fallback into an error.
+        previous = halfstep.set_backend("torch" if name == "torch" else "native")
+        stack.callback(halfstep.set_backend, previous)
+        device = torch.device("cuda:0" if name == "cuda" else "cpu")
+        yield Backend(name, device, stack.enter_context(count_launches()))

@@ -26,3 +26,20 @@ extern "C" __global__ void __launch_bounds__(kThreads)
 """
     kernel = Kernel("common/inline.cu", "inline_kernel", *fields)
     return EditedVariant(kernel, threads, constants, {kernel.path: source})
+
+
+def edit(variant, path, old, new):
+    """`variant`, with the first `old` in one of its files replaced."""
+    text = variant.includes()[path].decode()
+    assert old in text, f"{path} no longer has {old!r}"
+    files = {path: text.replace(old, new, 1)}
+    return EditedVariant(variant.kernel, variant.threads, variant.constants, files)
+
+
+# output = input + amount, for one element per thread.
+ADD = inline_kernel(
+    "params.output[thread] = params.input[thread] + params.amount;",
+    "const float* input",
+    "float* output",
+    "float amount",
+)

@@ -23,7 +23,8 @@ _COMMON_FLAGS = (
 # -march=native lets g++ fuse multiplies and adds, as NVRTC does. With no start files, all of
 # .bss is the kernel's shared memory.
 _KERNEL_FLAGS = (
-    *("-O1", "-march=native", "-ffp-contract=fast", "-fexpensive-optimizations", "-g1"),
+    *("-O1", "-march=native", "-ffp-contract=fast", "-fexpensive-optimizations"),
+    *("-gdwarf-4", "-g1"),  # addr2line misnames files in DWARF 5
     *("-fno-math-errno", "-fno-strict-aliasing", "-fno-exceptions", "-fno-plt", "-nostdlib"),
     *("-Icsrc", "-Werror=return-type", "-Wl,--no-undefined"),
 )

@@ -121,6 +121,8 @@ class Checker {
           address < begin ? begin - address : address - std::min(address, end);
       if (distance < least) least = distance, nearest = &region;
     }
+    if (address < least)
+      refuse(attempt, {{{}, "a null pointer"}, {}}, CUDA_ERROR_ILLEGAL_ADDRESS, "out-of-bounds");
     refuse(attempt, *nearest, CUDA_ERROR_ILLEGAL_ADDRESS, "out-of-bounds");
   }
 
@@ -135,11 +137,11 @@ class Checker {
       snprintf(detail, sizeof detail, ": %s by thread %u since the last barrier", verb,
                unsigned(other % kEpochStep));
     }
-    refuse(attempt, region, CUDA_ERROR_LAUNCH_FAILED, "race in a", detail);
+    refuse(attempt, region, CUDA_ERROR_LAUNCH_FAILED, "racing", detail);
   }
 
   [[noreturn]] static void refuse_constant(const Attempt& attempt, const Region& region) {
-    refuse(attempt, region, CUDA_ERROR_LAUNCH_FAILED, "stale data from a",
+    refuse(attempt, region, CUDA_ERROR_LAUNCH_FAILED, "conflicting",
            ": the launch both writes this memory and reads it through a constant load");
   }
 

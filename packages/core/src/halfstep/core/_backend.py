@@ -67,23 +67,6 @@ def is_plain(tensor: Tensor) -> bool:
     return kind is Tensor or kind.__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
-def needs_composite(*tensors: Tensor | None) -> bool:
-    """Whether a call must be spelled in differentiable torch ops instead of a custom Function.
-
-    Wrapper subclasses, ``torch.func``, forward-mode AD and the JIT tracer see only torch's own ops.
-    """
-    if torch.compiler.is_compiling():
-        return any(t is not None and hasattr(t, "__tensor_flatten__") for t in tensors)
-    for tensor in tensors:
-        if tensor is not None and not is_plain(tensor):
-            return True
-    return (
-        torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
-        or torch._C._is_tracing()
-    )
-
-
 _reported: set[str] = set()
 
 

@@ -141,9 +141,7 @@ class Gpu:
         except KernelsUnavailableError as error:
             return str(error)
         except DriverError as error:
-            return (
-                f"the driver refuses code for {self.target} ({error}); a newer driver may cure it"
-            )
+            return f"the driver refuses code for {self.target} ({error}); try a newer driver"
         return Loaded(function, max(1, per_multiprocessor) * self.multiprocessors)
 
     @contextlib.contextmanager

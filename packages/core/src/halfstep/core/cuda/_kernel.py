@@ -65,7 +65,7 @@ class Variant:
             "struct Params {",
             *(f"  {field};" for field in self.kernel.fields),
             "};",
-            f'static_assert(sizeof(Params) == {self.kernel.layout.size}, "Python packs otherwise");',
+            f'static_assert(sizeof(Params) == {self.kernel.layout.size}, "layout differs");',
             f'#include "{self.kernel.path}"',
         ]
         return "\n".join(lines) + "\n"

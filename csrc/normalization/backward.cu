@@ -1,0 +1,118 @@
+// Input gradients, and each block's share of the weight and bias gradients.
+//
+// With n the normalised values and g = grad * weight, averaged along the row:
+//   grad_source = rstd * (g - mean(g) - n * mean(g * n))
+// The grid is only as large as the GPU, so a block visits many rows and writes one partial sum.
+#include "normalization/columns.cuh"
+#include "normalization/row.cuh"
+
+// A block's sums down the columns: in registers, or in its row of `partial` for streamed rows.
+struct ColumnSums {
+  float sums[kHeld][kVector] = {};
+
+  __forceinline__ void add(float* partial, int slot, i64 column, bool first, const float* terms) {
+    if constexpr (kResident) {
+#pragma unroll
+      for (int i = 0; i < kVector; ++i) sums[slot][i] += terms[i];
+    } else {
+      float* own = partial + i64(blockIdx.x) * kWidth + column;
+      Packed<float, kVector> before = {};
+      if (!first) before = load<kVector>(own);
+#pragma unroll
+      for (int i = 0; i < kVector; ++i) sums[0][i] = before[i] + terms[i];
+      store(own, sums[0]);
+    }
+  }
+
+  __forceinline__ void finish(float* partial) {
+    if constexpr (kResident) {
+#pragma unroll
+      for (int slot = 0; slot < kSlots; ++slot) sum_into_first_group<kRowThreads>(sums[slot]);
+      if (threadIdx.x >= kRowThreads) return;
+      float* own = partial + i64(blockIdx.x) * kWidth;
+      for_each_vector([&](int slot, i64 column) { store(own + column, sums[slot]); });
+    }
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    norm_backward(const GRID_CONSTANT Params params) {
+  const u64 seed = kDropout ? *params.seed : 0;
+  ColumnSums weight_sums, bias_sums;
+
+  const i64 first_row = i64(blockIdx.x) * kBlockRows;
+  for (i64 base = first_row; base < params.rows; base += i64(gridDim.x) * kBlockRows) {
+    // Threads past the last row repeat it without storing, because the reduction needs them.
+    const i64 own_row = base + threadIdx.x / kRowThreads;
+    const bool stores = own_row < params.rows;
+    const i64 row = stores ? own_row : params.rows - 1;
+    const i64 start = row * kWidth;
+
+    Source sources[kHeld];
+    Packed<Output, kVector> grads[kHeld];
+    float normalised[kHeld][kVector];
+    const auto fetch = [&](int slot, i64 column) {
+      sources[slot].fetch(params, start + column);
+      grads[slot] = load<kVector>(params.grad_output + start + column);
+    };
+    // Put all loads in flight before the first use.
+    if constexpr (kResident) for_each_vector(fetch);
+    const float mean = kCentered ? params.stats[row] : 0.0f;
+    const float rstd = params.stats[params.rows + row];
+
+    const auto normalise = [&](int slot, i64 column) {
+      if constexpr (!kResident) fetch(slot, column);
+      if constexpr (kDropout) sources[slot].kept = draw_kept(params, seed, row, column);
+#pragma unroll
+      for (int i = 0; i < kVector; ++i) {
+        normalised[slot][i] = (sources[slot].value(params, i) - mean) * rstd;
+      }
+    };
+    // Weights come from cache in both passes, which leaves the registers to the column sums.
+    const auto weigh = [&](int slot, i64 column, float* g) {
+      Packed<Weight, kVector> weight;
+      if constexpr (kWeight) weight = load<kVector>(params.weight + column);
+#pragma unroll
+      for (int i = 0; i < kVector; ++i) g[i] = grads[slot][i] * (kWeight ? weight[i] : 1.0f);
+    };
+
+    // The two row sums, and this row's terms of the column sums.
+    float sums[kCentered ? 2 : 1] = {};
+    for_each_vector([&](int slot, i64 column) {
+      normalise(slot, column);
+      float g[kVector], weight_terms[kVector], bias_terms[kVector];
+      weigh(slot, column, g);
+#pragma unroll
+      for (int i = 0; i < kVector; ++i) {
+        sums[0] = fmaf(g[i], normalised[slot][i], sums[0]);
+        if constexpr (kCentered) sums[kCentered] += g[i];
+        bias_terms[i] = grads[slot][i];
+        weight_terms[i] = bias_terms[i] * normalised[slot][i];
+      }
+      if (!stores) return;
+      const bool first = base == first_row;
+      if (kWeightGrad) weight_sums.add(params.weight_partial, slot, column, first, weight_terms);
+      if (kBiasGrad) bias_sums.add(params.bias_partial, slot, column, first, bias_terms);
+    });
+    reduce<kRowThreads>(sums, Add{});
+    if (!stores) continue;
+    const float slope = sums[0] * (1.0f / kWidth);
+    const float offset = kCentered ? sums[kCentered] * (1.0f / kWidth) : 0.0f;
+
+    // The gradient of the sum is the residual's, and through the mask the input's.
+    for_each_vector([&](int slot, i64 column) {
+      if constexpr (!kResident) normalise(slot, column);
+      float g[kVector];
+      weigh(slot, column, g);
+#pragma unroll
+      for (int i = 0; i < kVector; ++i) g[i] = rstd * (g[i] - offset - normalised[slot][i] * slope);
+      if constexpr (kResidualGrad) store(params.grad_residual + start + column, g);
+#pragma unroll
+      for (int i = 0; i < kVector; ++i) g[i] = sources[slot].dropout(params, i, g[i]);
+      store(params.grad_input + start + column, g);
+    });
+  }
+
+  if constexpr (kWeightGrad) weight_sums.finish(params.weight_partial);
+  if constexpr (kBiasGrad) bias_sums.finish(params.bias_partial);
+}

@@ -1,0 +1,65 @@
+// How a row is spread over threads, and how its values are read. Shared by both directions.
+//
+// kRowThreads threads take one row, in vectors of kVector elements. With kSlots > 0 each thread
+// keeps that many vectors in registers, so memory is read once. With kSlots == 0 the row is too
+// wide for that: each pass streams it through one slot again, mostly from cache.
+#pragma once
+
+#include "common/philox.cuh"
+#include "common/reduce.cuh"
+#include "common/vector.cuh"
+
+constexpr bool kResident = kSlots > 0;
+constexpr int kHeld = kResident ? kSlots : 1;
+constexpr int kBlockRows = kThreads / kRowThreads;
+constexpr int kSlotWidth = kRowThreads * kVector;
+
+// Calls visit(slot, column) for each vector that this thread owns.
+template <class Visit>
+__forceinline__ void for_each_vector(Visit visit) {
+  const int first = threadIdx.x % kRowThreads * kVector;
+  if constexpr (kResident) {
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) {
+      const int column = slot * kSlotWidth + first;
+      if ((slot + 1) * kSlotWidth <= kWidth || column < kWidth) visit(slot, column);
+    }
+  } else {
+#pragma unroll 2
+    for (i64 column = first; column < kWidth; column += kSlotWidth) visit(0, column);
+  }
+}
+
+// One bit for each element of the vector that dropout keeps. Eight columns share one Philox call,
+// 16 bits each, so the mask depends on the seed and the position alone.
+__forceinline__ u32 draw_kept(const Params& params, u64 seed, i64 row, i64 column) {
+  u32 words[4] = {u32(column >> 3), u32(u64(column) >> 35), u32(row), u32(row >> 32)};
+  philox(words, seed);
+  u32 kept = 0;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    kept |= u32(short(words[i / 2] >> (i % 2 * 16)) >= params.keep_threshold) << i;
+  }
+  return kVector == 8 ? kept : kept >> (column & 7);
+}
+
+// One vector of what is normalised, as loaded: dropout(input) + residual.
+struct Source {
+  Packed<Input, kVector> input;
+  Packed<Residual, kVector> residual;
+  u32 kept;
+
+  __forceinline__ void fetch(const Params& params, i64 offset) {
+    input = load<kVector>(params.input + offset);
+    if constexpr (kResidual) residual = load<kVector>(params.residual + offset);
+  }
+
+  __forceinline__ float dropout(const Params& params, int i, float value) const {
+    return kDropout ? value * (kept >> i & 1 ? params.keep_scale : 0.0f) : value;
+  }
+
+  __forceinline__ float value(const Params& params, int i) const {
+    const float dropped = dropout(params, i, input[i]);
+    return kResidual ? dropped + residual[i] : dropped;
+  }
+};

@@ -1,0 +1,32 @@
+// Adds the blocks' partial sums into the weight and bias gradients.
+// A fixed order instead of atomics, so that results repeat bit for bit.
+#include "common/vector.cuh"
+#include "normalization/columns.cuh"
+
+template <class T>
+__forceinline__ void sum_columns(const Params& params, const float* partial, T* grad, i64 block) {
+  const i64 column = (block * kColumnThreads + threadIdx.x % kColumnThreads) * kVector;
+  float sums[kVector] = {};
+  if (column < params.width) {
+#pragma unroll 4
+    for (int row = threadIdx.x / kColumnThreads; row < params.partials;
+         row += kThreads / kColumnThreads) {
+      const auto terms = load<kVector>(partial + row * params.width + column);
+#pragma unroll
+      for (int i = 0; i < kVector; ++i) sums[i] += terms[i];
+    }
+  }
+  sum_into_first_group<kColumnThreads>(sums);
+  if (threadIdx.x < kColumnThreads && column < params.width) store(grad + column, sums);
+}
+
+// The first `weight_blocks` blocks take the weight, the others the bias.
+extern "C" __global__ void __launch_bounds__(kThreads)
+    norm_weight_grad(const GRID_CONSTANT Params params) {
+  const i64 bias_block = i64(blockIdx.x) - params.weight_blocks;
+  if (bias_block < 0) {
+    sum_columns(params, params.weight_partial, params.grad_weight, blockIdx.x);
+  } else {
+    sum_columns(params, params.bias_partial, params.grad_bias, bias_block);
+  }
+}

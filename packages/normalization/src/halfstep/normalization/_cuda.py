@@ -1,0 +1,199 @@
+"""The CUDA backend: launch plans for ``csrc/normalization``."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from halfstep.core.cuda._gpu import gpu_of, is_aligned
+from halfstep.core.cuda._kernel import Constant, Kernel, Variant
+from halfstep.normalization._dropout import keep_scale, keep_threshold
+from halfstep.normalization._operands import Gradients, Operands, empty_gradients, empty_outputs
+
+_SOURCE_FIELDS = ("const Input* input", "const Residual* residual", "const Weight* weight")
+_DROPOUT_FIELDS = ("int keep_threshold", "float keep_scale")
+
+FORWARD = Kernel(
+    "normalization/forward.cu",
+    "norm_forward",
+    *_SOURCE_FIELDS,
+    "const Bias* bias",
+    "const u64* seed",
+    "Output* output",
+    "float* stats",
+    "i64 rows",
+    "float eps",
+    *_DROPOUT_FIELDS,
+)
+BACKWARD = Kernel(
+    "normalization/backward.cu",
+    "norm_backward",
+    *_SOURCE_FIELDS,
+    "const u64* seed",
+    "const float* stats",
+    "const Output* grad_output",
+    "Input* grad_input",
+    "Residual* grad_residual",
+    "float* weight_partial",
+    "float* bias_partial",
+    "i64 rows",
+    *_DROPOUT_FIELDS,
+)
+WEIGHT_GRAD = Kernel(
+    "normalization/weight_grad.cu",
+    "norm_weight_grad",
+    "const float* weight_partial",
+    "const float* bias_partial",
+    "Weight* grad_weight",
+    "Bias* grad_bias",
+    "i64 width",
+    "int partials",
+    "int weight_blocks",
+)
+
+# The most vectors that a thread keeps in registers, by elements per vector. Backward also holds
+# the gradient and two column sums.
+_FORWARD_SLOTS = {8: 4, 4: 8, 1: 8}
+_BACKWARD_SLOTS = {8: 3, 4: 4, 1: 8}
+# A block has 65,536 registers: 64 for each of 1,024 threads, or 128 for each of 512.
+_FORWARD_ROW_THREADS = 1024
+_BACKWARD_ROW_THREADS = 512
+# Small blocks pack an SM best, but each backward block costs a row of partial sums.
+_FORWARD_THREADS = 128
+_BACKWARD_THREADS = 256
+_WEIGHT_GRAD_THREADS = 256
+_WEIGHT_GRAD_COLUMNS = 32
+
+# The dtypes of input, residual, weight and bias, then: width, aligned, dropout, centered.
+_Dtype = torch.dtype | None
+_Signature = tuple[torch.dtype, _Dtype, _Dtype, _Dtype, int, bool, bool, bool]
+
+
+def forward(operands: Operands) -> tuple[Tensor, Tensor]:
+    input, residual, weight, bias, seed, _, eps, p, _ = operands
+    output, stats = empty_outputs(operands, torch.float32)
+    variant, block_rows = _plan_forward(_signature(operands, bias))
+    rows = operands.rows
+    gpu_of(input).launch(
+        variant,
+        -(-rows // block_rows),
+        (input, residual, weight, bias, seed, output, stats),
+        (rows, eps, keep_threshold(p), keep_scale(p)),
+    )
+    return output, stats
+
+
+def backward(
+    operands: Operands, stats: Tensor, grad: Tensor, weight_grad: bool, bias_grad: bool
+) -> Gradients:
+    input, residual, weight, _, seed, width, _, p, _ = operands
+    result = empty_gradients(operands, weight_grad, bias_grad)
+    weight_grad, bias_grad = result.weight is not None, result.bias is not None
+    variant, block_rows, summing = _plan_backward(
+        _signature(operands, grad), result.residual is not None, weight_grad, bias_grad
+    )
+    gpu, rows = gpu_of(input), operands.rows
+    blocks = min(-(-rows // block_rows), gpu.load(variant).resident_blocks)
+    weight_partial = stats.new_empty((blocks, width)) if weight_grad else None
+    bias_partial = stats.new_empty((blocks, width)) if bias_grad else None
+    gpu.launch(
+        variant,
+        blocks,
+        (input, residual, weight, seed, stats, grad, *result[:2], weight_partial, bias_partial),
+        (rows, keep_threshold(p), keep_scale(p)),
+    )
+    column_blocks = -(-width // _WEIGHT_GRAD_COLUMNS)
+    gpu.launch(
+        summing,
+        column_blocks * (weight_grad + bias_grad),
+        (weight_partial, bias_partial, result.weight, result.bias),
+        (width, blocks, column_blocks * weight_grad),
+    )
+    return result
+
+
+def _signature(operands: Operands, also_read: Tensor | None) -> _Signature:
+    input, residual, weight, bias, seed, width, _, _, centered = operands
+    return (
+        input.dtype,
+        None if residual is None else residual.dtype,
+        None if weight is None else weight.dtype,
+        None if bias is None else bias.dtype,
+        width,
+        is_aligned(input, residual, weight, also_read),
+        seed is not None,
+        centered,
+    )
+
+
+@functools.cache
+def _plan_forward(signature: _Signature) -> tuple[Variant, int]:
+    """The variant, and the rows that one block takes."""
+    constants = _constants(signature)
+    row_threads, slots = _spread(signature, _FORWARD_SLOTS, _FORWARD_ROW_THREADS)
+    threads = max(row_threads, _FORWARD_THREADS)
+    variant = FORWARD.variant(threads, kRowThreads=row_threads, kSlots=slots, **constants)
+    return variant, threads // row_threads
+
+
+@functools.cache
+def _plan_backward(
+    signature: _Signature, residual_grad: bool, weight_grad: bool, bias_grad: bool
+) -> tuple[Variant, int, Variant]:
+    """The variant, the rows that a block takes at once, and the variant that sums its partials."""
+    constants = _constants(signature)
+    row_threads, slots = _spread(signature, _BACKWARD_SLOTS, _BACKWARD_ROW_THREADS)
+    threads = max(row_threads, _BACKWARD_THREADS)
+    variant = BACKWARD.variant(
+        threads,
+        kRowThreads=row_threads,
+        kSlots=slots,
+        kResidualGrad=residual_grad,
+        kWeightGrad=weight_grad,
+        kBiasGrad=bias_grad,
+        **constants,
+    )
+    summing = WEIGHT_GRAD.variant(
+        _WEIGHT_GRAD_THREADS,
+        kColumnThreads=_WEIGHT_GRAD_COLUMNS // _vector(signature),
+        **{name: constants[name] for name in ("Weight", "Bias", "kVector")},
+    )
+    return variant, threads // row_threads, summing
+
+
+def _vector(signature: _Signature) -> int:
+    """Elements per access: 16 bytes of the narrowest row, if all rows are aligned for that."""
+    input, residual, _, _, width, aligned, _, _ = signature
+    vector = 16 // min(input.itemsize, (residual or input).itemsize)
+    return vector if aligned and width % vector == 0 else 1
+
+
+def _spread(
+    signature: _Signature, most_slots: dict[int, int], most_threads: int
+) -> tuple[int, int]:
+    """The fewest threads that hold a row, and the vectors each holds; 0 if it must be streamed."""
+    vector = _vector(signature)
+    vectors = signature[4] // vector
+    threads = 1
+    # Under 8 threads a row's accesses would not fill a cache line.
+    while threads < min(8, vectors) or threads * most_slots[vector] < vectors:
+        threads *= 2
+    return (threads, -(-vectors // threads)) if threads <= most_threads else (most_threads, 0)
+
+
+def _constants(signature: _Signature) -> dict[str, Constant]:
+    input, residual, weight, bias, width, _, dropout, centered = signature
+    return {
+        "Input": input,
+        "Residual": residual or input,
+        "Output": torch.promote_types(input, residual or input),
+        "Weight": weight or input,
+        "Bias": bias or input,
+        "kWidth": width,
+        "kVector": _vector(signature),
+        "kResidual": residual is not None,
+        "kWeight": weight is not None,
+        "kBias": bias is not None,
+        "kDropout": dropout,
+        "kCentered": centered,
+    }

@@ -1,0 +1,49 @@
+"""The dropout mask, which every backend computes alike from a seed.
+
+Columns ``8 * k`` to ``8 * k + 7`` of a row take the eight signed 16-bit draws that Philox4x32-7
+gives for the counter ``(k, row)`` and the seed. An element is kept if its draw reaches a threshold.
+"""
+
+import torch
+from torch import Tensor
+
+_ROUNDS = 7
+_MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
+_KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
+_WORD = 0xFFFFFFFF
+
+
+def draw_seed(device: torch.device) -> Tensor:
+    """Take it from torch's generator on the device, so that CUDA graph replays differ."""
+    return torch.randint(2**63 - 1, (1,), dtype=torch.int64, device=device)
+
+
+def keep_threshold(p: float) -> int:
+    return min(round(p * 2**16), 2**16 - 1) - 2**15
+
+
+def keep_scale(p: float) -> float:
+    return 1 / (1 - p) if p < 1 else 0.0
+
+
+def philox(counter: list[Tensor], key: Tensor) -> list[Tensor]:
+    """Four random words for four counter words. Each is the low half of an int64."""
+    steps = torch.arange(_ROUNDS, device=key.device)
+    keys0 = (key + steps * _KEY_STEPS[0]).unbind()
+    keys1 = ((key >> 32) + steps * _KEY_STEPS[1]).unbind()
+    word0, word1, word2, word3 = counter
+    for key0, key1 in zip(keys0, keys1, strict=True):
+        product0 = (word0 & _WORD) * _MULTIPLIERS[0]
+        product1 = (word2 & _WORD) * _MULTIPLIERS[1]
+        word0, word1 = (product1 >> 32) ^ (word1 ^ key0), product1
+        word2, word3 = (product0 >> 32) ^ (word3 ^ key1), product0
+    return [word0, word1, word2, word3]
+
+
+def kept(seed: Tensor, p: float, rows: slice, width: int) -> Tensor:
+    """Which elements of these rows dropout keeps."""
+    row = torch.arange(rows.start, rows.stop, device=seed.device)[:, None]
+    group = torch.arange((width + 7) // 8, device=seed.device)
+    words = philox([group, group >> 32, row, row >> 32], seed)
+    draws = torch.stack([word.int() for word in words], dim=-1).view(torch.int16)
+    return draws.flatten(1)[:, :width] >= keep_threshold(p)

@@ -1,0 +1,89 @@
+"""Moves an existing model onto the fused norms."""
+
+import functools
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+from halfstep.normalization._functional import dropout_add_layer_norm
+from halfstep.normalization._modules import FusedLayerNorm, FusedRMSNorm
+
+Model = TypeVar("Model", bound=nn.Module)
+
+# Exact classes only: a subclass may compute something else.
+_FUSED_NORMS: dict[type[nn.Module], type[nn.Module]] = {
+    nn.LayerNorm: FusedLayerNorm,
+    nn.RMSNorm: FusedRMSNorm,
+}
+
+# Hugging Face blocks that compute LayerNorm(dropout(dense(x)) + residual), known by name so that
+# transformers is never imported.
+_OUTPUT_BLOCKS = {
+    f"transformers.models.{package}.modeling_{package}.{prefix}{block}"
+    for package, prefix in [("bert", "Bert"), ("roberta", "Roberta"), ("xlm_roberta", "XLMRoberta")]
+    for block in ("SelfOutput", "Output")
+}
+
+
+def fuse_norms(model: Model) -> Model:
+    """Put every ``nn.LayerNorm`` and ``nn.RMSNorm`` of ``model`` on the fused ops, in place.
+
+    In Hugging Face BERT and RoBERTa models, each output block's dropout, residual sum and norm
+    also become one op. Only the modules' classes change, so Parameter objects, hooks and
+    state_dict keys stay, and an existing optimizer keeps working::
+
+        model = fuse_norms(AutoModel.from_pretrained("bert-base-cased"))
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    for module in model.modules():
+        kind = type(module)
+        if kind in _FUSED_NORMS:
+            module.__class__ = _FUSED_NORMS[kind]
+        elif f"{kind.__module__}.{kind.__qualname__}" in _OUTPUT_BLOCKS:
+            module.__class__ = _fused_block_class(kind)
+    return model
+
+
+@functools.cache
+def _fused_block_class(original: type[nn.Module]) -> type[nn.Module]:
+    def forward(self: Any, hidden_states: Tensor, input_tensor: Tensor) -> Tensor:
+        norm, dropout = self.LayerNorm, self.dropout
+        if not (_can_bypass(norm, FusedLayerNorm) and _can_bypass(dropout, nn.Dropout)):
+            output: Tensor = original.forward(self, hidden_states, input_tensor)
+            return output
+        return dropout_add_layer_norm(
+            self.dense(hidden_states),
+            input_tensor,
+            norm.normalized_shape,
+            norm.weight,
+            norm.bias,
+            norm.eps,
+            p=dropout.p,
+            training=dropout.training,
+        )
+
+    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+        return _new_fused_block, (original,), self.__getstate__()
+
+    # The name stays, because wrapping policies and device maps find blocks by it.
+    members = {"forward": forward, "__reduce_ex__": reduce, "__module__": __name__}
+    return type(original.__name__, (original,), members)
+
+
+def _new_fused_block(original: type[nn.Module]) -> nn.Module:
+    """Pickles of whole models name this function."""
+    return object.__new__(_fused_block_class(original))
+
+
+def _can_bypass(module: nn.Module, expected: type[nn.Module]) -> bool:
+    """Whether nobody would notice that the module was not called."""
+    return type(module) is expected and not (
+        "forward" in module.__dict__
+        or module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or torch_module._has_any_global_hook()
+    )

@@ -1,0 +1,140 @@
+"""The CUDA backend: launch plans for ``csrc/xentropy``."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from halfstep.core._errors import KernelsUnavailableError
+from halfstep.core.cuda._gpu import gpu_of, is_aligned
+from halfstep.core.cuda._kernel import Kernel, Variant
+from halfstep.xentropy._operands import Labels
+
+_ROW_POINTERS = (
+    "const Logit* logits",
+    "const i64* target",
+    "const float* weight",
+    "const float* total_weight",
+)
+_ROW_SCALARS = ("i64 rows", "i64 row_stride", "i64 ignore_index", "int classes", "float smoothing")
+
+FORWARD = Kernel(
+    "xentropy/forward.cu",
+    "xentropy_forward",
+    *_ROW_POINTERS,
+    "float* losses",
+    "float* log_sum_exp",
+    *_ROW_SCALARS,
+)
+TOTAL = Kernel(
+    "xentropy/total.cu",
+    "xentropy_total",
+    "const float* losses",
+    "const i64* target",
+    "const float* weight",
+    "float* loss",
+    "float* share",
+    "i64 rows",
+    "i64 ignore_index",
+    "i64 classes",
+    "int mean",
+)
+BACKWARD = Kernel(
+    "xentropy/backward.cu",
+    "xentropy_backward",
+    *_ROW_POINTERS,
+    "const float* log_sum_exp",
+    "const float* upstream",
+    "const float* share",
+    "Logit* grad_logits",
+    *_ROW_SCALARS,
+    "i64 upstream_stride",
+)
+
+# (up to this many vectors in a row, threads for the row). A thread should get several vectors, to
+# keep its loads in flight together.
+_ROW_THREADS = ((4, 1), (32, 8), (256, 32), (1024, 128), (8192, 256))
+_MOST_ROW_THREADS = 512
+_THREADS = 128
+_TOTAL_THREADS = 1024
+_MOST_CLASSES = 2**30  # columns are ints in the kernels
+
+
+def forward(logits: Tensor, labels: Labels) -> tuple[Tensor, Tensor]:
+    losses = logits.new_empty(len(logits), dtype=torch.float32)
+    log_sum_exp = torch.empty_like(losses)
+    _launch_rows(FORWARD, logits, labels, True, (losses, log_sum_exp))
+    return losses, log_sum_exp
+
+
+def total(losses: Tensor, labels: Labels) -> tuple[Tensor, Tensor]:
+    loss, share = losses.new_empty(()), losses.new_empty(())
+    classes = 0 if labels.weight is None else len(labels.weight)
+    gpu_of(losses).launch(
+        TOTAL.variant(_TOTAL_THREADS),
+        1,
+        (losses, labels.target, labels.weight, loss, share),
+        (len(losses), labels.ignore_index, classes, labels.reduction == "mean"),
+    )
+    return loss, share
+
+
+def backward(
+    logits: Tensor, labels: Labels, log_sum_exp: Tensor, upstream: Tensor, share: Tensor | None
+) -> Tensor:
+    grad = logits.new_empty(logits.shape)
+    row_gap = (logits.stride(0) - logits.shape[1]) * logits.itemsize
+    in_step = is_aligned(logits) and row_gap % 16 == 0
+    upstream_stride = upstream.stride(0) if upstream.dim() else 0
+    tensors = (log_sum_exp, upstream, share, grad)
+    _launch_rows(BACKWARD, logits, labels, in_step, tensors, upstream_stride)
+    return grad
+
+
+def _launch_rows(
+    kernel: Kernel,
+    logits: Tensor,
+    labels: Labels,
+    vectorised: bool,
+    tensors: tuple[Tensor | None, ...],
+    *scalars: int,
+) -> None:
+    target, weight, ignore_index, smoothing, _ = labels
+    rows, classes = logits.shape
+    variant, block_rows = _plan(
+        kernel, logits.dtype, classes, vectorised, weight is not None, smoothing > 0
+    )
+    total_weight = weight.sum() if weight is not None and smoothing > 0 else None
+    gpu_of(logits).launch(
+        variant,
+        -(-rows // block_rows),
+        (logits, target, weight, total_weight, *tensors),
+        (rows, logits.stride(0), ignore_index, classes, smoothing, *scalars),
+    )
+
+
+@functools.cache
+def _plan(
+    kernel: Kernel,
+    dtype: torch.dtype,
+    classes: int,
+    vectorised: bool,
+    weighted: bool,
+    smoothed: bool,
+) -> tuple[Variant, int]:
+    """The variant, and the rows that one block takes."""
+    if classes > _MOST_CLASSES:
+        raise KernelsUnavailableError(f"the kernels take at most {_MOST_CLASSES} classes")
+    vector = 16 // dtype.itemsize if vectorised else 1
+    fitting = (threads for most, threads in _ROW_THREADS if classes // vector <= most)
+    row_threads = next(fitting, _MOST_ROW_THREADS)
+    threads = max(row_threads, _THREADS)
+    variant = kernel.variant(
+        threads,
+        Logit=dtype,
+        kRowThreads=row_threads,
+        kVector=vector,
+        kWeighted=weighted,
+        kSmoothed=smoothed,
+    )
+    return variant, threads // row_threads

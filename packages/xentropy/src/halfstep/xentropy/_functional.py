@@ -1,0 +1,133 @@
+"""The public functions: they check their arguments and hand over."""
+
+import torch
+from torch import Tensor
+
+from halfstep.core._checks import check_dense, check_float, check_number
+from halfstep.core._chunks import sum_dtype
+from halfstep.xentropy import _autograd, _composite
+from halfstep.xentropy._linear import Layer
+from halfstep.xentropy._operands import Labels, with_adjacent_classes
+
+_REDUCTIONS = ("mean", "sum", "none")
+_INDEX_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """``F.cross_entropy``, computed in fp32 straight from 16-bit logits.
+
+    ``input`` is ``(C,)``, ``(N, C)`` or ``(N, C, ...)``. One pass finds each row's log-sum-exp,
+    which is all that is saved beside the logits. The loss is at least fp32, ignored rows have no
+    effect whatever they hold, and a mean over no targets is 0::
+
+        loss = cross_entropy(logits.flatten(0, 1), labels.flatten(), label_smoothing=0.1)
+
+    A target out of range raises IndexError on a CPU. On a GPU, where looking would stall every
+    step, it makes that row's loss and gradient NaN.
+    """
+    check_float("input", input)
+    check_dense("target", target, input.device)
+    class_dim = min(1, input.dim() - 1)
+    if input.dim() == 0 or input.shape[class_dim] == 0:
+        raise ValueError(f"input must have at least one class, got shape {tuple(input.shape)}")
+    classes = input.shape[class_dim]
+    check_settings(ignore_index, reduction, label_smoothing)
+    _check_class_weight(weight, classes, input.device)
+    if target.is_floating_point() and target.shape == input.shape:
+        if ignore_index >= 0:
+            raise ValueError("ignore_index cannot be used when target holds probabilities")
+        return _composite.soft_cross_entropy(input, target, weight, reduction, label_smoothing)
+
+    logits = input if input.dim() == 2 else input.movedim(class_dim, -1)
+    if input.dim() == 1 and target.shape == (1,):  # torch takes this too
+        target = target[0]
+    settings = (ignore_index, label_smoothing, reduction)
+    labels = Labels(*_label_tensors(target, weight, logits, sum_dtype(input)), *settings)
+    loss = _autograd.cross_entropy(with_adjacent_classes(_as_rows(logits)), labels)
+    return loss.view(target.shape) if reduction == "none" else loss
+
+
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """:func:`cross_entropy` of ``F.linear(input, linear_weight, linear_bias)``, chunk by chunk.
+
+    ``input`` is ``(..., H)``, ``linear_weight`` is ``(C, H)`` and ``target`` is ``(...)``. The
+    whole logits never exist, and on a CPU ignored rows are never multiplied::
+
+        loss = linear_cross_entropy(hidden, head.weight, labels, linear_bias=head.bias)
+
+    Gradients are worked out during forward, so evaluate under ``torch.no_grad()``.
+    """
+    check_float("input", input)
+    check_float("linear_weight", linear_weight, input.device)
+    check_dense("target", target, input.device)
+    if linear_weight.dim() != 2 or linear_weight.shape[0] == 0:
+        raise ValueError(
+            f"linear_weight must be classes by features, got shape {tuple(linear_weight.shape)}"
+        )
+    classes, features = linear_weight.shape
+    if input.dim() == 0 or input.shape[-1] != features:
+        raise ValueError(
+            f"input must end in linear_weight's {features} features, got shape {tuple(input.shape)}"
+        )
+    if linear_bias is not None:
+        check_float("linear_bias", linear_bias, input.device, (classes,))
+    check_settings(ignore_index, reduction, label_smoothing)
+    _check_class_weight(weight, classes, input.device)
+
+    dtype = sum_dtype(input, linear_weight, linear_bias)
+    settings = (ignore_index, label_smoothing, reduction)
+    labels = Labels(*_label_tensors(target, weight, input, dtype), *settings)
+    layer = Layer(_as_rows(input), linear_weight, linear_bias)
+    loss = _autograd.linear_cross_entropy(layer, labels)
+    return loss.view(target.shape) if reduction == "none" else loss
+
+
+def check_settings(ignore_index: int, reduction: str, label_smoothing: float) -> None:
+    if not hasattr(ignore_index, "__index__"):
+        raise TypeError(f"ignore_index must be an int, got {type(ignore_index).__name__}")
+    if reduction not in _REDUCTIONS:
+        raise ValueError(f"reduction must be one of {_REDUCTIONS}, got {reduction!r}")
+    check_number("label_smoothing", label_smoothing, 0, 1)
+
+
+def _check_class_weight(weight: Tensor | None, classes: int, device: torch.device) -> None:
+    if weight is not None:
+        check_float("weight", weight, device, (classes,))
+        if weight.requires_grad and torch.is_grad_enabled():
+            raise ValueError("weight gets no gradient; pass weight.detach()")
+
+
+def _label_tensors(
+    target: Tensor, weight: Tensor | None, rows: Tensor, dtype: torch.dtype
+) -> tuple[Tensor, Tensor | None]:
+    if target.dtype not in _INDEX_DTYPES:
+        raise TypeError(f"target must hold integer class indices, got {target.dtype}")
+    if target.shape != rows.shape[:-1]:
+        raise ValueError(
+            f"target must have shape {tuple(rows.shape[:-1])} to match input, "
+            f"got {tuple(target.shape)}"
+        )
+    weight = None if weight is None else weight.to(dtype).contiguous()
+    return target.long().flatten().contiguous(), weight
+
+
+def _as_rows(tensor: Tensor) -> Tensor:
+    return tensor[None] if tensor.dim() == 1 else tensor.flatten(0, -2)

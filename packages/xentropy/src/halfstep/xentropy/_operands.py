@@ -1,0 +1,38 @@
+"""What every backend is given."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Labels(NamedTuple):
+    """What the logits are judged against. Tensors are contiguous."""
+
+    target: Tensor  # int64, one per row
+    weight: Tensor | None  # one per class, in the dtype of the sums
+    ignore_index: int
+    smoothing: float
+    reduction: str
+
+    @property
+    def counted(self) -> Tensor:
+        return self.target != self.ignore_index
+
+    def of_rows(self, rows: slice | Tensor) -> "Labels":
+        return Labels(self.target[rows], *self[1:])
+
+
+def with_adjacent_classes(logits: Tensor) -> Tensor:
+    """Backends take rows at any distance from each other, but not gaps within a row."""
+    return logits if logits.stride(1) == 1 else logits.contiguous()
+
+
+def check_targets_in_range(labels: Labels, classes: int) -> None:
+    """For CPU tensors only: on a GPU, reading the answer would make every step wait."""
+    target = labels.target
+    stray = target[labels.counted & ((target < 0) | (target >= classes))]
+    if stray.numel():
+        raise IndexError(
+            f"target {int(stray[0])} is out of range for {classes} classes "
+            f"and is not ignore_index ({labels.ignore_index})"
+        )

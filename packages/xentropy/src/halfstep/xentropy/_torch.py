@@ -1,0 +1,102 @@
+"""The PyTorch backend: fp32 arithmetic on one chunk of rows at a time."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from halfstep.core._chunks import row_chunks, sum_dtype
+from halfstep.xentropy._operands import Labels, check_targets_in_range
+
+
+def forward(logits: Tensor, labels: Labels) -> tuple[Tensor, Tensor]:
+    rows, classes = logits.shape
+    if logits.device.type == "cpu":
+        check_targets_in_range(labels, classes)
+    dtype = sum_dtype(logits)
+    maximum, exponentials, weighted_sum = logits.new_zeros((3, rows), dtype=dtype)
+    for chunk, x in _widened_chunks(logits, labels):
+        if labels.smoothing:
+            weighted_sum[chunk] = (x if labels.weight is None else x * labels.weight).sum(1)
+        maximum[chunk] = largest = x.amax(1)
+        exponentials[chunk] = _exp_(x.sub_(largest[:, None])).sum(1)
+
+    index, target_weight = _look_up_targets(labels, classes, dtype)
+    log_sum = exponentials.log()
+    log_sum_exp = maximum + log_sum
+    losses = (maximum - logits.gather(1, index).squeeze(1) + log_sum) * target_weight
+    if labels.smoothing:
+        uniform = log_sum_exp * _total_weight(labels, classes) - weighted_sum
+        losses = (1 - labels.smoothing) * losses + labels.smoothing / classes * uniform
+    counted = labels.counted
+    return losses.where(counted, 0), log_sum_exp.where(counted, 0)
+
+
+def total(losses: Tensor, labels: Labels) -> tuple[Tensor, Tensor]:
+    if labels.reduction == "sum":
+        return losses.sum(), losses.new_ones(())
+    if labels.weight is None:
+        divisor = labels.counted.sum().to(losses.dtype)
+    else:
+        index = labels.target.clamp(0, len(labels.weight) - 1)
+        divisor = labels.weight[index].where(labels.counted, 0).sum()
+    share = divisor.reciprocal().where(divisor != 0, 0)
+    return losses.sum() * share, share
+
+
+def backward(
+    logits: Tensor, labels: Labels, log_sum_exp: Tensor, upstream: Tensor, share: Tensor | None
+) -> Tensor:
+    rows, classes = logits.shape
+    upstream = (upstream if share is None else upstream * share).expand(rows)[:, None]
+    index, target_weight = _look_up_targets(labels, classes, log_sum_exp.dtype)
+    at_target = upstream * (1 - labels.smoothing) * target_weight[:, None]
+    per_weight = upstream * (labels.smoothing / classes)
+    mass = at_target + per_weight * _total_weight(labels, classes)
+
+    grad = logits.new_empty((rows, classes))
+    for chunk, x in _widened_chunks(logits, labels):
+        _exp_(x.sub_(log_sum_exp[chunk, None])).mul_(mass[chunk])
+        if labels.smoothing and labels.weight is not None:
+            x.addcmul_(per_weight[chunk], labels.weight, value=-1)
+        elif labels.smoothing:
+            x.sub_(per_weight[chunk])
+        x.scatter_add_(1, index[chunk], -at_target[chunk])
+        grad[chunk] = x if isinstance(chunk, slice) else x.to(grad.dtype)
+
+    if logits.device.type == "cpu":
+        return grad.index_fill_(0, (~labels.counted).nonzero().squeeze(1), 0)
+    return grad.masked_fill_(~labels.counted[:, None], 0)
+
+
+def _widened_chunks(logits: Tensor, labels: Labels) -> Iterator[tuple[slice | Tensor, Tensor]]:
+    """Copies of a few rows, to overwrite. Ignored rows are left out where that takes no sync."""
+    counted = None
+    if logits.device.type == "cpu" and not labels.counted.all():
+        counted = labels.counted.nonzero().squeeze(1)
+    chunks = row_chunks(logits if counted is None else logits[: len(counted)])
+    if not chunks:
+        return
+    scratch = logits.new_empty((chunks[0].stop, logits.shape[1]), dtype=sum_dtype(logits))
+    for chunk in chunks:
+        copy = scratch[: chunk.stop - chunk.start]
+        if counted is None:
+            yield chunk, copy.copy_(logits[chunk])
+        else:
+            yield counted[chunk], copy.copy_(logits.index_select(0, counted[chunk]))
+
+
+def _exp_(x: Tensor) -> Tensor:
+    return x.exp_()
+
+
+def _look_up_targets(labels: Labels, classes: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """A column that is safe to index with, and each target's weight: NaN if it is out of range."""
+    index = labels.target.clamp(0, classes - 1)
+    weight = torch.ones_like(index, dtype=dtype) if labels.weight is None else labels.weight[index]
+    return index[:, None], weight.where(index == labels.target, math.nan)
+
+
+def _total_weight(labels: Labels, classes: int) -> Tensor | int:
+    return classes if labels.weight is None else labels.weight.sum()

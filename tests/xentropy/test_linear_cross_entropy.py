@@ -1,0 +1,187 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import float16, float32
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+from halfstep.xentropy import _linear, linear_cross_entropy
+from tests.support.compare import DTYPES, FP32_ERROR, assert_close
+from tests.support.layouts import LAYOUTS, leaves
+from tests.xentropy.reference import exact_loss, targets
+
+
+@pytest.fixture(autouse=True)
+def small_chunks(monkeypatch):
+    for name in ("_CPU_CHUNK_LOGITS", "_CPU_LEAST_ROWS", "_ACCELERATOR_CHUNK_LOGITS"):
+        monkeypatch.setattr(_linear, name, 16)
+
+
+def case(backend, dtype=float16, shape=(3, 17), ignored=0.3):
+    layer = [backend.randn(*s, dtype=dtype) for s in [(*shape, 12), (1001, 12), (1001,)]]
+    return [layer[0], layer[1] / 4, layer[2]], targets(backend, shape, 1001, ignored)
+
+
+def check(backend, layer, target, weight=None, scale=100.0, **options):
+    x, w, b = ours = leaves(*layer)
+    loss = linear_cross_entropy(x, w, target, linear_bias=b, weight=weight, **options)
+    grad = (torch.rand(loss.shape) + 1) * scale
+    loss.backward(grad.to(loss))
+    # Where products are in 16 bits, the logits and their gradients are rounded once each.
+    product = _linear.product_dtype(_linear.Layer(x.flatten(0, -2), w, b))
+    rounding = max(1, torch.finfo(product).eps / FP32_ERROR)
+
+    x, w, b = exact = leaves(*layer, dtype=torch.float64)
+    logits = F.linear(x, w, b).flatten(0, -2)
+    logits.retain_grad()
+    expected = exact_loss(logits, target.flatten(), weight, **options).view(loss.shape)
+    expected.backward(grad.double())
+
+    size = (logits.abs().max() + 1) * rounding
+    assert loss.dtype == float32
+    assert_close(loss, expected, terms=size * (expected.abs() + 1))
+    g = logits.grad.abs() * size
+    terms = [(g @ w.abs()).view(x.shape), g.t() @ x.abs().flatten(0, -2), g.sum(0)]
+    for tensor, reference, bound in zip(ours, exact, terms, strict=True):
+        if tensor is not None:
+            assert_close(tensor.grad, reference.grad, terms=bound)
+    backend.assert_ran("xentropy/forward", "xentropy/backward")
+    return ours
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("ignored", [0.0, 0.3])
+def test_matches_float64(backend, dtype, reduction, ignored):
+    layer, target = case(backend, dtype, ignored=ignored)
+    weight = backend.randn(1001).abs() + 0.1
+    check(backend, layer, target, weight, reduction=reduction, label_smoothing=0.1)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_any_layout_and_no_bias(backend, layout):
+    (input, weight, _), target = case(backend)
+    check(backend, [LAYOUTS[layout](input), LAYOUTS[layout](weight), None], LAYOUTS[layout](target))
+
+
+def test_16_bit_input_with_fp32_weights_under_autocast(backend):
+    (input, weight, bias), target = case(backend, float32)
+    with torch.autocast(backend.device.type, float16):
+        check(backend, [input.half(), weight, bias], target)
+
+
+class WideProducts(TorchFunctionMode):
+    """`out_dtype=`, which torch has only on GPUs."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        kwargs = dict(kwargs or {})
+        if kwargs.get("out_dtype") and not args[0].is_cuda:
+            dtype = kwargs.pop("out_dtype")
+            args = [argument.to(dtype) for argument in args]
+        return function(*args, **kwargs)
+
+
+@pytest.mark.parametrize("product", [float16, float32])
+def test_the_loss_scale_comes_before_any_rounding(backend, product, monkeypatch):
+    monkeypatch.setattr(_linear, "product_dtype", lambda layer: product)
+    (input, weight, _), target = case(backend, shape=(400,))
+    with WideProducts():
+        input, *_ = check(backend, [input, weight * 1e-5, None], target, scale=16384.0)
+    # Unscaled, every one of these would have been zero in fp16.
+    assert 0 < input.grad.float().abs().max() / 16384 < 2.0**-24
+
+
+def test_an_ignored_row_may_hold_nan(backend):
+    (input, weight, bias), target = case(backend, shape=(9,), ignored=0.0)
+    input[4], target[4] = math.nan, -100
+    x, w, b = layer = leaves(input, weight, bias)
+    linear_cross_entropy(x, w, target, linear_bias=b).backward()
+    assert all(tensor.grad.isfinite().all() for tensor in layer)
+    assert not x.grad[4].any()
+    backend.assert_ran("xentropy/backward")
+
+
+@pytest.mark.parametrize("shape", [(3, 0), (3, 2)])
+def test_no_targets_give_zero(backend, shape):
+    layer, target = case(backend, shape=shape, ignored=1.0)
+    x, w, b = layer = leaves(*layer)
+    loss = linear_cross_entropy(x, w, target, linear_bias=b)
+    loss.backward()
+    assert loss.item() == 0
+    assert all(torch.equal(tensor.grad, torch.zeros_like(tensor)) for tensor in layer)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_checkpointing_and_a_second_backward(backend, reentrant):
+    (input, weight, _), target = case(backend)
+    plain, checkpointed = leaves(input, weight), leaves(input, weight)
+    loss = linear_cross_entropy(*plain, target)
+    first = torch.autograd.grad(loss, plain, retain_graph=True)
+    assert all(map(torch.equal, first, torch.autograd.grad(loss, plain)))
+    checkpoint(linear_cross_entropy, *checkpointed, target, use_reentrant=reentrant).backward()
+    assert all(map(torch.equal, first, (tensor.grad for tensor in checkpointed)))
+    backend.assert_ran("xentropy/backward")
+
+
+def test_never_holds_the_whole_logits(backend):
+    sizes = []
+
+    class RecordSizes(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **(kwargs or {}))
+            sizes.append(result.numel() if isinstance(result, torch.Tensor) else 0)
+            return result
+
+    (input, weight, _), target = case(backend, shape=(400,), ignored=0.0)
+    with RecordSizes():
+        linear_cross_entropy(*leaves(input, weight), target).backward()
+    assert 1001 < max(sizes) <= 16 * 1001
+
+
+@pytest.mark.parametrize(
+    ("trained", "products"), [((True, True), 3), ((True, False), 2), ((False, False), 1)]
+)
+def test_multiplies_only_counted_rows_and_wanted_gradients(trained, products):
+    input, weight = torch.randn(100, 12), torch.randn(50, 12)
+    input.requires_grad, weight.requires_grad = trained
+    target = torch.where(torch.arange(100) < 15, 7, -100)
+    in_place = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a.numel() * b[1]}
+    with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
+        loss = linear_cross_entropy(input, weight, target)
+        if loss.requires_grad:
+            loss.backward()
+    assert counter.get_total_flops() == products * 2 * 15 * 12 * 50
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_float64_has_first_and_second_derivatives(reduction):
+    target = torch.tensor([1, -100, 4])
+
+    def loss(input, weight, bias):
+        return linear_cross_entropy(input, weight, target, linear_bias=bias, reduction=reduction)
+
+    layer = leaves(*(torch.randn(shape).double() for shape in [(3, 4), (5, 4), (5,)]))
+    assert torch.autograd.gradcheck(loss, layer)
+    assert torch.autograd.gradgradcheck(loss, layer)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "named"),
+    [
+        ({"input": torch.ones(2, 5)}, ValueError, "input"),
+        ({"linear_weight": torch.ones(4)}, ValueError, "linear_weight"),
+        ({"linear_weight": torch.ones(8, 4, device="meta")}, ValueError, "linear_weight is on"),
+        ({"linear_bias": torch.ones(4)}, ValueError, "linear_bias"),
+        ({"target": torch.zeros(2, 1, dtype=torch.int64)}, ValueError, "target"),
+        ({"target": torch.ones(2, 8)}, TypeError, "target"),
+        ({"target": torch.tensor([0, 8])}, IndexError, "target 8"),
+    ],
+)
+def test_bad_arguments_are_named(change, error, named):
+    good = {"input": torch.ones(2, 4), "linear_weight": torch.ones(8, 4), "target": torch.arange(2)}
+    with pytest.raises(error, match=named):
+        linear_cross_entropy(**good | change)

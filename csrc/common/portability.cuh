@@ -60,6 +60,11 @@ __forceinline__ float approximate_exp2(float x) {
   return result;
 }
 
+// Starts bringing memory into the L2 cache, at no cost in registers.
+__forceinline__ void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
+}
+
 // Wide accesses are spelled in PTX because the compiler splits a struct copy into narrow ones.
 // The `constant` loads may be reordered and cached: they are for memory the kernel never writes.
 

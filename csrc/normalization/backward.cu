@@ -35,13 +35,17 @@ struct ColumnSums {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1)
+// Up to 16 values a thread fit in 128 registers, which leaves room for 512 threads.
+constexpr int kLeastBlocks = kHeld * kVector <= 16 ? 512 / kThreads : 1;
+
+extern "C" __global__ void __launch_bounds__(kThreads, kLeastBlocks)
     norm_backward(const GRID_CONSTANT Params params) {
   const u64 seed = kDropout ? *params.seed : 0;
   ColumnSums weight_sums, bias_sums;
 
   const i64 first_row = i64(blockIdx.x) * kBlockRows;
-  for (i64 base = first_row; base < params.rows; base += i64(gridDim.x) * kBlockRows) {
+  const i64 stride = i64(gridDim.x) * kBlockRows;
+  for (i64 base = first_row; base < params.rows; base += stride) {
     // Threads past the last row repeat it without storing, because the reduction needs them.
     const i64 own_row = base + threadIdx.x / kRowThreads;
     const bool stores = own_row < params.rows;
@@ -60,6 +64,15 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     const float mean = kCentered ? params.stats[row] : 0.0f;
     const float rstd = params.stats[params.rows + row];
 
+    // The column sums leave room for few warps, too few to hide memory's latency on their own.
+    if (const i64 next = own_row + stride; kResident && next < params.rows) {
+      for_each_vector([&](int, i64 column) {
+        prefetch(params.input + next * kWidth + column);
+        prefetch(params.grad_output + next * kWidth + column);
+        if constexpr (kResidual) prefetch(params.residual + next * kWidth + column);
+      });
+    }
+
     const auto normalise = [&](int slot, i64 column) {
       if constexpr (!kResident) fetch(slot, column);
       if constexpr (kDropout) sources[slot].kept = draw_kept(params, seed, row, column);
@@ -71,7 +84,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     // Weights come from cache in both passes, which leaves the registers to the column sums.
     const auto weigh = [&](int slot, i64 column, float* g) {
       Packed<Weight, kVector> weight;
-      if constexpr (kWeight) weight = load<kVector>(params.weight + column);
+      if constexpr (kWeight) weight = load_when_needed(params.weight + column);
 #pragma unroll
       for (int i = 0; i < kVector; ++i) g[i] = grads[slot][i] * (kWeight ? weight[i] : 1.0f);
     };

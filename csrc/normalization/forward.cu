@@ -1,7 +1,10 @@
 // Layer norm or RMS norm of dropout(input) + residual. Saves each row's mean and 1/deviation.
 #include "normalization/row.cuh"
 
-extern "C" __global__ void __launch_bounds__(kThreads)
+// Room for 80 registers or more. Left alone, the compiler spills to stay within 64.
+constexpr int kLeastBlocks = 768 / kThreads;
+
+extern "C" __global__ void __launch_bounds__(kThreads, kLeastBlocks)
     norm_forward(const GRID_CONSTANT Params params) {
   // Threads past the last row repeat it without storing, because the reductions need them.
   const i64 own_row = i64(blockIdx.x) * kBlockRows + threadIdx.x / kRowThreads;
@@ -65,8 +68,8 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   pass([&](const float* x, i64 column) {
     Packed<Weight, kVector> weight;
     Packed<Bias, kVector> bias;
-    if constexpr (kWeight) weight = load<kVector>(params.weight + column);
-    if constexpr (kBias) bias = load<kVector>(params.bias + column);
+    if constexpr (kWeight) weight = load_when_needed(params.weight + column);
+    if constexpr (kBias) bias = load_when_needed(params.bias + column);
     float output[kVector];
 #pragma unroll
     for (int i = 0; i < kVector; ++i) {

@@ -43,6 +43,12 @@ __forceinline__ u32 draw_kept(const Params& params, u64 seed, i64 row, i64 colum
   return kVector == 8 ? kept : kept >> (column & 7);
 }
 
+// Weights are in cache. A constant load would be hoisted for all slots at once, and spill.
+template <class T>
+__forceinline__ Packed<T, kVector> load_when_needed(const T* from) {
+  return load_packed<kVector, false>(from);
+}
+
 // One vector of what is normalised, as loaded: dropout(input) + residual.
 struct Source {
   Packed<Input, kVector> input;

@@ -24,13 +24,13 @@ def test_each_dtype(backend, dtype, width, rms):
 
 # From one thread for a row to a whole block, then streamed backward, then streamed both ways.
 @pytest.mark.parametrize(
-    "width", [1, 8, 40, 128, 768, 1001, 4104, 12288, 12296, 32768, 32776, 8197]
+    "width", [1, 8, 40, 128, 768, 1001, 4104, 8192, 8200, 32768, 32776, 8197]
 )
 def test_each_launch_plan(backend, width):
     check_norm(backend, *operands(backend, (5, width), float16))
 
 
-@pytest.mark.parametrize(("rows", "width"), [(9000, 8), (2100, 760), (300, 12296)])
+@pytest.mark.parametrize(("rows", "width"), [(9000, 8), (2100, 760), (300, 8200)])
 def test_more_rows_than_the_grid_holds(backend, rows, width):
     check_norm(backend, *operands(backend, (rows, width), float16))
 

@@ -92,3 +92,6 @@ __forceinline__ void load_8_bytes(const void* from, u32* words) {
 __forceinline__ void store_8_bytes(void* to, const u32* words) {
   emulator::copy<8, emulator::Access::kWrite>(to, words);
 }
+
+// A hint with no effect on results.
+inline void prefetch(const void*) {}

@@ -25,7 +25,7 @@ def norm(operands: Operands) -> Tensor:
         return _registered.norm(operands)
     backend = FAMILY.choose(*tensors)
     if needs_grad(*tensors):
-        output: Tensor = Norm.apply(*tensors, operands, backend)
+        output: Tensor = Norm.apply(*tensors, operands, backend)  # type: ignore[no-untyped-call]
         return output
     return FAMILY.run(backend, lambda module: module.forward(operands))[0]
 

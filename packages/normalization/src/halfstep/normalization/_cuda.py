@@ -51,13 +51,12 @@ WEIGHT_GRAD = Kernel(
     "int weight_blocks",
 )
 
-# The most vectors that a thread keeps in registers, by elements per vector. Backward also holds
-# the gradient and two column sums.
-_FORWARD_SLOTS = {8: 4, 4: 8, 1: 8}
-_BACKWARD_SLOTS = {8: 3, 4: 4, 1: 8}
-# A block has 65,536 registers: 64 for each of 1,024 threads, or 128 for each of 512.
-_FORWARD_ROW_THREADS = 1024
-_BACKWARD_ROW_THREADS = 512
+# By elements per vector: the most vectors that a thread keeps in registers, normally and in the
+# largest block, whose threads get 128 registers each. Backward also holds the gradient and two
+# column sums. Wider rows are streamed.
+_FORWARD_SLOTS = {8: (4, 8), 4: (8, 16), 1: (8, 16)}
+_BACKWARD_SLOTS = {8: (3, 2), 4: (3, 3), 1: (8, 8)}
+_MOST_THREADS = 512
 # Small blocks pack an SM best, but each backward block costs a row of partial sums.
 _FORWARD_THREADS = 128
 _BACKWARD_THREADS = 256
@@ -130,7 +129,7 @@ def _signature(operands: Operands, also_read: Tensor | None) -> _Signature:
 def _plan_forward(signature: _Signature) -> tuple[Variant, int]:
     """The variant, and the rows that one block takes."""
     constants = _constants(signature)
-    row_threads, slots = _spread(signature, _FORWARD_SLOTS, _FORWARD_ROW_THREADS)
+    row_threads, slots = _spread(signature, _FORWARD_SLOTS)
     threads = max(row_threads, _FORWARD_THREADS)
     variant = FORWARD.variant(threads, kRowThreads=row_threads, kSlots=slots, **constants)
     return variant, threads // row_threads
@@ -142,7 +141,7 @@ def _plan_backward(
 ) -> tuple[Variant, int, Variant]:
     """The variant, the rows that a block takes at once, and the variant that sums its partials."""
     constants = _constants(signature)
-    row_threads, slots = _spread(signature, _BACKWARD_SLOTS, _BACKWARD_ROW_THREADS)
+    row_threads, slots = _spread(signature, _BACKWARD_SLOTS)
     threads = max(row_threads, _BACKWARD_THREADS)
     variant = BACKWARD.variant(
         threads,
@@ -168,17 +167,17 @@ def _vector(signature: _Signature) -> int:
     return vector if aligned and width % vector == 0 else 1
 
 
-def _spread(
-    signature: _Signature, most_slots: dict[int, int], most_threads: int
-) -> tuple[int, int]:
+def _spread(signature: _Signature, most_slots: dict[int, tuple[int, int]]) -> tuple[int, int]:
     """The fewest threads that hold a row, and the vectors each holds; 0 if it must be streamed."""
     vector = _vector(signature)
     vectors = signature[4] // vector
-    threads = 1
-    # Under 8 threads a row's accesses would not fill a cache line.
-    while threads < min(8, vectors) or threads * most_slots[vector] < vectors:
-        threads *= 2
-    return (threads, -(-vectors // threads)) if threads <= most_threads else (most_threads, 0)
+    usual_slots, largest_block_slots = most_slots[vector]
+    if vectors > _MOST_THREADS * largest_block_slots:
+        return _MOST_THREADS, 0
+    # Under 8 threads, a row's accesses would not fill a cache line.
+    needed = max(min(8, vectors), -(-vectors // usual_slots))
+    threads = min(_MOST_THREADS, 1 << (needed - 1).bit_length())
+    return threads, -(-vectors // threads)
 
 
 def _constants(signature: _Signature) -> dict[str, Constant]:

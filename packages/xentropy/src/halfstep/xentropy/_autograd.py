@@ -23,7 +23,8 @@ def cross_entropy(logits: Tensor, labels: Labels) -> Tensor:
         return _composite.cross_entropy(logits, labels)
     if torch.compiler.is_compiling():
         return _registered.cross_entropy(logits, labels)
-    loss: Tensor = CrossEntropy.apply(logits, labels, FAMILY.choose(logits))
+    backend = FAMILY.choose(logits)
+    loss: Tensor = CrossEntropy.apply(logits, labels, backend)  # type: ignore[no-untyped-call]
     return loss
 
 
@@ -34,7 +35,8 @@ def linear_cross_entropy(layer: Layer, labels: Labels) -> Tensor:
     early = [labels.reduction != "none" and needs_grad(tensor) for tensor in layer]
     if torch.compiler.is_compiling():
         return _registered.linear_cross_entropy(layer, labels, dtype, early)
-    loss: Tensor = LinearCrossEntropy.apply(*layer, labels, dtype, early, FAMILY.choose(*layer))
+    arguments = (*layer, labels, dtype, early, FAMILY.choose(*layer))
+    loss: Tensor = LinearCrossEntropy.apply(*arguments)  # type: ignore[no-untyped-call]
     return loss
 
 

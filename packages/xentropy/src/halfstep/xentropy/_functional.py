@@ -49,8 +49,8 @@ def cross_entropy(
     logits = input if input.dim() == 2 else input.movedim(class_dim, -1)
     if input.dim() == 1 and target.shape == (1,):  # torch takes this too
         target = target[0]
-    settings = (ignore_index, label_smoothing, reduction)
-    labels = Labels(*_label_tensors(target, weight, logits, sum_dtype(input)), *settings)
+    indices, weight = _label_tensors(target, weight, logits, sum_dtype(input))
+    labels = Labels(indices, weight, ignore_index, label_smoothing, reduction)
     loss = _autograd.cross_entropy(with_adjacent_classes(_as_rows(logits)), labels)
     return loss.view(target.shape) if reduction == "none" else loss
 
@@ -93,8 +93,8 @@ def linear_cross_entropy(
     _check_class_weight(weight, classes, input.device)
 
     dtype = sum_dtype(input, linear_weight, linear_bias)
-    settings = (ignore_index, label_smoothing, reduction)
-    labels = Labels(*_label_tensors(target, weight, input, dtype), *settings)
+    indices, weight = _label_tensors(target, weight, input, dtype)
+    labels = Labels(indices, weight, ignore_index, label_smoothing, reduction)
     layer = Layer(_as_rows(input), linear_weight, linear_bias)
     loss = _autograd.linear_cross_entropy(layer, labels)
     return loss.view(target.shape) if reduction == "none" else loss

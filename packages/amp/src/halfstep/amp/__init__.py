@@ -1,0 +1,7 @@
+"""Loss scaling and mixed-precision training, with no global state and no patching of torch."""
+
+from halfstep.amp._mixed_precision import MixedPrecision
+from halfstep.amp._scale import DivergenceError
+from halfstep.amp._scaler import LossScaler
+
+__all__ = ["DivergenceError", "LossScaler", "MixedPrecision"]

@@ -1,0 +1,206 @@
+"""A dispatch mode that makes 16-bit models fast and finite on a CPU.
+
+Without half-precision matrix hardware, torch's 16-bit products are many times slower than fp32.
+The mode widens their operands and rounds the result. Every op keeps its dtypes: gradient
+checkpointing relies on that, and so does a backward pass that runs outside the mode.
+"""
+
+import contextlib
+import functools
+import platform
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from halfstep.amp import _cpu_products
+from halfstep.core._backend import is_plain
+from halfstep.core._tensor_lists import HALF_DTYPES
+
+Op = Callable[..., Any]
+Handler = Callable[..., Any]  # takes the op, then its arguments
+
+
+def cpu_mode(
+    dtype: torch.dtype | None, mixes_dtypes: bool | None = True
+) -> contextlib.AbstractContextManager[Any]:
+    """The context for a forward or backward pass on a CPU in ``dtype``. None asks for no mode."""
+    if dtype is None or torch.compiler.is_compiling():
+        return contextlib.nullcontext()
+    widens_products = not has_matrix_hardware(dtype)
+    if not (widens_products or mixes_dtypes or dtype == torch.float16):
+        return contextlib.nullcontext()
+    return _CpuMode(_handlers(widens_products))
+
+
+def has_matrix_hardware(dtype: torch.dtype) -> bool:
+    """Whether torch's own products in this dtype run on instructions made for it."""
+    if not (torch.backends.mkldnn.is_available() and torch._C._get_mkldnn_enabled()):
+        return False
+    if platform.machine().lower() in ("arm64", "aarch64"):
+        return dtype == torch.bfloat16 and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    if dtype == torch.float16:
+        return torch.cpu._is_amx_fp16_supported()
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+class _CpuMode(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, handlers: dict[Op, Handler]) -> None:
+        super().__init__()
+        self._handlers = handlers
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # otherwise torch.compile runs eagerly inside the mode, and says nothing
+
+    def __torch_dispatch__(
+        self, func: Op, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        handler = self._handlers.get(func)
+        if handler is None or not _has_16_bits_on_cpu(args):
+            return func(*args, **kwargs)
+        if handler is _decompose:
+            with self:
+                return handler(func, *args, **kwargs)
+        return handler(func, *args, **kwargs)
+
+
+def _has_16_bits_on_cpu(args: tuple[Any, ...]) -> bool:
+    found = False
+    for value in args:
+        for tensor in value if type(value) is list else (value,):
+            if isinstance(tensor, Tensor):
+                if not (tensor.is_cpu and tensor.layout is torch.strided and is_plain(tensor)):
+                    return False
+                found = found or tensor.dtype in HALF_DTYPES
+    return found and not any(isinstance(value, Tensor) and value.is_nested for value in args)
+
+
+def _decompose(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """Under inference_mode, ops such as linear arrive whole instead of as the products inside."""
+    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def _widen(value: Any) -> Any:
+    return value.float() if isinstance(value, Tensor) and value.dtype in HALF_DTYPES else value
+
+
+def _in_fp32(op: Op, *args: Any, **kwargs: Any) -> Any:
+    """Run in fp32, and round the results to the dtype of the first argument."""
+    dtype = args[0].dtype
+    if not _is_uniform(args[:2], dtype):
+        return op(*args, **kwargs)  # raises
+    results = op(*map(_widen, args), **{key: _widen(value) for key, value in kwargs.items()})
+    if isinstance(results, Tensor):
+        return results.to(dtype)
+    return tuple(None if result is None else result.to(dtype) for result in results)
+
+
+def _is_uniform(args: tuple[Any, ...], dtype: torch.dtype) -> bool:
+    return dtype in HALF_DTYPES and all(v.dtype == dtype for v in args if isinstance(v, Tensor))
+
+
+def _attention(op: Op, *args: Any, **kwargs: Any) -> Any:
+    if not _is_uniform(args[:3], args[0].dtype):
+        return op(*args, **kwargs)
+    output, log_sum_exp = op(*map(_widen, args), **{k: _widen(v) for k, v in kwargs.items()})
+    return output.to(args[0].dtype), log_sum_exp
+
+
+def _batched_into(op: Op, left: Tensor, right: Tensor, *, out: Tensor) -> Tensor:
+    if not _is_uniform((left, right), out.dtype) or out.shape != (*left.shape[:2], right.shape[-1]):
+        return op(left, right, out=out)  # type: ignore[no-any-return]
+    return out.copy_(torch.bmm(left.float(), right.float()))
+
+
+def _product(op: Any, *args: Tensor, **kwargs: Any) -> Any:
+    """mm and addmm, also in place and with ``out``."""
+    *_, left, right = args
+    bias = args[0] if len(args) == 3 else None
+    out = bias if op is torch.ops.aten.addmm_.default else kwargs.get("out")
+    if not (
+        left.dim() == right.dim() == 2
+        and left.shape[1] == right.shape[0]
+        and left.numel()
+        and right.numel()
+        and _is_uniform((*args, out), left.dtype)
+        and (out is None or out.shape == (left.shape[0], right.shape[1]))
+    ):
+        return op(*args, **kwargs)  # nothing to multiply, or torch has an error to report
+    if out is None:
+        out = left.new_empty(left.shape[0], right.shape[1])
+    beta, alpha = kwargs.get("beta", 1), kwargs.get("alpha", 1)
+    return _cpu_products.addmm(bias, left, right, out, beta, alpha)
+
+
+def _nll_loss(
+    op: Op, input: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: int
+) -> Any:
+    """torch adds up the targets' losses in 16 bits: an fp16 mean over 8,192 of them is inf."""
+    losses, total_weight = op(input, target, weight, 0, ignore_index)
+    if reduction == 0:
+        return losses, total_weight
+    counted = target[target != ignore_index]
+    total_weight = torch.as_tensor(
+        counted.numel() if weight is None else weight.float()[counted].sum()
+    )
+    loss = losses.sum(dtype=torch.float32)
+    if reduction == 1:
+        loss = loss / total_weight
+    rounded = total_weight.to(input.dtype)
+    # Only backward reads the total. Where it does not fit, fp32 is better than zero gradients.
+    return loss.to(input.dtype), rounded if rounded.isfinite() else total_weight.float()
+
+
+def _nll_loss_backward(op: Op, grad: Tensor, input: Tensor, *args: Any) -> Any:
+    *middle, total_weight = args
+    if total_weight.dtype != input.dtype:
+        if middle[2] == 1:
+            grad = (grad.float() / total_weight).to(input.dtype)
+        total_weight = input.new_ones(())
+    return op(grad, input, *middle, total_weight)
+
+
+def _norm(op: Op, *args: Any) -> Any:
+    """Layer and group norm of fp32 values with 16-bit weights, which torch refuses on a CPU."""
+    if args[0].dtype in HALF_DTYPES:
+        return op(*args)
+    return op(*map(_widen, args))  # autograd rounds the weights' gradients
+
+
+@functools.cache
+def _handlers(widens_products: bool) -> dict[Op, Handler]:
+    names: dict[Handler, list[str]] = {
+        _nll_loss: ["nll_loss_forward", "nll_loss2d_forward"],
+        _nll_loss_backward: ["nll_loss_backward", "nll_loss2d_backward"],
+        _norm: [f"native_{k}_norm{way}" for k in ("layer", "group") for way in ("", "_backward")],
+        _decompose: [
+            *("linear", "matmul", "einsum", "tensordot", "bilinear"),
+            *("scaled_dot_product_attention", "conv1d", "conv2d", "conv3d"),
+            *("conv1d.padding", "conv2d.padding", "conv3d.padding", "conv_transpose1d"),
+            *("conv_transpose2d.input", "conv_transpose3d.input"),
+            *("lstm.input", "gru.input", "lstm.data", "gru.data", "layer_norm", "group_norm"),
+            *("cross_entropy_loss", "nll_loss", "nll_loss2d", "nll_loss_nd"),
+        ],
+    }
+    if widens_products:
+        names[_product] = ["mm", "mm.out", "addmm", "addmm.out", "addmm_"]
+        names[_batched_into] = ["bmm.out"]
+        names[_attention] = ["_scaled_dot_product_flash_attention_for_cpu"]
+        names[_in_fp32] = [
+            *("bmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "_trilinear"),
+            *("convolution", "convolution_backward"),
+            *("_native_multi_head_attention", "_transformer_encoder_layer_fwd"),
+            "_scaled_dot_product_flash_attention_for_cpu_backward",
+        ]
+    return {_aten(name): handler for handler, some in names.items() for name in some}
+
+
+def _aten(name: str) -> Op:
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.aten, packet), overload or "default")  # type: ignore[no-any-return]

@@ -1,0 +1,215 @@
+"""fp32 master weights for an optimizer's 16-bit parameters, and the step that uses them."""
+
+import abc
+from collections.abc import Iterable, Mapping
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from halfstep.amp._measure import moved
+from halfstep.amp._scaler import params_of, step_unless
+from halfstep.core._protocol import FusedOptimizer, Handover, is_fused
+from halfstep.core._tensor_lists import HALF_DTYPES, local_shard, refresh_master
+
+
+def attach_masters(
+    optimizer: Optimizer, lasting: bool, unrounded: Mapping[Tensor, Tensor]
+) -> "Masters":
+    """Call after casting the model. ``unrounded`` holds the values that the cast replaced."""
+    kind = FusedMasters if is_fused(optimizer) else SwappedMasters
+    return kind(optimizer, lasting, unrounded)
+
+
+class Masters(abc.ABC):
+    """Pairs each parameter with the tensor, at least fp32, that takes its unscaled gradient.
+
+    That is the parameter itself, unless it has 16 bits. Masters that are not ``lasting`` are
+    made for one step only, and so remember nothing that the parameter does not.
+    """
+
+    def __init__(self, optimizer: Optimizer, lasting: bool) -> None:
+        self.optimizer = optimizer
+        self.lasting = lasting
+        self._with_grad: dict[Tensor, Tensor] = {}  # masters that hold a gradient, by parameter
+
+    @abc.abstractmethod
+    def params(self) -> list[Tensor]:
+        """The model's parameters, in the optimizer's order. Notices groups that were added."""
+
+    @abc.abstractmethod
+    def stored(self, param: Tensor) -> Tensor | None:
+        """The lasting master of a parameter, if it has one. It may be stale."""
+
+    @abc.abstractmethod
+    def master(self, param: Tensor) -> Tensor:
+        """A parameter's master, brought up to date; or the parameter, if it needs none."""
+
+    @abc.abstractmethod
+    def step(
+        self, gradients: Mapping[Tensor, Tensor], divisor: Tensor | None, skip: Tensor
+    ) -> None:
+        """Update the parameters and masters by ``gradients / divisor``, unless ``skip``."""
+
+    def unscaled_gradients(self, params: list[Tensor]) -> dict[Tensor, Tensor]:
+        """The gradients of ``make_targets``, as they are now."""
+        grads = {param: self._with_grad.get(param, param).grad for param in params}
+        return {param: grad for param, grad in grads.items() if grad is not None}
+
+    def make_targets(self, gradients: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
+        """Give each master a gradient to unscale into. Sparse ``gradients`` become their target."""
+        targets = dict(gradients)
+        for param, grad in gradients.items():
+            master = self.master(param)
+            if master is param:
+                continue
+            if grad.is_sparse:
+                gradients[param] = master.grad = grad.to(master.dtype, copy=True).coalesce()
+            else:
+                master.grad = torch.empty_like(master, requires_grad=False)
+            targets[param] = master.grad
+            self._with_grad[param] = master
+        return targets
+
+    def finish_step(self) -> None:
+        """Free the masters' gradients, and the masters that do not last."""
+        for master in self._with_grad.values():
+            master.grad = None
+        self._with_grad = {}
+
+
+class FusedMasters(Masters):
+    """For an optimizer that keeps masters in its own state."""
+
+    def __init__(
+        self, optimizer: Optimizer, lasting: bool, unrounded: Mapping[Tensor, Tensor]
+    ) -> None:
+        super().__init__(optimizer, lasting)
+        self._stand_ins: dict[Tensor, Tensor] = {}
+        cast(FusedOptimizer, optimizer)._keep_masters(lasting, unrounded)
+
+    def params(self) -> list[Tensor]:
+        return params_of(self.optimizer)
+
+    def stored(self, param: Tensor) -> Tensor | None:
+        if not (param.requires_grad or param in self.optimizer.state):
+            return None
+        return cast(FusedOptimizer, self.optimizer)._master_of(param)
+
+    @torch.no_grad()
+    def master(self, param: Tensor) -> Tensor:
+        if param.dtype not in HALF_DTYPES:
+            return param
+        master = self.stored(param)
+        if master is not None:
+            refresh_master(local_shard(master), local_shard(param))
+            return master
+        if param not in self._stand_ins:
+            self._stand_ins[param] = param.float()
+        return self._stand_ins[param]
+
+    def step(
+        self, gradients: Mapping[Tensor, Tensor], divisor: Tensor | None, skip: Tensor
+    ) -> None:
+        step_unless(self.optimizer, Handover(divisor, skip, gradients))
+
+    def finish_step(self) -> None:
+        super().finish_step()
+        self._stand_ins = {}
+
+
+class SwappedMasters(Masters):
+    """For any other optimizer: masters take the parameters' places in its groups."""
+
+    def __init__(
+        self, optimizer: Optimizer, lasting: bool, unrounded: Mapping[Tensor, Tensor]
+    ) -> None:
+        super().__init__(optimizer, lasting)
+        earlier = getattr(optimizer.zero_grad, "__self__", None)
+        self._masters: dict[Tensor, Tensor] = getattr(earlier, "_masters", {})  # by parameter
+        self._params = {master: param for param, master in self._masters.items()}
+        self.adopt(unrounded=unrounded)
+        self.finish_step()
+        optimizer.zero_grad = self._zero_grad  # type: ignore[method-assign]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self.optimizer.zero_grad = self._zero_grad  # type: ignore[method-assign]
+
+    def params(self) -> list[Tensor]:
+        self.adopt()
+        return [self._params.get(tensor, tensor) for tensor in params_of(self.optimizer)]
+
+    def stored(self, param: Tensor) -> Tensor | None:
+        return self._masters.get(param) if self.lasting else None
+
+    def adopt(
+        self, frozen: Iterable[Tensor] = (), unrounded: Mapping[Tensor, Tensor] | None = None
+    ) -> None:
+        """Swap in a master for each 16-bit parameter that trains, and for these ``frozen`` ones."""
+        wanted = set(frozen)
+        for group in self.optimizer.param_groups:
+            tensors, new = group["params"], set()
+            for index, param in enumerate(tensors):
+                if param.dtype not in HALF_DTYPES:
+                    continue
+                if param in self._masters and param not in new:
+                    raise ValueError("some parameters appear in more than one parameter group")
+                if param not in new and (param.requires_grad or param in wanted):
+                    self._create(param, (unrounded or {}).get(param, param))
+                    new.add(param)
+                if param in new:
+                    tensors[index] = self._masters[param]
+
+    def _create(self, param: Tensor, values: Tensor) -> None:
+        master = values.detach().float().requires_grad_()
+        self._masters[param], self._params[master] = master, param
+        if param in self.optimizer.state:
+            self.optimizer.state[master] = {
+                key: value.float() if getattr(value, "dtype", None) in HALF_DTYPES else value
+                for key, value in self.optimizer.state.pop(param).items()
+            }
+
+    @torch.no_grad()
+    def master(self, param: Tensor) -> Tensor:
+        master = self._masters.get(param)
+        if master is None:
+            return param
+        if not self.lasting:
+            master.data = param.float()
+            return master
+        if master.device != param.device:
+            master.data = master.to(param.device)
+        refresh_master(local_shard(master), local_shard(param))
+        return master
+
+    def step(
+        self, gradients: Mapping[Tensor, Tensor], divisor: Tensor | None, skip: Tensor
+    ) -> None:
+        skipped = bool(skip)
+        if divisor is not None and not skipped:
+            by_device: dict[torch.device, list[Tensor]] = {}
+            for grad in map(local_shard, gradients.values()):
+                by_device.setdefault(grad.device, []).append(grad)
+            for device, grads in by_device.items():
+                torch._foreach_div_(grads, moved(divisor, device))
+        step_unless(self.optimizer, Handover(None, skip, {}))
+        if self._with_grad and not skipped:
+            with torch.no_grad():
+                torch._foreach_copy_(list(self._with_grad), list(self._with_grad.values()))
+
+    def finish_step(self) -> None:
+        super().finish_step()
+        if not self.lasting:
+            for master in self._params:
+                master.data = master.new_zeros(()).expand(master.shape)
+
+    def _zero_grad(self, set_to_none: bool = True) -> None:
+        """Stands in for the optimizer's method, which no longer sees the model's gradients."""
+        type(self.optimizer).zero_grad(self.optimizer, set_to_none)
+        for param in self._masters:
+            if set_to_none:
+                param.grad = None
+            elif param.grad is not None:
+                param.grad.detach().zero_()

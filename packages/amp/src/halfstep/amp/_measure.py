@@ -1,0 +1,117 @@
+"""Norms and scaled copies of tensors of any layout: sorts them into lists and runs a backend."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from halfstep.amp._backends import FAMILY
+from halfstep.core._backend import is_plain
+from halfstep.core._checks import check_float
+from halfstep.core._tensor_lists import ORDINARY_TYPES, local_shard, memory_order
+
+
+class Norms(NamedTuple):
+    """``values[k]`` is the norm of tensor ``indices[k]``: putting them in order would cost time."""
+
+    indices: list[int]
+    values: Tensor
+
+    def in_order(self) -> Tensor:
+        if self.indices == sorted(self.indices):
+            return self.values
+        by_index = dict(zip(self.indices, self.values.unbind(), strict=True))
+        return torch.stack([by_index[index] for index in range(len(by_index))])
+
+
+def moved(tensor: Tensor, device: torch.device) -> Tensor:
+    # An asynchronous copy to the host could be read before it has arrived.
+    return tensor.to(device, non_blocking=device.type != "cpu")
+
+
+@torch.no_grad()
+def measure(
+    sources: Sequence[Tensor],
+    targets: Sequence[Tensor] | None = None,
+    multiplier: Tensor | None = None,
+) -> Norms:
+    """Take the L2 norm of each ``source * multiplier``, and store the products in ``targets``.
+
+    There must be at least one source. A norm is not finite exactly where an element is not, or
+    the norm is beyond fp32. A target may be its source; a sparse one must be, and be coalesced.
+    A DTensor stands for its local shard. The norms are on the first source's device.
+    """
+    kinds: dict[tuple[object, ...], tuple[list[int], list[Tensor], list[Tensor]]] = {}
+    write_backs: list[tuple[Tensor, Tensor]] = []
+    if targets is not None and len(targets) != len(sources):
+        raise ValueError(f"there are {len(sources)} sources, but {len(targets)} targets")
+    for index, source in enumerate(sources):
+        target = None if targets is None else targets[index]
+        plain = True
+        if not (
+            _is_ready(source) and (target is None or target is source or _fits(target, source))
+        ):
+            source, target = _make_ready(source, target, write_backs)
+            plain = is_plain(source) and (target is None or is_plain(target))
+        key = (plain, source.device, source.dtype, None if target is None else target.dtype)
+        indices, inputs, outputs = kinds.get(key) or kinds.setdefault(key, ([], [], []))
+        indices.append(index)
+        inputs.append(source)
+        if target is not None:
+            outputs.append(target)
+
+    backends = []
+    for (plain, *_), (_, inputs, outputs) in kinds.items():  # type: ignore[assignment]
+        for tensor in (inputs[0], *outputs[:1]):
+            check_float("each gradient", tensor)
+        backends.append(FAMILY.choose(inputs[0], *outputs[:1]) if plain else "torch")
+
+    order, parts = [], []
+    for backend, (indices, inputs, outputs) in zip(backends, kinds.values(), strict=True):
+        factor = None if multiplier is None else moved(multiplier, inputs[0].device).float()
+        norms = FAMILY.run(backend, lambda module: module.measure(inputs, outputs, factor))  # noqa: B023
+        order += indices
+        parts.append(moved(norms, sources[0].device))
+    for destination, stand_in in write_backs:
+        destination.copy_(stand_in)
+    if targets is not None:
+        torch.autograd.graph.increment_version(targets)
+    return Norms(order, parts[0] if len(parts) == 1 else torch.cat(parts))
+
+
+def _is_ready(tensor: Tensor) -> bool:
+    return (
+        type(tensor) in ORDINARY_TYPES
+        and tensor.layout is torch.strided
+        and tensor.is_contiguous()
+        and not tensor.is_complex()
+    )
+
+
+def _fits(target: Tensor, source: Tensor) -> bool:
+    return _is_ready(target) and target.shape == source.shape and target.device == source.device
+
+
+def _make_ready(
+    source: Tensor, target: Tensor | None, write_backs: list[tuple[Tensor, Tensor]]
+) -> tuple[Tensor, Tensor | None]:
+    """Make both contiguous, in one order of elements: by a view where possible, else by a copy."""
+    if target is None:
+        source = _real_values(source.coalesce() if source.is_sparse else source)
+        return source.permute(memory_order(source)).contiguous(), None
+    source, target = _real_values(source), _real_values(target)
+    check_float("each target", target, source.device, source.shape)
+    order = memory_order(target)
+    source, target = source.permute(order).contiguous(), target.permute(order)
+    if not target.is_contiguous():
+        write_backs.append((target, target.new_empty(target.shape)))
+        target = write_backs[-1][1]
+    return source, target
+
+
+def _real_values(tensor: Tensor) -> Tensor:
+    tensor = local_shard(tensor)
+    if tensor.layout is not torch.strided:
+        tensor = tensor.values()
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor

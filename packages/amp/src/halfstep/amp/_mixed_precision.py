@@ -1,0 +1,276 @@
+"""The training loop's one object."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from halfstep.amp import _checkpoint
+from halfstep.amp._cpu_mode import cpu_mode
+from halfstep.amp._masters import FusedMasters, attach_masters
+from halfstep.amp._model import FSDP_ORDER, device_types_of, prepare_model
+from halfstep.amp._scale import check_scale
+from halfstep.amp._scaler import LossScaler, params_of, scaled, static_scaler
+from halfstep.amp._verdict import Verdict, gradients_of
+from halfstep.core._checks import check_number
+from halfstep.core._saved_state import check_keys, check_version, saved_number
+from halfstep.core._tensor_lists import HALF_DTYPES, is_distributed, local_shard, refresh_master
+
+VERSION = 1
+
+_OPT_LEVELS = ("O0", "O1", "O2", "O3")
+_CLIP_EPS = 1e-6  # as in torch's clip_grad_norm_
+
+
+class StepResult(NamedTuple):
+    """Scalar tensors: nothing waits for the device until one is read."""
+
+    skipped: Tensor
+    grad_norm: Tensor  # of the unscaled gradients, before clipping; not finite if skipped
+    loss_scale: Tensor  # as this step left it
+
+
+class Observer(Protocol):
+    def see_gradients(self, step: int, gradients: Mapping[Tensor, Tensor], scale: Tensor) -> None:
+        """Called before the gradients are unscaled."""
+
+    def see_result(self, step: int, result: StepResult) -> None: ...
+
+
+class MixedPrecision:
+    """Trains a model in 16 bits: casts it in place, scales the loss, and steps the optimizer.
+
+    ======  ============================================================
+    O0      fp32
+    O1      torch's autocast over fp32 weights
+    O2      16-bit weights, with fp32 masters that the optimizer updates
+    O3      16-bit weights with no masters
+    ======  ============================================================
+
+    Args:
+        optimizer: any torch optimizer that needs no closure. With FusedAdam, a step is two passes
+            over memory and never waits for the device.
+        dtype: ``torch.float16`` or ``torch.bfloat16``.
+        loss_scale: a number, a LossScaler, or "dynamic", which is a default LossScaler for fp16
+            and 1 where there is fp32's range anyway. Overflowing steps are always skipped.
+        max_grad_norm: clip the gradients to this global L2 norm.
+        cast_inputs: at O2 and O3, cast floating inputs other than ``labels`` to ``dtype``.
+        keep_fp32: names of submodules, with ``*`` as a wildcard, that keep fp32 weights and
+            compute in fp32.
+
+    Example::
+
+        mp = MixedPrecision(model, FusedAdam(model.parameters()), "O2", max_grad_norm=1.0)
+        for batch in batches:
+            mp.backward(model(**batch).loss)
+            mp.step()
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        opt_level: str = "O1",
+        *,
+        dtype: torch.dtype = torch.float16,
+        loss_scale: str | float | LossScaler = "dynamic",
+        max_grad_norm: float | None = None,
+        cast_inputs: bool = True,
+        keep_fp32: str | Iterable[str] = (),
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+        if opt_level not in _OPT_LEVELS:
+            raise ValueError(
+                f"opt_level must be one of {_OPT_LEVELS} (letter O), got {opt_level!r}"
+            )
+        if dtype not in HALF_DTYPES:
+            raise ValueError(f"dtype must be torch.float16 or torch.bfloat16, got {dtype!r}")
+        if max_grad_norm is not None:
+            check_number("max_grad_norm", max_grad_norm, 0)
+            if max_grad_norm == 0:
+                raise ValueError("max_grad_norm must be above 0; None turns clipping off")
+        if isinstance(optimizer, torch.optim.LBFGS):
+            raise TypeError("LBFGS needs a closure, which cannot be combined with loss scaling")
+        self._model: nn.Module = getattr(
+            model, "_orig_mod", model
+        )  # inside torch.compile's wrapper
+        self._check_not_replaced(params_of(optimizer))
+        self._scaler = _make_scaler(loss_scale, opt_level != "O0" and dtype == torch.float16)
+        self._max_grad_norm = max_grad_norm
+        self._dtype = None if opt_level == "O0" else dtype
+
+        kept = [keep_fp32] if isinstance(keep_fp32, str) else list(keep_fp32)
+        unrounded = prepare_model(self._model, opt_level, dtype, cast_inputs, kept)
+        self._masters = attach_masters(optimizer, opt_level != "O3", unrounded)
+        self._spans_cpu = "cpu" in device_types_of(self._model)
+        if params := params_of(optimizer):
+            self._scaler._scale.move_to(params[0].device)
+
+        self._steps = 0
+        self._observers: list[Observer] = []
+        # Both for the step under way. Its scale is fixed by its first backward, because a scaler
+        # that is shared with another model may move in the meantime.
+        self._scale_in_use: Tensor | None = None
+        self._unscaled: Verdict | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_observers": []}
+
+    def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        """Scale the loss and call its ``backward(**kwargs)``. Several calls accumulate."""
+        if not isinstance(loss, Tensor):
+            raise TypeError(f"loss must be a Tensor, got {type(loss).__name__}")
+        if self._unscaled is not None:
+            if any(param.grad is not None for param in self._masters.params()):
+                raise RuntimeError(
+                    "backward() after unscale_() would add scaled gradients to unscaled ones; "
+                    "call step() first, or drop the gradients with optimizer.zero_grad()"
+                )
+            self._end_step([])
+        if self._scale_in_use is None:
+            if self._scaler._scale.value.is_cpu:
+                self._scaler._scale.move_to(loss.device)
+            self._scale_in_use = self._scaler._scale.value.clone()
+        with cpu_mode(self._dtype if loss.is_cpu or self._spans_cpu else None):
+            scaled(loss, self._scale_in_use).backward(**kwargs)
+
+    def unscale_(self) -> None:
+        """Put the true fp32 gradients on ``master_params()``, to clip them or look at them."""
+        if self._unscaled is None:
+            self._unscaled, _ = self._unscale(self._masters.params())
+
+    def master_params(self) -> Iterator[Tensor]:
+        """The fp32 tensor behind each of the optimizer's parameters that is not frozen."""
+        params = dict.fromkeys(self._masters.params())
+        return iter([self._masters.master(param) for param in params if param.requires_grad])
+
+    def step(self) -> StepResult:
+        """Unscale, check, clip, update, clear the gradients, and adjust the scale.
+
+        If a gradient is not finite, on any rank, the weights and the optimizer stay as they are.
+        """
+        params = self._masters.params()
+        divisor = None
+        if self._unscaled is not None:
+            # The caller may have changed the gradients since, and clamping would hide an inf.
+            gradients = self._masters.unscaled_gradients(params)
+            verdicts = [self._unscaled, self._scaler._judge(gradients, None)]
+        elif isinstance(self._masters, FusedMasters):
+            scaled_gradients, divisor = self._scaled_gradients(params)
+            gradients, verdicts = {}, [self._scaler._judge(scaled_gradients, divisor)]
+        else:
+            self._unscaled, gradients = self._unscale(params)
+            verdicts = [self._unscaled]
+
+        norm, skipped = verdicts[-1].norm, verdicts[-1].skipped
+        if len(verdicts) > 1:
+            norm = torch.where(verdicts[0].skipped, verdicts[0].norm, norm)
+            skipped = skipped | verdicts[0].skipped
+        if self._max_grad_norm is not None:
+            excess = (norm + _CLIP_EPS).div_(self._max_grad_norm).clamp_(min=1)
+            divisor = excess if divisor is None else excess.mul_(divisor)
+        self._masters.step(gradients, divisor, skipped)
+
+        self._end_step(params)
+        self._steps += 1
+        try:
+            self._scaler._conclude(verdicts, self._describe)
+        finally:
+            result = StepResult(skipped, norm, self._scaler._scale.value.clone())
+            for observer in self._observers:
+                observer.see_result(self._steps, result)
+        return result
+
+    def state_dict(self) -> dict[str, Any]:
+        """Optimizer, masters and scale: with ``model.state_dict()``, a whole checkpoint."""
+        return {
+            "version": VERSION,
+            "steps": self._steps,
+            "scaler": self._scaler.state_dict(),
+            **_checkpoint.save_optimizer(self._masters),
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Resume, before or after the model's own state is loaded. Gradients are dropped.
+
+        A state that does not fit is refused before anything changes.
+        """
+        name = "MixedPrecision's state"
+        check_keys(name, state_dict, ("version",))
+        check_version(name, state_dict["version"], VERSION)
+        check_keys(name, state_dict, ("steps", "scaler", *_checkpoint.KEYS))
+        steps = int(saved_number("the saved steps", state_dict["steps"]))
+        scale = self._scaler._scale
+        loaded = scale.read(state_dict["scaler"])
+        params = self._masters.params()
+        _checkpoint.load_optimizer(self._masters, state_dict, self._descriptions(params))
+        # A static scale goes with a run's dtype and arguments, and a resumed run may change those.
+        if loaded.rules == scale.rules or not (loaded.rules.is_static or scale.rules.is_static):
+            scale.assign(loaded)
+        self._steps = steps
+        self._end_step(params)
+
+    @torch.no_grad()
+    def fp32_state_dict(self) -> dict[str, Any]:
+        """``model.state_dict()`` with each 16-bit weight replaced by a copy of its fp32 master."""
+        state = self._model.state_dict(keep_vars=True)
+        optimized = set(self._masters.params())
+        exported: dict[Tensor, Tensor] = {}  # tied weights stay tied
+        for key, value in state.items():
+            if not isinstance(value, Tensor):
+                continue
+            if value not in exported and value.dtype in HALF_DTYPES:
+                master = self._masters.stored(value) if value in optimized else None
+                source = value if master is None else master
+                exported[value] = source.to(value.device, torch.float32, copy=True)
+                refresh_master(local_shard(exported[value]), local_shard(value))
+            state[key] = exported[value] if value in exported else value.detach()
+        return state
+
+    def _scaled_gradients(self, params: list[Tensor]) -> tuple[dict[Tensor, Tensor], Tensor]:
+        gradients = gradients_of(params)
+        if not gradients:
+            self._check_not_replaced(params)
+        scale = self._scaler._scale.value if self._scale_in_use is None else self._scale_in_use
+        for observer in self._observers:
+            observer.see_gradients(self._steps + 1, gradients, scale)
+        return gradients, scale
+
+    def _unscale(self, params: list[Tensor]) -> tuple[Verdict, dict[Tensor, Tensor]]:
+        gradients, scale = self._scaled_gradients(params)
+        targets = self._masters.make_targets(gradients)
+        return self._scaler._judge(gradients, scale, targets), targets
+
+    def _end_step(self, params: list[Tensor]) -> None:
+        for param in params:
+            param.grad = None
+        self._masters.finish_step()
+        self._scale_in_use = self._unscaled = None
+
+    def _check_not_replaced(self, params: list[Tensor]) -> None:
+        """fully_shard swaps in new parameters, and an optimizer made earlier then trains none."""
+        sharded = any(map(is_distributed, self._model.parameters()))
+        if sharded and not any(map(is_distributed, params)):
+            raise ValueError(f"the optimizer was built before the model was sharded; {FSDP_ORDER}")
+
+    def _descriptions(self, params: list[Tensor]) -> dict[Tensor, str]:
+        names = {param: repr(name) for name, param in self._model.named_parameters()}
+        return {p: names.get(p) or f"a parameter of shape {tuple(p.shape)}" for p in params}
+
+    def _describe(self, param: Tensor) -> str:
+        return self._descriptions([param])[param]
+
+
+def _make_scaler(loss_scale: str | float | LossScaler, needs_scale: bool) -> LossScaler:
+    if isinstance(loss_scale, LossScaler):
+        return loss_scale
+    if loss_scale == "dynamic":
+        return LossScaler() if needs_scale else static_scaler(1.0)
+    if not isinstance(loss_scale, (int, float)):
+        error = ValueError if isinstance(loss_scale, str) else TypeError
+        raise error(f'loss_scale must be "dynamic", a number or a LossScaler, got {loss_scale!r}')
+    check_scale("loss_scale", loss_scale)
+    return static_scaler(loss_scale)

@@ -1,0 +1,184 @@
+"""The loss scale as it moves: a few scalars that live on the device."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfstep.core._checks import check_number
+from halfstep.core._saved_state import check_keys, check_version, saved_number
+
+VERSION = 1
+
+# Both a scale and its reciprocal must be normal fp32 numbers.
+_LOWEST, _HIGHEST = 2.0**-126, 2.0**126
+
+
+class DivergenceError(RuntimeError):
+    """``max_skipped_steps`` steps in a row were skipped, with no lower loss scale left to try.
+
+    The weights and the optimizer are as the last good step left them, and can be saved.
+    """
+
+    __module__ = "halfstep.amp"
+
+
+@dataclasses.dataclass(frozen=True)
+class Rules:
+    """How a scale may move: LossScaler's arguments."""
+
+    growth_factor: float
+    backoff_factor: float
+    growth_interval: int
+    min_scale: float
+    max_scale: float
+    max_skipped_steps: int | None
+
+    def __post_init__(self) -> None:
+        check_number("growth_factor", self.growth_factor, 1, _HIGHEST)
+        check_number("backoff_factor", self.backoff_factor, 0, 1)
+        if self.backoff_factor in (0, 1):
+            raise ValueError(
+                f"backoff_factor must be above 0 and below 1, got {self.backoff_factor}"
+            )
+        _check_count("growth_interval", self.growth_interval)
+        if self.max_skipped_steps is not None:
+            _check_count("max_skipped_steps", self.max_skipped_steps)
+        check_scale("min_scale", self.min_scale)
+        check_scale("max_scale", self.max_scale)
+        if self.min_scale > self.max_scale:
+            raise ValueError(f"min_scale {self.min_scale} is above max_scale {self.max_scale}")
+
+    @property
+    def is_static(self) -> bool:
+        return self.min_scale == self.max_scale
+
+    def check_allows(self, name: str, scale: float) -> None:
+        check_scale(name, scale)
+        # Limits such as 1e-4 are met as fp32 rounds them.
+        if not self.min_scale * (1 - 2**-23) <= scale <= self.max_scale * (1 + 2**-23):
+            raise ValueError(
+                f"{name} must lie between min_scale {self.min_scale:g} and "
+                f"max_scale {self.max_scale:g}, got {scale:g}"
+            )
+
+
+def check_scale(name: str, scale: float) -> None:
+    if not isinstance(scale, (int, float)) or isinstance(scale, bool):
+        raise TypeError(f"{name} must be a number, got {type(scale).__name__}")
+    if not _LOWEST <= scale <= _HIGHEST:
+        raise ValueError(f"{name} must be a positive number that fp32 can hold, got {scale}")
+
+
+def _check_count(name: str, count: int) -> None:
+    if not isinstance(count, int) or not 1 <= count < 2**31:
+        raise ValueError(f"{name} must be a whole number from 1 to 2**31 - 1, got {count!r}")
+
+
+class Scale:
+    """The scale and its counters. They are updated in place, so a CUDA graph can replay that."""
+
+    def __init__(self, initial: float, rules: Rules) -> None:
+        self.rules = rules
+        self.value = torch.full((), initial, dtype=torch.float32, device="cpu")
+        self.good_steps = torch.zeros((), dtype=torch.int32, device="cpu")  # since the last change
+        self.stalled_steps = torch.zeros_like(self.good_steps)  # skipped in a row at the floor
+        self._reading: tuple[Tensor, torch.cuda.Event] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_reading": None}
+
+    def move_to(self, device: torch.device) -> None:
+        if self.value.device != device and device.type != "meta":
+            # Filling from host numbers, unlike a copy, does not wait for the device.
+            with torch.inference_mode(False):
+                self.value, self.good_steps, self.stalled_steps = (
+                    torch.full((), scalar.item(), dtype=scalar.dtype, device=device)
+                    for scalar in (self.value, self.good_steps, self.stalled_steps)
+                )
+            self._reading = None
+
+    def update(self, skipped: Tensor) -> None:
+        """Back off or grow after a step. ``skipped`` is a bool scalar on the same device."""
+        rules = self.rules
+        self.stalled_steps.add_(self.value <= rules.min_scale).mul_(skipped)
+        if not rules.is_static:
+            torch._amp_update_scale_(
+                self.value,
+                self.good_steps,
+                skipped.float(),
+                rules.growth_factor,
+                rules.backoff_factor,
+                rules.growth_interval,
+            )
+            self.value.clamp_(rules.min_scale, rules.max_scale)
+
+    def has_diverged(self) -> bool:
+        """Whether the limit on skips is reached; if so, counting starts again."""
+        limit = self.rules.max_skipped_steps
+        if limit is None or (self.value.is_cuda and self._stalled_lately() < limit):
+            return False
+        if self.stalled_steps.item() < limit:
+            return False
+        self.stalled_steps.zero_()
+        self._reading = None
+        return True
+
+    def _stalled_lately(self) -> int:
+        """The count as it was some steps ago, or 0 if no copy of it has arrived."""
+        with torch.cuda.device(self.value.device):
+            if torch.cuda.is_current_stream_capturing():
+                return 0
+            if self._reading is None:
+                host = torch.zeros((), dtype=torch.int32, device="cpu", pin_memory=True)
+                self._reading = host, torch.cuda.Event()
+            host, copied = self._reading
+            if not copied.query():
+                return 0
+            count = int(host)
+            host.copy_(self.stalled_steps, non_blocking=True)
+            copied.record()
+            return count
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "version": VERSION,
+            "scale": self.value.item(),
+            "_growth_tracker": self.good_steps.item(),  # GradScaler's name
+            "stalled_steps": self.stalled_steps.item(),
+            **dataclasses.asdict(self.rules),
+        }
+
+    def read(self, saved: Mapping[str, Any]) -> "Scale":
+        """Check a state of ours or of GradScaler's, and return it as a new Scale."""
+        name = "the loss scaler's state"
+        shared = ("growth_factor", "backoff_factor", "growth_interval")
+        check_keys(name, saved, ("scale", "_growth_tracker", *shared))
+        scale = saved["scale"]
+        check_scale("the saved scale", scale)
+        if "version" in saved:
+            check_version(name, saved["version"], VERSION)
+            fields = [field.name for field in dataclasses.fields(Rules)]
+            check_keys(name, saved, ("stalled_steps", *fields))
+            rules = Rules(**{key: saved[key] for key in fields})
+            rules.check_allows("the saved scale", scale)
+        else:  # GradScaler has no limits
+            rules = dataclasses.replace(self.rules, **{key: saved[key] for key in shared})
+            scale = min(max(scale, rules.min_scale), rules.max_scale)
+        good, stalled = (
+            int(saved_number(f"the saved {key}", saved.get(key, 0)))
+            for key in ("_growth_tracker", "stalled_steps")
+        )
+        loaded = Scale(scale, rules)
+        loaded.good_steps.fill_(min(good, rules.growth_interval - 1))
+        loaded.stalled_steps.fill_(stalled)
+        return loaded
+
+    def assign(self, loaded: "Scale") -> None:
+        self.rules = loaded.rules
+        self.value.fill_(loaded.value.item())
+        self.good_steps.fill_(loaded.good_steps.item())
+        self.stalled_steps.fill_(loaded.stalled_steps.item())
+        self._reading = None

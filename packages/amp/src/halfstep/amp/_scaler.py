@@ -1,0 +1,215 @@
+"""The loss scaler."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from halfstep.amp._measure import moved
+from halfstep.amp._scale import DivergenceError, Rules, Scale
+from halfstep.amp._verdict import Verdict, gradients_of, judge
+from halfstep.core._chunks import sum_dtype
+from halfstep.core._protocol import Handover, is_fused
+from halfstep.core._tensor_lists import HALF_DTYPES
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+Outputs = TypeVar("Outputs", bound=Tensor | Iterable[Any])
+
+
+class LossScaler:
+    """Multiplies the loss by a scale, so that small fp16 gradients do not become zero.
+
+    A step whose gradients are not finite, once unscaled, is skipped, and the scale is multiplied
+    by ``backoff_factor``. After ``growth_interval`` good steps in a row it is multiplied by
+    ``growth_factor``. It stays between ``min_scale`` and ``max_scale``; make them equal for a
+    static scale. After ``max_skipped_steps`` skips in a row at ``min_scale``, ``update`` raises
+    DivergenceError; None means never.
+
+    Under torch.distributed, all ranks of ``process_group`` (by default, all ranks) must step
+    together: they share one decision and so one scale.
+
+    The methods are those of ``torch.amp.GradScaler``::
+
+        scaler = LossScaler()
+        with torch.autocast("cuda"):
+            loss = model(batch)
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)  # only if you clip or look at the gradients
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    """
+
+    def __init__(
+        self,
+        init_scale: float = 2.0**16,
+        growth_factor: float = 2.0,
+        backoff_factor: float = 0.5,
+        growth_interval: int = 2000,
+        min_scale: float = 1.0,
+        max_scale: float = 2.0**24,
+        max_skipped_steps: int | None = 50,
+        *,
+        process_group: "ProcessGroup | None" = None,
+    ) -> None:
+        rules = Rules(
+            growth_factor, backoff_factor, growth_interval, min_scale, max_scale, max_skipped_steps
+        )
+        rules.check_allows("init_scale", init_scale)
+        self._scale = Scale(init_scale, rules)
+        self._process_group = process_group
+        # Both since the last update.
+        self._verdicts: dict[Optimizer, Verdict] = {}
+        self._stepped: set[Optimizer] = set()
+
+    def scale(self, outputs: Outputs) -> Outputs:
+        """Multiply a loss, or each of a list or tuple of them, by the scale, in at least fp32."""
+        if isinstance(outputs, (list, tuple)):
+            return type(outputs)(map(self.scale, outputs))  # type: ignore[return-value]
+        if not isinstance(outputs, Tensor):
+            raise TypeError(
+                f"outputs must be a Tensor, list or tuple, got {type(outputs).__name__}"
+            )
+        if self._scale.value.is_cpu:
+            self._scale.move_to(outputs.device)
+        return scaled(outputs, self._scale.value)  # type: ignore[return-value]
+
+    def unscale_(self, optimizer: Optimizer) -> None:
+        """Divide the optimizer's gradients by the scale, in place; at most once a step."""
+        if optimizer in self._verdicts:
+            done = "step" if optimizer in self._stepped else "unscale_"
+            raise RuntimeError(f"{done}() was already called for this optimizer since update()")
+        params = params_of(optimizer)
+        for param in params:
+            if param.grad is not None and param.grad.dtype in HALF_DTYPES:
+                raise ValueError(
+                    f"the gradient of {_describe([optimizer], param)} is {param.grad.dtype}, and "
+                    "unscaling it in place would round away its small values; use "
+                    "halfstep.amp.MixedPrecision, which unscales into fp32"
+                )
+        gradients = gradients_of(params)
+        self._verdicts[optimizer] = self._judge(gradients, self._scale.value, gradients)
+
+    def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        """Unscale if that is still to do, and step unless a gradient is not finite.
+
+        FusedAdam does both itself, also for 16-bit gradients, and with no wait for the device.
+        """
+        if kwargs.get("closure") is not None or any(map(callable, args)):
+            raise ValueError("a closure would recompute the gradients after they were checked")
+        if optimizer in self._stepped:
+            raise RuntimeError("step() was already called for this optimizer since update()")
+        grad_scale = None
+        if optimizer not in self._verdicts and is_fused(optimizer):
+            grad_scale = self._scale.value
+            self._verdicts[optimizer] = self._judge(gradients_of(params_of(optimizer)), grad_scale)
+        elif optimizer not in self._verdicts:
+            self.unscale_(optimizer)
+        skipped = self._verdicts[optimizer].skipped
+        result = step_unless(optimizer, Handover(grad_scale, skipped, {}), *args, **kwargs)
+        self._stepped.add(optimizer)
+        return result
+
+    def update(self, new_scale: float | Tensor | None = None) -> None:
+        """Adjust the scale, once all optimizers have stepped; or set it to ``new_scale``."""
+        verdicts = self._verdicts
+        if new_scale is not None:
+            new_scale = float(new_scale) if isinstance(new_scale, Tensor) else new_scale
+            self._scale.rules.check_allows("new_scale", new_scale)
+            self._scale.value.fill_(new_scale)
+        elif not verdicts:
+            raise RuntimeError("update() needs a step() or an unscale_() before it")
+        self._verdicts, self._stepped = {}, set()
+        if new_scale is None:
+            self._conclude(list(verdicts.values()), functools.partial(_describe, list(verdicts)))
+
+    def get_scale(self) -> float:
+        """The current scale. This waits for the device."""
+        return self._scale.value.item()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The scale, its counters and the settings, as plain numbers."""
+        return self._scale.state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Load a LossScaler's or a GradScaler's state. A bad one is refused and changes nothing."""
+        self._scale.assign(self._scale.read(state_dict))
+        self._verdicts, self._stepped = {}, set()
+
+    def _judge(
+        self,
+        gradients: Mapping[Tensor, Tensor],
+        scale: Tensor | None,
+        targets: Mapping[Tensor, Tensor] | None = None,
+    ) -> Verdict:
+        multiplier = None if scale is None else scale.reciprocal()
+        return judge(gradients, multiplier, targets, self._scale.value.device, self._process_group)
+
+    def _conclude(self, verdicts: list[Verdict], describe: Callable[[Tensor], str]) -> None:
+        """Move the scale, and raise if training has diverged."""
+        self._scale.update(functools.reduce(torch.logical_or, (v.skipped for v in verdicts)))
+        if self._scale.has_diverged():
+            culprits = [param for verdict in verdicts for param in verdict.culprits()]
+            raise DivergenceError(_explain(self._scale.rules, list(map(describe, culprits))))
+
+
+def static_scaler(scale: float) -> LossScaler:
+    return LossScaler(scale, min_scale=scale, max_scale=scale)
+
+
+def scaled(loss: Tensor, scale: Tensor) -> Tensor:
+    return loss.to(sum_dtype(loss)) * moved(scale, loss.device)
+
+
+def params_of(optimizer: Optimizer) -> list[Tensor]:
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"optimizer must be a torch Optimizer, got {type(optimizer).__name__}")
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def step_unless(optimizer: Optimizer, handover: Handover, *args: Any, **kwargs: Any) -> Any:
+    """Step unless ``found_inf``. Only a FusedOptimizer can use the rest of the handover."""
+    if is_fused(optimizer):
+        optimizer._handover = handover
+        try:
+            return optimizer.step(*args, **kwargs)
+        finally:
+            optimizer._handover = None
+    if not handover.found_inf:
+        return optimizer.step(*args, **kwargs)
+    # Without this, a scheduler warns that it was stepped before its optimizer.
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+    return None
+
+
+def _describe(optimizers: list[Optimizer], param: Tensor) -> str:
+    for optimizer in optimizers:
+        for number, group in enumerate(optimizer.param_groups):
+            for index, candidate in enumerate(group["params"]):
+                if candidate is param and "param_names" in group:
+                    return repr(group["param_names"][index])
+                if candidate is param:
+                    return f"parameter {index} of group {number} (shape {tuple(param.shape)})"
+    return f"a parameter of shape {tuple(param.shape)}"
+
+
+def _explain(rules: Rules, culprits: list[str]) -> str:
+    if not culprits:
+        cause = "The overflow is on another rank, or in the norm of all gradients together."
+    elif len(culprits) == 1:
+        cause = f"The gradient of {culprits[0]} is inf or NaN."
+    else:
+        cause = f"{len(culprits)} gradients are inf or NaN, from {culprits[0]} to {culprits[-1]}."
+    lower = "a dynamic loss scale" if rules.is_static else "a lower min_scale"
+    return (
+        f"{rules.max_skipped_steps} steps in a row were skipped at the lowest loss scale, "
+        f"{rules.min_scale:g}. {cause} The weights are those of the last good step. Run one batch "
+        "under halfstep.amp.find_overflow(model) to see where it starts. Then check the data for "
+        f"NaN, or try a lower learning rate, dtype=torch.bfloat16, keep_fp32, or {lower}."
+    )

@@ -1,0 +1,85 @@
+"""Unscaling and norms in PyTorch ops. Only on a CPU, where that costs nothing, is a value read."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from halfstep.core._backend import is_plain
+from halfstep.core._chunks import sum_dtype
+from halfstep.core._tensor_lists import Scratch, batches
+
+
+def measure(
+    sources: Sequence[Tensor], targets: Sequence[Tensor], multiplier: Tensor | None
+) -> Tensor:
+    first = sources[0]
+    if not all(map(is_plain, (*sources, *targets))):
+        norms = _measure_subclasses(sources, targets, multiplier)
+    elif first.is_cpu:
+        norms = _measure_on_cpu(sources, targets, multiplier)
+    else:
+        norms = _measure_on_accelerator(sources, targets, multiplier)
+    return norms.to(sum_dtype(first))
+
+
+def dtype_for_squares(device: torch.device) -> torch.dtype:
+    """A dtype in which the square of an fp32 number cannot overflow, if the device has one."""
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def _measure_on_cpu(
+    sources: Sequence[Tensor], targets: Sequence[Tensor], multiplier: Tensor | None
+) -> Tensor:
+    factor = 1.0 if multiplier is None else multiplier.item()
+    squares = [0.0] * len(sources)
+    scratch = Scratch(sources, sum_dtype(sources[0]))
+    for indices, (pieces, outputs) in batches(sources, targets):
+        for position, wide in enumerate(scratch.copy_of(pieces)):
+            # sum() adds pairwise; dot() and norm() lose digits over a whole chunk.
+            total = wide.square_().sum().item()
+            if total == math.inf:
+                total = pieces[position].to(torch.float64, copy=True).square_().sum().item()
+            squares[indices[position]] += total
+        if outputs:
+            _multiply_into(outputs, scratch.copy_of(pieces), factor)
+    return torch.tensor(squares, dtype=torch.float64, device="cpu").sqrt() * abs(factor)
+
+
+def _measure_on_accelerator(
+    sources: Sequence[Tensor], targets: Sequence[Tensor], multiplier: Tensor | None
+) -> Tensor:
+    first = sources[0]
+    wide = torch.float32 if first.dtype == torch.float16 else dtype_for_squares(first.device)
+    factor = first.new_ones((), dtype=wide) if multiplier is None else multiplier.to(wide)
+    scratch = Scratch(sources, wide)
+    norms = [first.new_zeros((), dtype=wide)] * len(sources)
+    previous = None
+    for indices, (pieces, outputs) in batches(sources, targets):
+        copies = scratch.copy_of(pieces)
+        for index, norm in zip(indices, torch._foreach_norm(copies), strict=True):
+            norms[index] = norms[index].hypot(norm) if index == previous else norm
+            previous = index
+        if outputs:
+            _multiply_into(outputs, copies, factor)
+    return torch.stack(norms) * factor.abs()
+
+
+def _multiply_into(outputs: list[Tensor], copies: list[Tensor], factor: Tensor | float) -> None:
+    torch._foreach_mul_(copies, factor)
+    torch._foreach_copy_(outputs, copies)
+
+
+def _measure_subclasses(
+    sources: Sequence[Tensor], targets: Sequence[Tensor], multiplier: Tensor | None
+) -> Tensor:
+    norms = []
+    for index, source in enumerate(sources):
+        product = source.to(dtype_for_squares(source.device))
+        if multiplier is not None:
+            product = product * multiplier
+        norms.append(product.square().sum().sqrt())
+        if targets:
+            targets[index].copy_(product)
+    return torch.stack(norms)

@@ -1,0 +1,114 @@
+"""Makes a module's forward run in a chosen precision, by giving the module a subclass.
+
+Hooks would leave autocast on after Ctrl-C and break ``fullgraph``, and a ``forward`` stored on the
+instance would go on running the original's weights in a copy.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from halfstep.amp._cpu_mode import cpu_mode
+from halfstep.amp._inputs import LABELS, cast_nested
+
+_ATTRIBUTE = "_halfstep_precision"
+
+
+@dataclasses.dataclass(frozen=True)
+class Precision:
+    """How one module's forward runs."""
+
+    dtype: torch.dtype | None = None  # the 16-bit dtype that its ops compute in
+    autocast: bool | None = None  # None leaves autocast as the caller has it
+    inputs: torch.dtype | None = None  # floating inputs are cast to this
+    outputs: torch.dtype | None = None
+    # Given for a model that spans several kinds of device; otherwise looked up at each call.
+    device_types: tuple[str, ...] = ()
+
+
+def check_wrappable(name: str, module: nn.Module) -> None:
+    if isinstance(module, torch.jit.ScriptModule):
+        raise TypeError(f"{name} is a ScriptModule, whose forward cannot be wrapped")
+    if "forward" in vars(module):
+        raise ValueError(
+            f"the forward of {name} has been replaced on the instance; "
+            "create MixedPrecision before whatever does that"
+        )
+
+
+def set_precision(module: nn.Module, precision: Precision | None) -> None:
+    """Wrap forward, replacing an earlier precision; None leaves it as its class wrote it."""
+    if precision is not None and not hasattr(type(module), _ATTRIBUTE):
+        module.__class__ = _subclass(type(module))
+    if hasattr(type(module), _ATTRIBUTE):
+        setattr(module, _ATTRIBUTE, precision)
+
+
+@functools.cache
+def _subclass(base: type[nn.Module]) -> type[nn.Module]:
+    labels_at = _position_of_labels(base)
+
+    @functools.wraps(base.forward)  # trainers read the signature
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        precision: Precision | None = getattr(self, _ATTRIBUTE)
+        if precision is None:
+            return base.forward(self, *args, **kwargs)
+        if precision.inputs is not None:
+            args = tuple(
+                value if index == labels_at else cast_nested(value, precision.inputs)
+                for index, value in enumerate(args)
+            )
+            kwargs = cast_nested(kwargs, precision.inputs)
+        device_types = precision.device_types or (_device_type(self, args),)
+        with (
+            _autocast(precision, device_types[0]),
+            _autocast(precision if len(device_types) > 1 else Precision(), device_types[-1]),
+            cpu_mode(precision.dtype if "cpu" in device_types else None, precision.autocast),
+        ):
+            outputs = base.forward(self, *args, **kwargs)
+        return outputs if precision.outputs is None else cast_nested(outputs, precision.outputs)
+
+    def reduce_ex(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+        # Looking this class up by its name would find the base.
+        state = self.__getstate__() if hasattr(self, "__getstate__") else vars(self)
+        return _new_instance, (base,), state
+
+    namespace = {
+        "forward": forward,
+        "__reduce_ex__": reduce_ex,
+        "__module__": base.__module__,
+        "__qualname__": base.__qualname__,
+        "__doc__": base.__doc__,
+        _ATTRIBUTE: None,
+    }
+    return type(base)(base.__name__, (base,), namespace)  # type: ignore[misc, no-any-return]
+
+
+def _new_instance(base: type[nn.Module]) -> nn.Module:
+    """Pickles refer to this function by name."""
+    return object.__new__(_subclass(base))
+
+
+def _position_of_labels(base: type[nn.Module]) -> int | None:
+    names = list(inspect.signature(base.forward).parameters)[1:]
+    return names.index(LABELS) if LABELS in names else None
+
+
+def _device_type(module: nn.Module, args: tuple[Any, ...]) -> str:
+    for param in module.parameters():
+        return param.device.type
+    for value in args:
+        if isinstance(value, Tensor):
+            return value.device.type
+    return "cpu"
+
+
+def _autocast(precision: Precision, device_type: str) -> contextlib.AbstractContextManager[Any]:
+    if precision.autocast is None or device_type == "meta":
+        return contextlib.nullcontext()
+    return torch.autocast(device_type, precision.dtype, enabled=precision.autocast)

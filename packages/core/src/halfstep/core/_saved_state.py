@@ -1,0 +1,49 @@
+"""Checks of a state that is about to be loaded. Each error names what does not fit."""
+
+import math
+from collections.abc import Iterable, Mapping
+
+from torch import Tensor
+
+from halfstep.core._tensor_lists import is_distributed
+
+
+def check_keys(name: str, saved: object, keys: Iterable[str]) -> None:
+    if not isinstance(saved, Mapping):
+        raise TypeError(f"{name} must be a dict, got {type(saved).__name__}")
+    if missing := [key for key in keys if key not in saved]:
+        raise ValueError(f"{name} lacks {', '.join(map(repr, missing))}")
+
+
+def check_version(name: str, version: object, newest: int) -> None:
+    if not isinstance(version, int) or version < 1:
+        raise ValueError(f"{name} has the unknown version {version!r}")
+    if version > newest:
+        raise ValueError(
+            f"{name} has version {version}, but this halfstep reads up to version {newest}; "
+            "upgrade halfstep"
+        )
+
+
+def check_fits(name: str, saved: object, like: Tensor) -> None:
+    """Require a tensor that can be copied into one such as ``like``."""
+    if not isinstance(saved, Tensor):
+        raise TypeError(f"{name} must be a Tensor, got {type(saved).__name__}")
+    if saved.shape != like.shape:
+        raise ValueError(f"{name} has shape {tuple(saved.shape)}, but needs {tuple(like.shape)}")
+    if saved.layout != like.layout or (saved.is_meta and not like.is_meta):
+        raise ValueError(f"{name} is a sparse or meta tensor, but needs to hold every value")
+    if is_distributed(saved) != is_distributed(like):
+        raise ValueError(
+            f"{name} is {'' if is_distributed(saved) else 'not '}sharded, unlike its parameter; "
+            "use torch.distributed.checkpoint to load across layouts"
+        )
+
+
+def saved_number(name: str, value: object) -> float:
+    """Read a finite number that is not negative, saved as such or as a tensor."""
+    if isinstance(value, Tensor) and value.numel() == 1:
+        value = value.item()
+    if not isinstance(value, (int, float)) or not 0 <= value < math.inf:
+        raise ValueError(f"{name} must be a finite number that is not negative, got {value!r}")
+    return value

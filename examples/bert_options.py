@@ -1,0 +1,60 @@
+"""The command line of finetune_bert.py."""
+
+import argparse
+import math
+from pathlib import Path
+
+import torch
+
+DTYPES = {
+    "float16": torch.float16,
+    "fp16": torch.float16,
+    "bfloat16": torch.bfloat16,
+    "bf16": torch.bfloat16,
+}
+
+
+def parse_options(description: str | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
+    add = parser.add_argument
+    add("--model", default="google/bert_uncased_L-2_H-128_A-2", help="a BERT's name or folder")
+    add("--opt-level", default="O2", choices=["O0", "O1", "O2", "O3"], help="default: O2")
+    add("--dtype", default="float16", choices=DTYPES, help="default: float16")
+
+    data = parser.add_mutually_exclusive_group().add_argument
+    data("--text", type=Path, metavar="FILE", help="masked-LM on your own text")
+    data("--cola", type=Path, metavar="DIR", help="classify GLUE's CoLA: train.tsv and dev.tsv")
+    duration = parser.add_mutually_exclusive_group().add_argument
+    duration("--steps", type=positive_int, help="default: 300")
+    duration("--epochs", type=positive_int, help="passes over the data, instead of --steps")
+
+    add("--batch-size", type=positive_int, default=16, help="for each process; default: 16")
+    add("--length", type=positive_int, default=64, help="the most tokens in a row; default: 64")
+    add("--lr", type=positive_float, help="peak learning rate; default: 0.04 / the model's width")
+    add("--seed", type=int, default=0, help="for dropout and new weights; default: 0")
+    add("--output", type=Path, default=Path("finetuned-bert"), metavar="DIR", help="%(default)s")
+    add("--log-every", type=positive_int, default=10, metavar="STEPS", help="default: 10")
+    add("--save-every", type=positive_int, default=500, metavar="STEPS", help="default: 500")
+    add("--resume", action="store_true", help="go on from the checkpoint in --output, if any")
+
+    options = parser.parse_args()
+    if options.length < 3:
+        parser.error("--length must leave room for a token between [CLS] and [SEP]")
+    if not 0 <= options.seed < 2**32:
+        parser.error("--seed must be between 0 and 2**32 - 1")
+    options.dtype = DTYPES[options.dtype]
+    if not options.epochs:
+        options.steps = options.steps or 300
+    return options
+
+
+def positive_int(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 1, got {text}")
+    return int(text)
+
+
+def positive_float(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"must be above 0 and finite, got {text}")
+    return float(text)

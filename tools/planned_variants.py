@@ -1,0 +1,146 @@
+"""The variants that the shipped launch plans ask for, found by calling the public ops."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+
+from halfstep import set_backend
+from halfstep.amp import LossScaler, MixedPrecision
+from halfstep.core import _family
+from halfstep.core.cuda._gpu import Gpu, Loaded
+from halfstep.core.cuda._kernel import Variant
+from halfstep.normalization import dropout_add_layer_norm, layer_norm, rms_norm
+from halfstep.optimizers import FusedAdam
+from halfstep.xentropy import cross_entropy
+from tools.emulator import plug_in
+
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_WIDTHS = (
+    *(128, 768, 1024, 4096),  # common models
+    *(6136, 8184, 12280, 16376, 32760, 40000),  # ragged, around where the registers run out
+    *(7, 1023, 4095, 8191, 16383, 40001),  # not in whole vectors
+)
+_VOCABULARIES = (2, 100, 1000, 8000, 30522, 128256)
+
+
+class _RecordingGpu(Gpu):
+    """Notes each variant, and compiles and runs none."""
+
+    def __init__(self) -> None:
+        self.faults = {}
+        self.capability, self.multiprocessors = 90, 132
+        self.variants: dict[Variant, None] = {}
+
+    def is_capturing(self) -> bool:
+        return False
+
+    def allow_sync(self) -> contextlib.nullcontext[None]:  # type: ignore[override]
+        return contextlib.nullcontext()
+
+    def load(self, variant: Variant) -> Loaded:
+        self.variants[variant] = None
+        return Loaded(0, self.multiprocessors)
+
+    def launch(
+        self,
+        variant: Variant,
+        blocks: int,
+        tensors: Sequence[Tensor | None],
+        scalars: Sequence[float] = (),
+    ) -> None:
+        self.load(variant)
+
+
+def record(*calls: Callable[[], object]) -> list[Variant]:
+    """The variants that these calls need, those of the first-use checks included."""
+    gpu = _RecordingGpu()
+    previous = set_backend("native")
+    try:
+        with plug_in(lambda: gpu), mock.patch.object(_family, "_agree", return_value=True):
+            for call in calls:
+                call()
+    finally:
+        set_backend(previous)
+    return list(gpu.variants)
+
+
+def sweep() -> list[Variant]:
+    """Every op, over the dtypes, sizes and options that change its plan."""
+    return record(_call_norms, _call_cross_entropy, _call_steps)
+
+
+def heaviest(variants: Iterable[Variant]) -> list[Variant]:
+    """For each kernel, access width and way to hold a row, the variant likeliest to spill."""
+
+    def pressure(variant: Variant) -> tuple[int, ...]:
+        values = variant.constants.values()
+        return (
+            variant.threads,  # they share the block's registers
+            _number(variant, "kSlots"),
+            sum(value is True for value in values),
+            sum(value.itemsize for value in values if isinstance(value, torch.dtype)),
+        )
+
+    def plan(variant: Variant) -> object:
+        if "kVector" not in variant.constants:
+            return variant  # a kernel that picks its width as it runs has few variants
+        return variant.kernel, variant.constants["kVector"], _number(variant, "kSlots") > 0
+
+    return list({plan(variant): variant for variant in sorted(variants, key=pressure)}.values())
+
+
+def _number(variant: Variant, name: str) -> int:
+    value = variant.constants.get(name, 0)
+    return value if isinstance(value, int) else 0
+
+
+def _leaf(*shape: int, dtype: torch.dtype) -> Tensor:
+    return torch.zeros(shape, dtype=dtype, requires_grad=True)
+
+
+def _call_norms() -> None:
+    # The dtypes of the input, and of the residual and weights. Autocast makes the last pair.
+    pairs = [*zip(_DTYPES, _DTYPES, strict=True), (torch.float16, torch.float32)]
+    for (dtype, others), width in itertools.product(pairs, _WIDTHS):
+        input, residual = _leaf(2, width, dtype=dtype), _leaf(2, width, dtype=others)
+        weight, bias = _leaf(width, dtype=others), _leaf(width, dtype=others)
+        for output in (
+            layer_norm(input, (width,), weight, bias),
+            rms_norm(input, (width,), weight),
+            dropout_add_layer_norm(input, residual, (width,), weight, bias, p=0.1),
+        ):
+            output.sum().backward()
+
+
+def _call_cross_entropy() -> None:
+    target = torch.zeros(2, dtype=torch.int64)
+    for dtype, classes, padding in itertools.product(_DTYPES, _VOCABULARIES, (0, 1)):
+        logits = _leaf(2, classes + padding, dtype=dtype)[:, :classes]
+        cross_entropy(logits, target).backward()
+        cross_entropy(logits, target, torch.ones(classes), label_smoothing=0.1).backward()
+
+
+def _call_steps() -> None:
+    options = itertools.product(_DTYPES[:2], ("O1", "O2", "O3"), (FusedAdam, torch.optim.SGD))
+    for dtype, level, optimizer in options:
+        model = nn.Linear(8, 8)
+        mp = MixedPrecision(
+            model, optimizer(model.parameters(), lr=1e-3), level, dtype=dtype, max_grad_norm=1.0
+        )
+        for unscale_first in (False, True):
+            mp.backward(model(torch.ones(2, 8)).float().sum())
+            if unscale_first:
+                mp.unscale_()
+            mp.step()
+    for dtype, decoupled in itertools.product(_DTYPES, (False, True)):
+        parameter = _leaf(8, dtype=dtype)
+        parameter.grad = torch.ones_like(parameter)
+        FusedAdam([parameter], weight_decay=0.1, adam_w_mode=decoupled).step()
+    parameter, scaler = _leaf(8, dtype=torch.float32), LossScaler()
+    scaler.scale(parameter.sum()).backward()
+    scaler.step(torch.optim.SGD([parameter]))
+    scaler.update()

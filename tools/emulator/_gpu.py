@@ -88,7 +88,7 @@ class EmulatedGpu(Gpu):
     ) -> None:
         library = self.driver.library
         spans = [
-            (tensor.data_ptr(), tensor.data_ptr() + _extent(tensor), name)
+            _TensorSpan(tensor.data_ptr(), tensor.data_ptr() + _extent(tensor), name)
             for tensor, name in zip(tensors, _pointer_names(variant.kernel), strict=True)
             if tensor is not None and tensor.numel()
         ]

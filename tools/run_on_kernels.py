@@ -1,0 +1,62 @@
+"""Runs a script, unchanged, with every op on the CUDA kernels, then prints their launch counts.
+
+    python tools/run_on_kernels.py SCRIPT [ARGS]
+
+With no GPU the emulator runs them, on CPU tensors. Native mode makes any fallback an error.
+"""
+
+import argparse
+import contextlib
+import runpy
+import sys
+from collections import Counter
+from pathlib import Path
+
+sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
+
+import torch
+
+import halfstep
+from tools.emulator import emulate
+from tools.launches import count_launches
+
+
+def report(launches: Counter[str], where: str) -> str:
+    lines = [f"Kernel launches on {where}:"]
+    for package in sorted({path.partition("/")[0] for path in launches}):
+        own = {Path(p).stem: n for p, n in sorted(launches.items()) if p.startswith(f"{package}/")}
+        kernels = ", ".join(f"{name} {count}" for name, count in own.items())
+        lines.append(f"  {package:<14}{sum(own.values()):>7}  ({kernels})")
+    return "\n".join(lines if launches else [*lines, "  none"])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Run a script with every op on the CUDA kernels.")
+    parser.add_argument(
+        "--unchecked", action="store_true", help="emulate without the access checker, for speed"
+    )
+    parser.add_argument("script", type=Path)
+    parser.add_argument("args", nargs=argparse.REMAINDER)
+    arguments = parser.parse_args()
+    if not arguments.script.is_file():
+        parser.error(f"{arguments.script} is not a file")
+
+    # As `python SCRIPT ARGS` would have them.
+    sys.argv = [str(arguments.script), *arguments.args]
+    sys.path[0] = str(arguments.script.resolve().parent)
+    halfstep.set_backend("native")
+    with contextlib.ExitStack() as stack:
+        if torch.version.cuda and torch.cuda.is_available():
+            where = torch.cuda.get_device_name()
+        else:
+            where = "the emulator"
+            stack.enter_context(emulate(check=not arguments.unchecked))
+        launches = stack.enter_context(count_launches())
+        try:
+            runpy.run_path(str(arguments.script), run_name="__main__")
+        finally:
+            print(report(launches, where))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,48 @@
+"""CUDA graph capture, which freezes every address and every number that the host supplied."""
+
+import pytest
+import torch
+
+from halfstep.normalization import dropout_add_layer_norm, rms_norm
+from tests.support.training import KERNELS, Training, assert_same_history, make_batches
+
+
+@pytest.mark.parametrize("opt_level", ["O1", "O2"])
+def test_replays_of_a_whole_step_follow_the_lr_the_scale_and_a_skip(backend, features, opt_level):
+    batches = make_batches(backend.device)
+    expected = Training(backend.device, opt_level).run(batches)
+
+    training = Training(backend.device, opt_level)
+    with features.side_stream():  # the warm-up that torch asks for
+        history = list(training.run(batches[:2]))
+    result, replay = features.capture(training.step)
+    for batch in batches[2:]:
+        training.feed(batch)
+        replay()
+        history.append(result.clone())
+    assert_same_history(torch.stack(history), expected)
+    backend.assert_ran(*KERNELS)
+
+
+def test_a_variant_loads_during_capture(backend, features):
+    width = 1112  # no other test compiles it
+    input = backend.randn(4, width, dtype=torch.bfloat16)
+    output, replay = features.capture(lambda: rms_norm(input, (width,)))
+    input.copy_(backend.randn(4, width))
+    replay()
+    assert torch.equal(output, rms_norm(input, (width,)))
+
+
+def test_each_replay_draws_a_new_dropout_mask(backend, features):
+    input, residual = backend.randn(2, 4, 760)
+
+    def work():
+        return dropout_add_layer_norm(input, residual, (760,), p=0.5)
+
+    work()
+    output, replay = features.capture(work)
+    replay()
+    first = output.clone()
+    replay()
+    assert output.isfinite().all()
+    assert not torch.equal(output, first)

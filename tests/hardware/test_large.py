@@ -1,0 +1,85 @@
+"""Over 2^31 elements, the end of a tensor gets the result that it would get alone."""
+
+import pytest
+import torch
+from torch import nn
+
+from halfstep.amp import MixedPrecision
+from halfstep.normalization import layer_norm
+from halfstep.optimizers import FusedAdam
+from halfstep.xentropy import cross_entropy
+
+TAIL = 2**15  # also how far the size goes past 2^31
+
+
+@pytest.fixture(params=[2**17, pytest.param(2**31, marks=pytest.mark.slow)])
+def size_for(request, backend):
+    """The number of elements, given the bytes that a test needs for each."""
+
+    def size(bytes_per_element):
+        if request.param == 2**31:
+            if backend.name != "cuda":
+                pytest.skip("too slow to emulate")
+            torch.cuda.empty_cache()
+            needed, free = bytes_per_element * 2**31, torch.cuda.mem_get_info()[0]
+            if free < 1.1 * needed:
+                pytest.skip(f"needs {needed >> 30} GiB of GPU memory; {free >> 30} are free")
+        return request.param + TAIL
+
+    return size
+
+
+def randn(backend, *shape, dtype=torch.float16):
+    return torch.randn(shape, device=backend.device, dtype=dtype)
+
+
+@pytest.mark.parametrize("width", [4096, 40001])
+def test_layer_norm(backend, size_for, width):
+    rows = size_for(8) // width + 2
+    input, grad = randn(backend, rows, width), randn(backend, rows, width)
+    weight = randn(backend, width).requires_grad_()
+
+    def last_row(input, grad):
+        output = layer_norm(input.requires_grad_(), (width,), weight)
+        input_grad, _ = torch.autograd.grad(output, (input, weight), grad)
+        return torch.stack([output.detach()[-1], input_grad[-1]])
+
+    alone = last_row(input[-1:].clone(), grad[-1:].clone())
+    assert torch.equal(last_row(input, grad), alone)
+
+
+def test_cross_entropy(backend, size_for):
+    classes = 32000  # all rows start alike modulo 16 bytes, so they are summed in one order
+    rows = size_for(4) // classes + 2
+    logits = randn(backend, rows, classes)
+    target = torch.randint(classes, (rows,), device=backend.device)
+
+    def last_row(logits, target):
+        losses = cross_entropy(logits.requires_grad_(), target, reduction="none")
+        (grad,) = torch.autograd.grad(losses.sum(), logits)
+        return torch.cat([losses.detach()[-1:], grad[-1].float()])
+
+    alone = last_row(logits[-1:].clone(), target[-1:].clone())
+    assert torch.equal(last_row(logits, target), alone)
+
+
+def test_gradient_norm_and_adam(backend, size_for):
+    size = size_for(16)
+    start, grad = randn(backend, TAIL), randn(backend, TAIL)
+
+    def step(size):
+        model = nn.ParameterList([torch.zeros(size, device=backend.device, dtype=torch.float16)])
+        (weight,) = model
+        weight.data[-TAIL:] = start
+        optimizer = FusedAdam([weight], lr=0.1, master_weights=False)
+        mp = MixedPrecision(model, optimizer, "O3", loss_scale=4.0)
+        weight.grad = torch.zeros_like(weight)
+        weight.grad[-TAIL:] = grad
+        norm = mp.step().grad_norm
+        assert not weight[:TAIL].any() or size == TAIL
+        return norm, weight.detach()[-TAIL:].clone()
+
+    (norm, tail), (_, alone) = step(size), step(TAIL)
+    assert norm.item() == pytest.approx(grad.double().norm().item() / 4, rel=1e-6)
+    assert not torch.equal(alone, start)
+    assert torch.equal(tail, alone)

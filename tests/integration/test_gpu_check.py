@@ -1,0 +1,117 @@
+"""The GPU check itself, on the emulator, with nothing but torch and pytest to import."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+
+import pytest
+
+from tools.gpu_check import PHASES
+from tools.gpu_check_parts.processes import Runner
+from tools.packaging.link_tree import ROOT
+
+ABSENT = ("hypothesis", "numpy", "tqdm", "transformers", "xdist")
+
+
+@pytest.fixture
+def bare_environment(tmp_path):
+    hide = f"import sys; sys.modules.update(dict.fromkeys({ABSENT}))"
+    (tmp_path / "sitecustomize.py").write_text(hide)
+    return os.environ | {"PYTHONPATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""}
+
+
+def check(environment, folder, *arguments):
+    command = [sys.executable, ROOT / "tools/gpu_check.py", "--patience=5", *arguments]
+    process = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    return process, json.loads((folder / "gpu_check.json").read_text())
+
+
+def test_a_section_of_each_kind_passes(bare_environment, tmp_path):
+    names = ["environment", "graphs", "large", "bandwidth"]
+    process, report = check(bare_environment, tmp_path, "--emulator", *names)
+    assert process.returncode == 0, json.dumps(report, indent=2)
+    assert (report["backend"], report["finished"], report["passed"]) == ("emulator", True, True)
+    sections = report["sections"]
+    assert list(sections) == names
+    assert all(section["not_exercised"] for section in sections.values())
+    assert sections["environment"]["data"]["target"] == "sm_90"
+    assert sections["graphs"]["counts"].keys() == {"passed"}
+    assert all("too slow to emulate" in test["detail"] for test in sections["large"]["not_passed"])
+    assert sections["bandwidth"]["data"]["rows"]
+
+
+def test_with_no_gpu_it_says_so_and_does_not_pass(bare_environment, tmp_path):
+    process, report = check(bare_environment, tmp_path)
+    assert process.returncode == 2
+    assert "no NVIDIA GPU" in process.stdout
+    assert not report["passed"]
+    assert list(report["sections"]) == ["environment"]
+
+
+def test_every_sections_tests_can_be_collected(bare_environment):
+    paths = [section.tests for phase in PHASES for section in phase.sections if section.tests]
+    hardware = {str(path.relative_to(ROOT)) for path in ROOT.glob("tests/hardware/test_*.py")}
+    packages = {f"tests/{name}" for name in ("amp", "normalization", "optimizers", "xentropy")}
+    assert set(paths) >= hardware | packages
+    options = ["--collect-only", "-q", "--backend=emulator", "--ignore-glob=*_properties.py"]
+    process = subprocess.run(
+        [sys.executable, "-m", "pytest", *options, *paths],
+        cwd=ROOT,
+        env=bare_environment | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert process.returncode == 0, process.stdout
+    assert all(path in process.stdout for path in paths)
+
+
+TROUBLE = """
+import os, pytest, torch
+
+def test_fails():
+    assert 1 == 2
+
+def test_crashes():
+    os.abort()
+
+def test_poisons_the_context():
+    def fault():
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+    torch.cuda.is_initialized, torch.cuda.synchronize = lambda: True, fault
+
+def test_skips():
+    pytest.skip("no reason")
+
+def test_passes():
+    pass
+"""
+
+
+@pytest.fixture
+def suite(tmp_path):
+    folder = tmp_path / "suite"
+    folder.mkdir()
+    (folder / "conftest.py").write_text(
+        "def pytest_addoption(parser): parser.addoption('--backend')"
+    )
+    return folder
+
+
+def test_a_section_goes_on_after_a_failure_a_crash_and_a_lost_device(suite, tmp_path):
+    (suite / "test_trouble.py").write_text(TROUBLE)
+    (suite / "test_unimportable.py").write_text("import not_installed")
+    result = Runner("emulator", tmp_path).test("trouble", str(suite), False, time.monotonic() + 600)
+    assert result["status"] == "failed"
+    assert result["counts"] == {"failed": 3, "interrupted": 1, "skipped": 1, "passed": 1}
+    details = {test["test"].rpartition(":")[2]: test["detail"] for test in result["not_passed"]}
+    assert "assert 1 == 2" in details["test_fails"]
+    assert "Aborted" in details["test_crashes"]
+    assert "illegal memory access" in details["test_poisons_the_context"]
+
+
+def test_a_hang_ends_at_the_deadline(suite, tmp_path):
+    (suite / "test_hang.py").write_text("import threading; threading.Event().wait()")
+    result = Runner("emulator", tmp_path).test("hang", str(suite), False, time.monotonic() + 1)
+    assert result["status"] == "timed out"

@@ -22,11 +22,11 @@ __forceinline__ void update(const Params& params, const Operands& tile, int begi
   constexpr int kStride = kThreads * N;
 #pragma unroll 1
   for (int first = begin + threadIdx.x * N; first < end; first += kInFlight * kStride) {
-    // Start every load before the first use.
-    Packed<Weight, N> weights[kInFlight];
-    Packed<Grad, N> grads[kInFlight];
-    Packed<float, N> exp_avgs[kInFlight], exp_avg_sqs[kInFlight];
-    Packed<Copy, N> copies[kInFlight];
+    // Start every load before the first use. Left undefined, these would take more registers.
+    Packed<Weight, N> weights[kInFlight] = {};
+    Packed<Grad, N> grads[kInFlight] = {};
+    Packed<float, N> exp_avgs[kInFlight] = {}, exp_avg_sqs[kInFlight] = {};
+    Packed<Copy, N> copies[kInFlight] = {};
 #pragma unroll
     for (int k = 0; k < kInFlight; ++k) {
       const int at = first + k * kStride;

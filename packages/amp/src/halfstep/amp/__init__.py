@@ -1,7 +1,9 @@
 """Loss scaling and mixed-precision training, with no global state and no patching of torch."""
 
 from halfstep.amp._mixed_precision import MixedPrecision
+from halfstep.amp._overflow import find_overflow
 from halfstep.amp._scale import DivergenceError
 from halfstep.amp._scaler import LossScaler
+from halfstep.amp._tensorboard import TensorBoardLogger
 
-__all__ = ["DivergenceError", "LossScaler", "MixedPrecision"]
+__all__ = ["DivergenceError", "LossScaler", "MixedPrecision", "TensorBoardLogger", "find_overflow"]

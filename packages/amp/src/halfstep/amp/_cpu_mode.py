@@ -50,7 +50,7 @@ class _CpuMode(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, handlers: dict[Op, Handler]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._handlers = handlers
 
     @classmethod

@@ -48,7 +48,7 @@ def addmm(
 
     if bias is not None:
         bias = bias.expand(rows, columns)
-    held = {}  # which tile each operand's buffer holds
+    held: dict[str, tuple[tuple[slice, slice], Tensor]] = {}  # each buffer's tile
 
     def tile(role: str, matrix: Tensor, first: slice, second: slice) -> Tensor:
         if role not in held or held[role][0] != (first, second):

@@ -33,10 +33,10 @@ class StepResult(NamedTuple):
 
 
 class Observer(Protocol):
-    def see_gradients(self, step: int, gradients: Mapping[Tensor, Tensor], scale: Tensor) -> None:
+    def _see_gradients(self, step: int, gradients: Mapping[Tensor, Tensor]) -> None:
         """Called before the gradients are unscaled."""
 
-    def see_result(self, step: int, result: StepResult) -> None: ...
+    def _see_result(self, step: int, result: StepResult) -> None: ...
 
 
 class MixedPrecision:
@@ -181,7 +181,7 @@ class MixedPrecision:
         finally:
             result = StepResult(skipped, norm, self._scaler._scale.value.clone())
             for observer in self._observers:
-                observer.see_result(self._steps, result)
+                observer._see_result(self._steps, result)
         return result
 
     def state_dict(self) -> dict[str, Any]:
@@ -236,7 +236,7 @@ class MixedPrecision:
             self._check_not_replaced(params)
         scale = self._scaler._scale.value if self._scale_in_use is None else self._scale_in_use
         for observer in self._observers:
-            observer.see_gradients(self._steps + 1, gradients, scale)
+            observer._see_gradients(self._steps + 1, gradients)
         return gradients, scale
 
     def _unscale(self, params: list[Tensor]) -> tuple[Verdict, dict[Tensor, Tensor]]:
@@ -257,7 +257,7 @@ class MixedPrecision:
             raise ValueError(f"the optimizer was built before the model was sharded; {FSDP_ORDER}")
 
     def _descriptions(self, params: list[Tensor]) -> dict[Tensor, str]:
-        names = {param: repr(name) for name, param in self._model.named_parameters()}
+        names: dict[Tensor, str] = {p: repr(name) for name, p in self._model.named_parameters()}
         return {p: names.get(p) or f"a parameter of shape {tuple(p.shape)}" for p in params}
 
     def _describe(self, param: Tensor) -> str:

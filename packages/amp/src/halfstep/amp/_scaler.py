@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from halfstep.amp._measure import moved
 from halfstep.amp._scale import DivergenceError, Rules, Scale
 from halfstep.amp._verdict import Verdict, gradients_of, judge
 from halfstep.core._chunks import sum_dtype
-from halfstep.core._protocol import Handover, is_fused
+from halfstep.core._protocol import FusedOptimizer, Handover, is_fused
 from halfstep.core._tensor_lists import HALF_DTYPES
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ class LossScaler:
     def scale(self, outputs: Outputs) -> Outputs:
         """Multiply a loss, or each of a list or tuple of them, by the scale, in at least fp32."""
         if isinstance(outputs, (list, tuple)):
-            return type(outputs)(map(self.scale, outputs))  # type: ignore[return-value]
+            return type(outputs)(map(self.scale, outputs))
         if not isinstance(outputs, Tensor):
             raise TypeError(
                 f"outputs must be a Tensor, list or tuple, got {type(outputs).__name__}"
@@ -176,11 +176,12 @@ def params_of(optimizer: Optimizer) -> list[Tensor]:
 def step_unless(optimizer: Optimizer, handover: Handover, *args: Any, **kwargs: Any) -> Any:
     """Step unless ``found_inf``. Only a FusedOptimizer can use the rest of the handover."""
     if is_fused(optimizer):
-        optimizer._handover = handover
+        fused = cast(FusedOptimizer, optimizer)
+        fused._handover = handover
         try:
             return optimizer.step(*args, **kwargs)
         finally:
-            optimizer._handover = None
+            fused._handover = None
     if not handover.found_inf:
         return optimizer.step(*args, **kwargs)
     # Without this, a scheduler warns that it was stepped before its optimizer.

@@ -38,7 +38,7 @@ def _measure_on_cpu(
     for indices, (pieces, outputs) in batches(sources, targets):
         for position, wide in enumerate(scratch.copy_of(pieces)):
             # sum() adds pairwise; dot() and norm() lose digits over a whole chunk.
-            total = wide.square_().sum().item()
+            total = wide.mul_(wide).sum().item()
             if total == math.inf:
                 total = pieces[position].to(torch.float64, copy=True).square_().sum().item()
             squares[indices[position]] += total

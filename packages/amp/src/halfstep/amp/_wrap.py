@@ -17,6 +17,7 @@ from halfstep.amp._cpu_mode import cpu_mode
 from halfstep.amp._inputs import LABELS, cast_nested
 
 _ATTRIBUTE = "_halfstep_precision"
+_subclasses: dict[type[nn.Module], type[nn.Module]] = {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,8 +50,13 @@ def set_precision(module: nn.Module, precision: Precision | None) -> None:
         setattr(module, _ATTRIBUTE, precision)
 
 
-@functools.cache
 def _subclass(base: type[nn.Module]) -> type[nn.Module]:
+    if base not in _subclasses:
+        _subclasses[base] = _make_subclass(base)
+    return _subclasses[base]
+
+
+def _make_subclass(base: type[nn.Module]) -> type[nn.Module]:
     labels_at = _position_of_labels(base)
 
     @functools.wraps(base.forward)  # trainers read the signature

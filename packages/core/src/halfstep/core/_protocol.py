@@ -1,7 +1,7 @@
 """How halfstep.amp drives halfstep.optimizers, without either importing the other."""
 
 from collections.abc import Mapping
-from typing import NamedTuple, Protocol, TypeGuard
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -26,6 +26,7 @@ class FusedOptimizer(Protocol):
         """The fp32 master of a 16-bit parameter, if it has one. It may be stale."""
 
 
-def is_fused(optimizer: object) -> TypeGuard[FusedOptimizer]:
+def is_fused(optimizer: object) -> bool:
+    """Whether this is a FusedOptimizer."""
     # Of the class: a wrapper that forwards attribute reads would swallow the handover.
     return hasattr(type(optimizer), "_handover")

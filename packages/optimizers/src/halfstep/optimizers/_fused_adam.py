@@ -5,6 +5,7 @@ from typing import Any, overload
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo  # unlike the public one, it imports Dynamo lazily
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from halfstep.core._checks import check_float
@@ -90,7 +91,7 @@ class FusedAdam(Optimizer):
     @overload
     def step(self, closure: Callable[[], float]) -> float: ...
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
         """Update each parameter that has a gradient. ``closure`` may recompute the loss first."""
         loss = None

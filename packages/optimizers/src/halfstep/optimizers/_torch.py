@@ -19,7 +19,8 @@ def adam(columns: Columns, settings: Settings) -> None:
     if first.is_cpu:
         if settings.found_inf is not None and settings.found_inf.item():
             return
-        settings = settings._replace(lr=float(settings.lr), found_inf=None)
+        lr, grad_scale = float(settings.lr), float(settings.grad_scale)
+        settings = settings._replace(lr=lr, grad_scale=grad_scale, found_inf=None)
 
     columns = columns._replace(steps=_advance(columns, settings))
     if (
@@ -36,10 +37,10 @@ def adam(columns: Columns, settings: Settings) -> None:
 def _advance(columns: Columns, settings: Settings) -> list[Tensor]:
     """Count the step, and return the counts that the bias corrections go by."""
     steps = list(columns.steps)
-    if steps and settings.found_inf is None:
-        torch._foreach_add_(steps, 1.0)
-    elif steps and settings.found_inf is not None:
+    if steps and settings.found_inf is not None:
         torch._foreach_add_(steps, [(settings.found_inf == 0).float()] * len(steps))
+    elif steps:
+        torch._foreach_add_(steps, 1.0)
     if steps and settings.bias_correction:
         return steps
     step = settings.step if settings.bias_correction else _ENDLESS_STEPS
@@ -75,7 +76,7 @@ def _update_in_batches(columns: Columns, settings: Settings) -> None:
             exp_avg_sqs,
             [],
             [columns.steps[index] for index in indices],
-            lr=settings.lr,  # type: ignore[arg-type]
+            lr=settings.lr,
             beta1=settings.beta1,
             beta2=settings.beta2,
             weight_decay=settings.weight_decay,

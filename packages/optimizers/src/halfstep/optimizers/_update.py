@@ -179,13 +179,13 @@ def _check(
 def _on_device(settings: Settings, device: torch.device) -> Settings:
     def scalar(value: Tensor) -> Tensor:
         # An asynchronous copy to the host could be read before it has arrived.
-        value = local_shard(value).to(device, _FP32, non_blocking=device.type != "cpu")
+        value = local_shard(value).detach().to(device, _FP32, non_blocking=device.type != "cpu")
         return value.reshape(()) if value.dim() else value
 
     def number(value: float | Tensor) -> float | Tensor:
         if not isinstance(value, Tensor):
             return value
-        return value.item() if value.is_cpu else scalar(value)
+        return value.item() if value.is_cpu and device.type != "cpu" else scalar(value)
 
     return settings._replace(
         lr=number(settings.lr),

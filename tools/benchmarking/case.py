@@ -1,0 +1,40 @@
+"""What a benchmark is made of."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# Our contenders, and the backend mode that each runs in. Every other name is a peer.
+OURS = {"native": "native", "torch path": "torch"}
+
+
+class Setup(NamedTuple):
+    device: torch.device
+    dtype: torch.dtype
+    quick: bool  # tiny sizes, which prove only that the benchmark runs
+    rounds: int
+    only: Sequence[str] = ()  # the contenders to run; all if empty
+
+    def pick(self, quick: int, cpu: int, cuda: int) -> int:
+        return quick if self.quick else cuda if self.device.type == "cuda" else cpu
+
+    def randn(self, *shape: int, seed: int, scale: float = 1.0) -> Tensor:
+        generator = torch.Generator(self.device).manual_seed(seed)
+        values = torch.randn(shape, generator=generator, device=self.device)
+        return values.mul_(scale).to(self.dtype)
+
+
+class Contender(NamedTuple):
+    run: Callable[[], object]
+    results: Callable[[], Sequence[Tensor]]  # called once, before any run
+
+
+class Case(NamedTuple):
+    name: str
+    size: str
+    contenders: dict[str, Callable[[], Contender]]
+    reference: Callable[[], Contender] | None  # in fp32; None where there are no peers
+    least_bytes: int = 0  # each input read once and each output written once; 0 if compute-bound
+    timed: bool = True

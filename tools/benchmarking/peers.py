@@ -1,0 +1,49 @@
+"""Liger's and Apex's versions of each op, where they are installed and there is a GPU."""
+
+import importlib
+import importlib.metadata
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+Functions = dict[str, Callable[..., Any]]
+
+
+def gpu_peers(op: str, device: torch.device, eps: float, smoothing: float) -> Functions:
+    """Each takes the same tensors as the op's eager spelling in ops.py."""
+    if device.type != "cuda":
+        return {}
+    peers: dict[str, Functions] = {}
+    if liger := _find("liger-kernel", "liger_kernel.transformers.functional"):
+        peers["liger"] = {
+            "layer norm": lambda x, w, b: liger.liger_layer_norm(x, w, b, eps),
+            "RMS norm": lambda x, w: liger.liger_rms_norm(x, w, eps, in_place=False),
+            "cross-entropy": lambda x, t: liger.liger_cross_entropy(
+                x, t, label_smoothing=smoothing
+            ),
+            "linear cross-entropy": liger.liger_fused_linear_cross_entropy,
+        }
+    if norms := _find("apex", "apex.normalization.fused_layer_norm"):
+        peers["apex"] = {
+            "layer norm": lambda x, w, b: norms.fused_layer_norm_affine(x, w, b, w.shape, eps),
+            "RMS norm": lambda x, w: norms.fused_rms_norm_affine(x, w, w.shape, eps),
+        }
+        if loss := _find("apex", "apex.contrib.xentropy"):
+            apply = loss.SoftmaxCrossEntropyLoss.apply
+            peers["apex"]["cross-entropy"] = lambda x, t: apply(x, t, smoothing, -100, True).mean()
+    return {name: functions[op] for name, functions in peers.items() if op in functions}
+
+
+def apex_adam(device: torch.device) -> Any:
+    optimizers = _find("apex", "apex.optimizers") if device.type == "cuda" else None
+    return optimizers and optimizers.FusedAdam
+
+
+def _find(distribution: str, module: str) -> Any:
+    try:
+        if "halfstep" in importlib.metadata.version(distribution):  # our own Apex names
+            return None
+        return importlib.import_module(module)
+    except ImportError:
+        return None

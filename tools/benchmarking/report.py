@@ -1,0 +1,66 @@
+"""Turns the measured rows into a table and a chart."""
+
+from pathlib import Path
+from typing import Any
+
+from tools.benchmarking.case import OURS
+
+Row = dict[str, Any]
+
+TABLE_HEAD = (
+    "| Work | Size | Contender | Median ms | Range | GB/s (of copy) | Peak MB | Speed-up |\n"
+    "|---|---|---|--:|--:|--:|--:|---|"
+)
+
+
+def table_lines(row: Row) -> list[str]:
+    lines: list[str] = []
+    for name, entry in row["contenders"].items():
+        cells = ["", "", "", "", entry.get("error", "").replace("\n", " ")[:80]]
+        if "median_ms" in entry:
+            cells[:2] = (
+                _figure(entry["median_ms"]),
+                "-".join(_figure(entry[k]) for k in ("min_ms", "max_ms")),
+            )
+        if "gb_per_s" in entry:
+            cells[2] = f"{_figure(entry['gb_per_s'])} ({entry['share_of_copy']:.0%})"
+        if "peak_mb" in entry:
+            cells[3] = f"{entry['peak_mb']:,.0f}"
+        if entry.get("speedup"):
+            cells[4] = ", ".join(f"{_figure(x)}x {peer}" for peer, x in entry["speedup"].items())
+        elif entry.get("agrees") is False:
+            cells[4] = "its results are off"
+        work = ("", "") if lines else (row["name"], row["size"])
+        lines.append("| " + " | ".join([*work, name, *cells]) + " |")
+    return lines
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def draw_chart(report: dict[str, Any], path: Path) -> None:
+    """Bars of our speed over the fastest peer's, for each case that has a peer."""
+    from matplotlib.figure import Figure
+
+    rows = [row for row in report["rows"] if row.get("fastest_peer")]
+    figure = Figure(figsize=(9, 1.4 + 0.42 * len(rows)), layout="constrained")
+    axes = figure.subplots()
+    for name, offset, colour in zip(OURS, (-0.2, 0.2), ("#1f6feb", "#9aa4af"), strict=True):
+        bars = {
+            place + offset: row["contenders"][name]["speedup"][row["fastest_peer"]]
+            for place, row in enumerate(rows)
+            if name in row["contenders"]
+        }
+        drawn = axes.barh(list(bars), list(bars.values()), 0.38, color=colour, label=name)
+        axes.bar_label(drawn, fmt="%.1fx", padding=3, fontsize=8)
+    axes.set_yticks(range(len(rows)), [f"{row['name']}, {row['size']}" for row in rows], fontsize=9)
+    axes.set_ylim(len(rows) - 0.4, -0.6)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set_xlabel("speed over the fastest peer, forward and backward")
+    axes.legend(loc="lower right", frameon=False)
+    figure.suptitle(
+        f"{report['dtype']} on {report['hardware']}, torch {report['torch']}", fontsize=11
+    )
+    figure.savefig(path, dpi=110)

@@ -3,13 +3,19 @@
 import contextlib
 import dataclasses
 from collections import Counter
+from importlib.util import find_spec
 
 import torch
 
 import halfstep
 from tools.launches import count_launches
 
-AVAILABLE = ["torch", "emulator", *(["cuda"] if torch.cuda.is_available() else [])]
+AVAILABLE = [
+    "torch",
+    "emulator",
+    *(["simd"] if find_spec("ninja") and find_spec("pybind11") else []),
+    *(["cuda"] if torch.cuda.is_available() else []),
+]
 
 
 @dataclasses.dataclass

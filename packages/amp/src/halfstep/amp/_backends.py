@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from halfstep.amp import _cuda, _torch
+from halfstep.amp import _cuda, _simd, _torch
 from halfstep.core._family import Family, probe_values
 
 
@@ -32,4 +32,4 @@ def _probe(backend: AmpBackend, device: torch.device, dtype: torch.dtype) -> lis
     return [norms, *targets, backend.measure(sources, [], None).isfinite()]
 
 
-FAMILY: Family[AmpBackend] = Family("amp", {"torch": _torch, "cuda": _cuda}, _probe)
+FAMILY: Family[AmpBackend] = Family("amp", {"torch": _torch, "cuda": _cuda, "simd": _simd}, _probe)

@@ -52,9 +52,7 @@ def backend_for(tensor: Tensor) -> Backend:
             return "cuda"
     except KernelsUnavailableError as error:
         fall_back(error)
-    if mode == "native" and device.type == "cpu":
-        fall_back(KernelsUnavailableError("this release has no kernels for CPU tensors"))
-    return "torch"
+    return "simd" if mode == "native" and tensor.is_cpu else "torch"
 
 
 def kernels_can_read(tensor: Tensor) -> bool:

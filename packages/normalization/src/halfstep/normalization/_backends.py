@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from halfstep.core._family import Family, probe_values
-from halfstep.normalization import _cuda, _torch
+from halfstep.normalization import _cuda, _simd, _torch
 from halfstep.normalization._operands import Gradients, Operands
 
 
@@ -30,4 +30,6 @@ def _probe(backend: NormBackend, device: torch.device, dtype: torch.dtype) -> li
     return [output, stats, *backend.backward(operands, stats, grad, True, True)]
 
 
-FAMILY = Family[NormBackend]("normalization", {"torch": _torch, "cuda": _cuda}, _probe)
+FAMILY = Family[NormBackend](
+    "normalization", {"torch": _torch, "cuda": _cuda, "simd": _simd}, _probe
+)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from halfstep.core._family import Family, probe_values
-from halfstep.optimizers import _cuda, _torch
+from halfstep.optimizers import _cuda, _simd, _torch
 from halfstep.optimizers._arguments import Columns, Settings
 
 
@@ -36,4 +36,6 @@ def _probe(backend: AdamBackend, device: torch.device, dtype: torch.dtype) -> li
     return [tensor for column in columns for tensor in column]
 
 
-FAMILY: Family[AdamBackend] = Family("Adam", {"torch": _torch, "cuda": _cuda}, _probe)
+FAMILY: Family[AdamBackend] = Family(
+    "Adam", {"torch": _torch, "cuda": _cuda, "simd": _simd}, _probe
+)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from halfstep.core._family import Family, probe_values
-from halfstep.xentropy import _cuda, _torch
+from halfstep.xentropy import _cuda, _simd, _torch
 from halfstep.xentropy._operands import Labels
 
 
@@ -51,4 +51,6 @@ def _probe(
     return [loss, log_sum_exp, share, grad]
 
 
-FAMILY = Family[CrossEntropyBackend]("xentropy", {"torch": _torch, "cuda": _cuda}, _probe)
+FAMILY = Family[CrossEntropyBackend](
+    "xentropy", {"torch": _torch, "cuda": _cuda, "simd": _simd}, _probe
+)

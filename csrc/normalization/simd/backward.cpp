@@ -1,0 +1,123 @@
+// Input gradients, and each part's share of the weight and bias gradients.
+//
+// With n the normalised values and g = grad * weight, averaged along the row:
+//   grad_source = rstd * (g - mean(g) - n * mean(g * n))
+#include "normalization/simd/kernels.h"
+#include "normalization/simd/source.h"
+
+namespace halfstep::normalization {
+namespace {
+
+// Column sums move on to the partials this often, which keeps their rounding error small.
+constexpr i64 kRowsPerFlush = 128;
+constexpr i64 kColumnsPerTask = 4096;
+
+// A thread's rows of scratch. The column sums are null where that gradient is not wanted.
+struct Workspace {
+  const float* weight;
+  float *n, *g, *weight_sums, *bias_sums;
+};
+
+template <class Input, class Residual, class Output>
+HALFSTEP_LOOPS void differentiate(const SourceRow<Input, Residual> row, const Output* grad_output,
+                                  const Workspace space, float mean, float rstd, i64 width,
+                                  bool centered, Input* grad_input, Residual* grad_residual) {
+  // The two row sums, and this row's terms of the column sums.
+  const auto sums = sum_vectors<2>(0, width, [&](auto lanes, Floats* sums) {
+    const i64 at = lanes.at;
+    const Floats n = lanes.only((row.load(lanes) - mean) * rstd);
+    const Floats grad = lanes.load(grad_output);
+    const Floats g = lanes.only(grad * load(space.weight + at));
+    store(space.n + at, n);
+    store(space.g + at, g);
+    sums[0] = multiply_add(g, n, sums[0]);
+    sums[1] += g;
+    if (float* sum = space.weight_sums) store(sum + at, multiply_add(grad, n, load(sum + at)));
+    if (float* sum = space.bias_sums) store(sum + at, grad + load(sum + at));
+  });
+  const float minus_slope = sums[0] * (-1.0 / width);
+  const float offset = centered ? sums[1] * (1.0 / width) : 0.0;
+
+  // The gradient of the sum is the residual's, and through the mask the input's.
+  for_each_vector(0, width, [&](auto lanes) {
+    const i64 at = lanes.at;
+    row.prefetch(width + at);
+    prefetch(grad_output, width + at);
+    const Floats centered_g = load(space.g + at) - offset;
+    Floats grad = multiply_add(load(space.n + at), broadcast(minus_slope), centered_g) * rstd;
+    if constexpr (SourceRow<Input, Residual>::kResidual) {
+      if (grad_residual) lanes.store(grad_residual, grad);
+      grad = row.mask.apply(at, grad);
+    }
+    lanes.store(grad_input, grad);
+  });
+}
+
+float* zeroed(float* sums, i64 width) {
+  for (i64 at = 0; at < width; at += kLanes) store(sums + at, Floats{});
+  return sums;
+}
+
+HALFSTEP_LOOPS void flush(float* sums, Array partial, i64 part, i64 width, bool first) {
+  if (!sums) return;
+  float* totals = partial.as<float>() + part * width;
+  for_each_vector(0, width, [&](auto lanes) {
+    lanes.store(totals, load(sums + lanes.at) + (first ? Floats{} : lanes.load(totals)));
+    store(sums + lanes.at, Floats{});
+  });
+}
+
+}  // namespace
+
+void backward(Team team, Array input, Array residual, Array weight, Array seed, Array stats,
+              Array grad_output, Array grad_input, Array grad_residual, Array weight_partial,
+              Array bias_partial, i64 width, i64 parts, int keep_threshold, float keep_scale,
+              bool centered) {
+  const i64 rows = input.size / width;
+  const Source source(input, residual, seed, width, parts, keep_threshold, keep_scale);
+  const Scratch<float> widened(1, width), scratch(4 * parts, width);
+  widen_or_fill(weight, 1.0f, width, widened[0]);
+  prefer_huge_pages(grad_input);
+  prefer_huge_pages(grad_residual);
+
+  source.with_types([&](auto input_type, auto residual_type) {
+    using Input = decltype(input_type);
+    using Residual = decltype(residual_type);
+    using Output = typename SourceRow<Input, Residual>::Output;
+    team.run(parts, [&](i64 part) {
+      const Workspace space = {widened[0], scratch[4 * part], scratch[4 * part + 1],
+                               weight_partial ? zeroed(scratch[4 * part + 2], width) : nullptr,
+                               bias_partial ? zeroed(scratch[4 * part + 3], width) : nullptr};
+      const Range own = part_of(rows, parts, part);
+      for (i64 index = own.begin; index < own.end; ++index) {
+        const i64 start = index * width, done = index + 1 - own.begin;
+        differentiate(source.row<Input, Residual>(index, part), grad_output.as<Output>() + start,
+                      space, stats.as<float>()[index], stats.as<float>()[rows + index], width,
+                      centered, grad_input.as<Input>() + start,
+                      grad_residual ? grad_residual.as<Residual>() + start : nullptr);
+        if (done % kRowsPerFlush == 0 || index + 1 == own.end) {
+          flush(space.weight_sums, weight_partial, part, width, done <= kRowsPerFlush);
+          flush(space.bias_sums, bias_partial, part, width, done <= kRowsPerFlush);
+        }
+      }
+    });
+  });
+}
+
+void weight_grad(Team team, Array partial, Array grad) {
+  const i64 width = grad.size, parts = partial.size / width;
+  with_type(grad.dtype, [&](auto type) {
+    team.run((width + kColumnsPerTask - 1) / kColumnsPerTask, [&](i64 task) {
+      const i64 begin = task * kColumnsPerTask;
+      for_each_vector(begin, std::min(begin + kColumnsPerTask, width), [&](auto lanes) {
+        Floats sum = {};
+        for (i64 part = 0; part < parts; ++part) {
+          sum += lanes.load(partial.as<float>() + part * width);
+        }
+        lanes.store(grad.as<decltype(type)>(), sum);
+      });
+    });
+  });
+}
+
+}  // namespace halfstep::normalization

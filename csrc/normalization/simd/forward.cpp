@@ -1,0 +1,78 @@
+// Layer norm or RMS norm. Memory is read once: the later passes find the row, as fp32, in cache.
+#include <cmath>
+
+#include "normalization/simd/kernels.h"
+#include "normalization/simd/source.h"
+
+namespace halfstep::normalization {
+namespace {
+
+struct Stats {
+  float mean, rstd;
+};
+
+// Widens the row into x. Returns the sum of its values if centered, or else of their squares.
+template <class Row>
+HALFSTEP_LOOPS double gather(const Row row, float* x, i64 width, bool centered) {
+  return sum_vectors<1>(0, width, [&](auto lanes, Floats* sums) {
+    const Floats values = row.load(lanes);
+    store(x + lanes.at, values);
+    sums[0] += centered ? values : values * values;
+  })[0];
+}
+
+// The deviations' own sum corrects the rounding of the estimated mean, which keeps constant rows
+// at exactly zero however small eps is.
+HALFSTEP_LOOPS Stats center(const float* x, i64 width, float estimate, float eps) {
+  const auto sums = sum_vectors<2>(0, width, [&](auto lanes, Floats* sums) {
+    const Floats deviation = lanes.only(load(x + lanes.at) - estimate);
+    sums[0] += deviation;
+    sums[1] = multiply_add(deviation, deviation, sums[1]);
+  });
+  const double share = 1.0 / width, correction = sums[0] * share;
+  const float variance = sums[1] * share - correction * correction;
+  return {float(estimate + correction), 1 / std::sqrt((variance < 0 ? 0 : variance) + eps)};
+}
+
+template <class Row>
+HALFSTEP_LOOPS void normalise(const Row row, const float* x, const float* weight, const float* bias,
+                              Stats stats, i64 width, typename Row::Output* output) {
+  for_each_vector(0, width, [&](auto lanes) {
+    const i64 at = lanes.at;
+    row.prefetch(width + at);
+    const Floats normalised = (load(x + at) - stats.mean) * stats.rstd;
+    lanes.store(output, multiply_add(normalised, load(weight + at), load(bias + at)));
+  });
+}
+
+}  // namespace
+
+void forward(Team team, Array input, Array residual, Array weight, Array bias, Array seed,
+             Array output, Array stats, i64 width, i64 parts, float eps, int keep_threshold,
+             float keep_scale, bool centered) {
+  const i64 rows = input.size / width;
+  const Source source(input, residual, seed, width, parts, keep_threshold, keep_scale);
+  const Scratch<float> affine(2, width), widened(parts, width);
+  widen_or_fill(weight, 1.0f, width, affine[0]);
+  widen_or_fill(bias, 0.0f, width, affine[1]);
+  prefer_huge_pages(output);
+
+  source.with_types([&](auto input_type, auto residual_type) {
+    team.run(parts, [&](i64 part) {
+      float* x = widened[part];
+      const Range own = part_of(rows, parts, part);
+      for (i64 index = own.begin; index < own.end; ++index) {
+        const auto row = source.row<decltype(input_type), decltype(residual_type)>(index, part);
+        const float average = gather(row, x, width, centered) * (1.0 / width);
+        const Stats found =
+            centered ? center(x, width, average, eps) : Stats{0, 1 / std::sqrt(average + eps)};
+        stats.as<float>()[index] = found.mean;
+        stats.as<float>()[rows + index] = found.rstd;
+        auto* outputs = output.as<typename decltype(row)::Output>();
+        normalise(row, x, affine[0], affine[1], found, width, outputs + index * width);
+      }
+    });
+  });
+}
+
+}  // namespace halfstep::normalization

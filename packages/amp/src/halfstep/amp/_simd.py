@@ -1,0 +1,18 @@
+"""Unscaling and norms on the SIMD kernel: one call for all tensors."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from halfstep.core.simd._library import Library
+
+LIBRARY = Library("amp")
+
+
+def measure(
+    sources: Sequence[Tensor], targets: Sequence[Tensor], multiplier: Tensor | None
+) -> Tensor:
+    norms = torch.empty(len(sources), dtype=torch.float32, device="cpu")
+    LIBRARY.call("measure", sources, targets, multiplier, norms)
+    return norms

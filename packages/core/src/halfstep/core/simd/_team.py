@@ -1,0 +1,34 @@
+"""Tells the kernels which threads to run on. The C++ side is ``common/simd/team.h``."""
+
+import ctypes
+import functools
+import os
+
+import torch
+
+_forked = False
+
+
+def team() -> tuple[int, int]:
+    """The number of threads, and the entry to torch's OpenMP runtime; 0 to start new threads."""
+    # A fork copies OpenMP's pool but not its threads, and the child would wait for them forever.
+    return torch.get_num_threads(), 0 if _forked else _gomp_parallel()
+
+
+@functools.cache
+def _gomp_parallel() -> int:
+    """Search the libraries that torch links to. LLVM's and Intel's runtimes have this entry too."""
+    try:
+        entry = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+    except (AttributeError, OSError):
+        return 0
+    return ctypes.cast(entry, ctypes.c_void_p).value or 0
+
+
+def _note_fork() -> None:
+    global _forked
+    _forked = True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)

@@ -1,0 +1,42 @@
+"""The SIMD backend: calls into ``csrc/normalization/simd``."""
+
+import torch
+from torch import Tensor
+
+from halfstep.core.simd._library import Library
+from halfstep.normalization._dropout import keep_scale, keep_threshold
+from halfstep.normalization._operands import Gradients, Operands, empty_gradients, empty_outputs
+
+LIBRARY = Library("normalization")
+
+_ELEMENTS_PER_PART = 1 << 14  # fewer take less time than waking a thread does
+
+
+def forward(operands: Operands) -> tuple[Tensor, Tensor]:
+    width, eps, p, centered = operands[5:]
+    output, stats = empty_outputs(operands, torch.float32)
+    settings = (width, _parts(operands), eps, keep_threshold(p), keep_scale(p), centered)
+    LIBRARY.call("forward", *operands[:5], output, stats, *settings)
+    return output, stats
+
+
+def backward(
+    operands: Operands, stats: Tensor, grad: Tensor, weight_grad: bool, bias_grad: bool
+) -> Gradients:
+    input, residual, weight, _, seed, width, _, p, centered = operands
+    result = empty_gradients(operands, weight_grad, bias_grad)
+    parts = _parts(operands)
+    partials = [None if sums is None else stats.new_empty((parts, width)) for sums in result[2:]]
+    tensors = (input, residual, weight, seed, stats, grad, *result[:2], *partials)
+    LIBRARY.call("backward", *tensors, width, parts, keep_threshold(p), keep_scale(p), centered)
+    for partial, sums in zip(partials, result[2:], strict=True):
+        if sums is not None:
+            LIBRARY.call("weight_grad", partial, sums)
+    return result
+
+
+def _parts(operands: Operands) -> int:
+    """Into how many runs the rows are cut. It fixes the order of the sums down the columns."""
+    elements = operands.input.numel()
+    worthwhile = elements // _ELEMENTS_PER_PART or 1
+    return min(torch.get_num_threads(), elements // operands.width, worthwhile)

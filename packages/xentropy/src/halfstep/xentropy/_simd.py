@@ -1,0 +1,42 @@
+"""The SIMD backend: calls into ``csrc/xentropy/simd``."""
+
+import torch
+from torch import Tensor
+
+from halfstep.core.simd._library import Library
+from halfstep.xentropy._operands import Labels, check_targets_in_range
+
+LIBRARY = Library("xentropy")
+
+
+def forward(logits: Tensor, labels: Labels) -> tuple[Tensor, Tensor]:
+    losses = logits.new_empty(len(logits), dtype=torch.float32)
+    log_sum_exp = torch.empty_like(losses)
+    _call_on_rows("forward", logits, labels, (losses, log_sum_exp))
+    return losses, log_sum_exp
+
+
+def total(losses: Tensor, labels: Labels) -> tuple[Tensor, Tensor]:
+    target, weight, ignore_index, _, reduction = labels
+    loss, share = losses.new_empty(()), losses.new_empty(())
+    LIBRARY.call("total", losses, target, weight, loss, share, ignore_index, reduction == "mean")
+    return loss, share
+
+
+def backward(
+    logits: Tensor, labels: Labels, log_sum_exp: Tensor, upstream: Tensor, share: Tensor | None
+) -> Tensor:
+    grad = logits.new_empty(logits.shape)
+    upstream_stride = upstream.stride(0) if upstream.dim() else 0
+    _call_on_rows("backward", logits, labels, (log_sum_exp, upstream, share, grad), upstream_stride)
+    return grad
+
+
+def _call_on_rows(
+    kernel: str, logits: Tensor, labels: Labels, tensors: tuple[Tensor | None, ...], *scalars: int
+) -> None:
+    target, weight, ignore_index, smoothing, _ = labels
+    classes = logits.shape[1]
+    settings = (classes, logits.stride(0), ignore_index, smoothing, *scalars)
+    if not LIBRARY.call(kernel, logits, target, weight, *tensors, *settings):
+        check_targets_in_range(labels, classes)  # raises, and names the target

@@ -13,4 +13,7 @@ def link_tree(tree: Path) -> Path:
     for source in [*ROOT.glob("packages/*/src/halfstep/*"), ROOT / "csrc"]:
         if source.name != "__pycache__":
             (tree / "halfstep" / source.name).symlink_to(source)
+    for source in ROOT.glob("packages/apex/src/*"):  # apex, and its extensions' top-level names
+        if source.name != "__pycache__":
+            (tree / source.name).symlink_to(source)
     return tree

@@ -31,6 +31,9 @@ class HalfstepMetadata(MetadataHookInterface):
     def update(self, metadata: dict[str, Any]) -> None:
         version_file = ROOT / "packages/core/src/halfstep/_version.py"
         metadata["version"] = runpy.run_path(str(version_file))["__version__"]
+        if metadata["name"] == "apex":
+            # No public index takes a local version, so a pin can never reach another "apex".
+            metadata["version"] = f"0.1+halfstep.{metadata['version']}"
 
         # pip deletes its clone but keeps the metadata, in site-packages and in its wheel cache.
         in_pip_clone = re.search(r"pip-(install|req-build|wheel|download)-", str(ROOT))

@@ -141,6 +141,13 @@ def test_gradients_repeat_bit_for_bit(backend):
     backend.assert_ran("normalization/weight_grad")
 
 
+def test_the_output_may_be_changed_in_place(backend):
+    input, weight, bias = leaves(*operands(backend, (2, 7, 760), float16))
+    output = layer_norm(input, 760, weight, bias).relu_()
+    output.sum().backward()
+    assert torch.equal(bias.grad, (output > 0).sum((0, 1)).half())
+
+
 def test_a_weight_changed_before_backward_is_an_error(backend):
     input, weight, bias = leaves(*operands(backend, (7, 760), float16))
     output = layer_norm(input, 760, weight, bias)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 # On a CPU a chunk and its temporaries stay in cache; elsewhere launches cost more than traffic.
-_CPU_CHUNK_ELEMENTS = 1 << 18
+_CPU_CHUNK_ELEMENTS = 1 << 19
 _ACCELERATOR_CHUNK_ELEMENTS = 1 << 24
 
 

@@ -31,19 +31,25 @@ def philox(counter: list[Tensor], key: Tensor) -> list[Tensor]:
     steps = torch.arange(_ROUNDS, device=key.device)
     keys0 = (key + steps * _KEY_STEPS[0]).unbind()
     keys1 = ((key >> 32) + steps * _KEY_STEPS[1]).unbind()
-    word0, word1, word2, word3 = counter
+    word0, word1, word2, word3 = (word & _WORD for word in counter)
     for key0, key1 in zip(keys0, keys1, strict=True):
-        product0 = (word0 & _WORD) * _MULTIPLIERS[0]
-        product1 = (word2 & _WORD) * _MULTIPLIERS[1]
-        word0, word1 = (product1 >> 32) ^ (word1 ^ key0), product1
-        word2, word3 = (product0 >> 32) ^ (word3 ^ key1), product0
+        product0, product1 = word0.mul_(_MULTIPLIERS[0]), word2.mul_(_MULTIPLIERS[1])
+        word0, word1 = _mix(product1, word1, key0), product1
+        word2, word3 = _mix(product0, word3, key1), product0
     return [word0, word1, word2, word3]
 
 
+def _mix(product: Tensor, word: Tensor, key: Tensor) -> Tensor:
+    high = product >> 32
+    # The first rounds broadcast rows against columns; the others can stay in place.
+    mixed = word.bitwise_xor_(high) if word.shape == high.shape else word ^ high
+    return mixed.bitwise_xor_(key).bitwise_and_(_WORD)
+
+
 def kept(seed: Tensor, p: float, rows: slice, width: int) -> Tensor:
-    """Which elements of these rows dropout keeps."""
+    """1 for each element of these rows that dropout keeps, else 0. Bools would be slower."""
     row = torch.arange(rows.start, rows.stop, device=seed.device)[:, None]
-    group = torch.arange((width + 7) // 8, device=seed.device)
+    group = torch.arange((width + 7) // 8, device=seed.device)[None]
     words = philox([group, group >> 32, row, row >> 32], seed)
     draws = torch.stack([word.int() for word in words], dim=-1).view(torch.int16)
-    return draws.flatten(1)[:, :width] >= keep_threshold(p)
+    return draws.ge_(keep_threshold(p)).flatten(1)[:, :width]

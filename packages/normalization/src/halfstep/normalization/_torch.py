@@ -1,5 +1,8 @@
 """The PyTorch backend: torch's fp32 kernels over chunks of rows."""
 
+from collections.abc import Iterator
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -11,21 +14,25 @@ from halfstep.normalization._operands import Gradients, Operands, empty_gradient
 def forward(operands: Operands) -> tuple[Tensor, Tensor]:
     dtype = sum_dtype(*operands[:4])
     width, eps = operands.width, operands.eps
+    weight, bias = _vector(operands.weight, dtype), _vector(operands.bias, dtype)
+    if _torch_widens(operands):
+        x = operands.input.view(-1, width)
+        y, *moments = torch.native_layer_norm(x, (width,), weight, bias, eps)
+        return _reshaped(y, operands.input), torch.stack(moments).view(2, -1)
+
     output, stats = empty_outputs(operands, dtype)
     outputs = output.view(-1, width)
     mean, rstd = stats.unsqueeze(-1)
-    weight, bias = _vector(operands.weight, dtype), _vector(operands.bias, dtype)
-    for rows in row_chunks(outputs):
-        x, _ = _source(operands, rows, dtype)
+    for rows, x, _, spare in _chunks(operands, dtype):
         if operands.centered:
-            y, mean[rows], rstd[rows] = torch.native_layer_norm(x, (width,), weight, bias, eps)
+            x, mean[rows], rstd[rows] = torch.native_layer_norm(x, (width,), weight, bias, eps)
         else:
             mean[rows] = 0
-            rstd[rows] = x.square().mean(1, keepdim=True).add_(eps).rsqrt_()
-            y = x * rstd[rows]
+            rstd[rows] = torch.square(x, out=spare).mean(1, keepdim=True).add_(eps).rsqrt_()
+            x *= rstd[rows]
             if weight is not None:
-                y *= weight
-        outputs[rows] = y
+                x *= weight
+        outputs[rows] = x
     return output, stats
 
 
@@ -33,35 +40,39 @@ def backward(
     operands: Operands, stats: Tensor, grad: Tensor, weight_grad: bool, bias_grad: bool
 ) -> Gradients:
     dtype, width = stats.dtype, operands.width
-    result = empty_gradients(operands, weight_grad, bias_grad)
     grads = grad.view(-1, width)
     mean, rstd = stats.unsqueeze(-1)
     weight = _vector(operands.weight, dtype)
+    # torch's 16-bit kernel is right for the input, but sums the weight's gradient in 16 bits.
+    direct = _torch_widens(operands)
+    result = empty_gradients(operands, weight_grad, bias_grad)
+    weight_grad, bias_grad = result.weight is not None, result.bias is not None
+    if direct:
+        arguments = (grads, operands.input.view(-1, width), (width,), mean, rstd)
+        dx = _layer_backward(*arguments, weight, None, (True, False, False))[0]
+        result = result._replace(input=_reshaped(dx, operands.input))
+        if not (weight_grad or bias_grad):
+            return result
+
     weight_sum, bias_sum = stats.new_zeros(2, width)
-    for rows in row_chunks(grads):
-        x, factor = _source(operands, rows, dtype)
-        g = grads[rows].to(dtype)
+    for rows, x, factor, spare in _chunks(operands, dtype):
+        g = spare.copy_(grads[rows])
+        if bias_grad:
+            bias_sum += g.sum(0)
         if operands.centered:
             # Centring first spares torch's formula its cancellation on rows far from zero.
-            dx, weight_terms, _ = torch.ops.aten.native_layer_norm_backward.default(
-                g,
-                x - mean[rows],
-                (width,),
-                torch.zeros_like(mean[rows]),
-                rstd[rows],
-                weight,
-                None,
-                (True, result.weight is not None, False),
+            arguments = (g, x.sub_(mean[rows]), (width,), torch.zeros_like(mean[rows]), rstd[rows])
+            dx, terms, _ = _layer_backward(
+                *arguments, weight, None, (not direct, weight_grad, False)
             )
         else:
-            dx, weight_terms = _rms_backward(g, x, rstd[rows], weight)
-        if result.weight is not None:
-            weight_sum += weight_terms
-        if result.bias is not None:
-            bias_sum += g.sum(0)
+            dx, terms = _rms_backward(g, x, rstd[rows], weight)
+        if weight_grad:
+            weight_sum += terms
         if result.residual is not None:
             result.residual.view(-1, width)[rows] = dx
-        result.input.view(-1, width)[rows] = dx if factor is None else dx.mul_(factor)
+        if not direct:
+            result.input.view(-1, width)[rows] = dx if factor is None else dx.mul_(factor)
     if result.weight is not None:
         result.weight.view(-1).copy_(weight_sum)
     if result.bias is not None:
@@ -69,31 +80,58 @@ def backward(
     return result
 
 
+_layer_backward = torch.ops.aten.native_layer_norm_backward.default
+
+
 def _rms_backward(
     g: Tensor, x: Tensor, rstd: Tensor, weight: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    normalised = x * rstd
-    terms = g * normalised
+    terms = g * x.mul_(rstd)
     weight_terms = terms.sum(0)
     if weight is not None:
-        g = g * weight
+        g *= weight
         terms *= weight
-    slope = terms.mean(1, keepdim=True)
-    return torch.addcmul(g, normalised, slope, value=-1).mul_(rstd), weight_terms
+    return g.sub_(x.mul_(terms.mean(1, keepdim=True))).mul_(rstd), weight_terms
 
 
-def _source(operands: Operands, rows: slice, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
-    """dropout(input) + residual, which may be the caller's memory, and dropout's factor."""
-    width = operands.width
-    x = operands.input.view(-1, width)[rows].to(dtype)
-    if operands.residual is None:
-        return x, None
-    total = operands.residual.view(-1, width)[rows].to(dtype, copy=True)
-    if operands.seed is None:
-        return total.add_(x), None
-    kept = _dropout.kept(operands.seed, operands.p, rows, width)
-    factor = kept.view(torch.uint8).to(dtype).mul_(_dropout.keep_scale(operands.p))
-    return total.addcmul_(x, factor), factor
+class _Chunk(NamedTuple):
+    """Its tensors are scratch memory, which the next chunk takes over."""
+
+    rows: slice
+    source: Tensor  # dropout(input) + residual
+    factor: Tensor | None  # what dropout multiplies by
+    spare: Tensor
+
+
+def _chunks(operands: Operands, dtype: torch.dtype) -> Iterator[_Chunk]:
+    input, residual, _, _, seed, width, _, p, _ = operands
+    inputs = input.view(-1, width)
+    if not (chunks := row_chunks(inputs)):
+        return
+    scratch = inputs.new_empty((2 + (seed is not None), chunks[0].stop, width), dtype=dtype)
+    for rows in chunks:
+        source, spare, *room = scratch[:, : rows.stop - rows.start]
+        source.copy_(inputs[rows])
+        factor = None
+        if seed is not None:
+            factor = room[0].copy_(_dropout.kept(seed, p, rows, width)).mul_(_dropout.keep_scale(p))
+            source *= factor
+        if residual is not None:
+            source += spare.copy_(residual.view(-1, width)[rows])
+        yield _Chunk(rows, source, factor, spare)
+
+
+def _torch_widens(operands: Operands) -> bool:
+    """On a CPU, torch's layer norm takes 16-bit rows with fp32 weights, and widens them itself."""
+    input = operands.input
+    plain = operands.centered and operands.residual is None and operands.weight is not None
+    narrow = input.itemsize == 2 and sum_dtype(*operands[:4]) == torch.float32
+    return plain and narrow and input.is_cpu and input.numel() > 0
+
+
+def _reshaped(matrix: Tensor, like: Tensor) -> Tensor:
+    """Not a view: autograd forbids changing a view that a custom Function returns."""
+    return matrix.resize_(like.shape)
 
 
 def _vector(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:

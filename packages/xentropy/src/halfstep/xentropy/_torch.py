@@ -88,7 +88,8 @@ def _widened_chunks(logits: Tensor, labels: Labels) -> Iterator[tuple[slice | Te
 
 
 def _exp_(x: Tensor) -> Tensor:
-    return x.exp_()
+    """On AMD CPUs, torch's exp takes twice as long as its exp2."""
+    return x.mul_(math.log2(math.e)).exp2_() if x.is_cpu else x.exp_()
 
 
 def _look_up_targets(labels: Labels, classes: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

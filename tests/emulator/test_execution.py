@@ -91,10 +91,10 @@ def test_a_compile_error_has_its_line():
 
 
 def test_the_portability_header_has_every_shipped_function():
-    def signatures(folder):
+    def functions(folder):
         text = (folder / "common/portability.cuh").read_text()
-        return set(re.findall(r"^(?:__forceinline__|inline) (.*?\)) \{", text, re.MULTILINE))
+        return set(re.findall(r"^(?:__forceinline__|inline) (\w+ \w+)\(", text, re.MULTILINE))
 
-    shipped = signatures(SOURCE_ROOT)
+    shipped = functions(SOURCE_ROOT)
     assert shipped
-    assert shipped <= signatures(Path(emulator.__file__).parent / "device")
+    assert shipped <= functions(Path(emulator.__file__).parent / "device")

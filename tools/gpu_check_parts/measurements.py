@@ -40,7 +40,10 @@ def environment(device: torch.device) -> Iterator[tuple[str, Any]]:
 def bandwidth(device: torch.device) -> Iterator[tuple[str, Any]]:
     from tools.benchmarking import bandwidth_report  # if it is broken, only this section is
 
-    yield "rows", bandwidth_report(device, quick=device.type != "cuda")
+    rows = bandwidth_report(device, quick=device.type != "cuda")
+    yield "rows", rows
+    if failures := [row["name"] for row in rows if "error" in row]:
+        raise SystemExit(f"could not measure {failures}")
 
 
 def main(name: str, backend: str, file: str) -> None:

@@ -1,0 +1,40 @@
+# Each target sets up what it needs in .venv. For another torch: make demo TORCH=torch==2.14.1
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch==2.13.0
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint test-clients test-install benchmark dist
+
+demo: $(VENV)/examples.installed
+	$(BIN)/python examples/finetune_bert.py $(ARGS)
+
+# One thread for each worker: pools that share cores slow each other tenfold.
+test: $(VENV)/dev.installed
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+lint: $(VENV)/dev.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	find csrc tools tests -name '*.cu' -o -name '*.cuh' -o -name '*.cpp' -o -name '*.h' \
+	  | xargs $(BIN)/clang-format --dry-run --Werror
+
+test-clients: $(VENV)/dev.installed
+	$(BIN)/python tools/clients.py $(ARGS)
+
+test-install: $(VENV)/dev.installed
+	$(BIN)/python tools/install_matrix.py $(ARGS)
+
+benchmark: $(VENV)/dev.installed
+	$(BIN)/python tools/benchmark.py $(ARGS)
+
+dist: $(VENV)/dev.installed
+	$(BIN)/python tools/packaging/build_dist.py
+
+# The editable install links each package's top-level names, so a new one needs it again.
+$(VENV)/%.installed: pyproject.toml $(wildcard packages/*/pyproject.toml packages/*/src/halfstep)
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet "$(TORCH)"
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@

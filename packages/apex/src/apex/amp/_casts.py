@@ -1,0 +1,85 @@
+"""Lets a program choose the precision of its own functions under O1."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from apex.amp._amp_state import _amp_state
+from halfstep.amp._inputs import cast_nested
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+@contextlib.contextmanager
+def disable_casts() -> Iterator[None]:
+    """Run ops in the dtypes of their operands: inside a model's forward, or around it."""
+    previous, _amp_state.casts_disabled = _amp_state.casts_disabled, True
+    try:
+        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+            yield
+    finally:
+        _amp_state.casts_disabled = previous
+
+
+def half_function(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Under O1, cast the floating-point arguments to 16 bits."""
+    return _casting(function, lambda half, _: half)
+
+
+def float_function(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Under O1, cast the floating-point arguments to fp32, and compute in that."""
+    return _casting(function, lambda *_: torch.float32)
+
+
+def promote_function(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Under O1, cast the floating-point arguments to the widest dtype among them."""
+
+    def widest(half: torch.dtype, arguments: Any) -> torch.dtype:
+        tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
+        dtypes = [tensor.dtype for tensor in tensors if tensor.is_floating_point()]
+        return functools.reduce(torch.promote_types, dtypes or [half])
+
+    return _casting(function, widest)
+
+
+def register_half_function(module: object, name: str) -> None:
+    """Apply :func:`half_function` to ``module.name``."""
+    _register(module, name, half_function)
+
+
+def register_float_function(module: object, name: str) -> None:
+    """Apply :func:`float_function` to ``module.name``."""
+    _register(module, name, float_function)
+
+
+def register_promote_function(module: object, name: str) -> None:
+    """Apply :func:`promote_function` to ``module.name``."""
+    _register(module, name, promote_function)
+
+
+def _register(module: object, name: str, decorate: Callable[[Any], Any]) -> None:
+    if not callable(getattr(module, name, None)):
+        raise ValueError(f"{module!r} has no function named {name!r}")
+    setattr(module, name, decorate(getattr(module, name)))
+
+
+def _casting(
+    function: Callable[Arguments, Result], choose: Callable[[torch.dtype, Any], torch.dtype]
+) -> Callable[Arguments, Result]:
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        options = _amp_state.opt_properties
+        if options is None or not options.patch_torch_functions or _amp_state.casts_disabled:
+            return function(*args, **kwargs)
+        dtype = choose(options.half_dtype or torch.float16, (args, kwargs))
+        args, kwargs = cast_nested((args, kwargs), dtype)
+        with contextlib.nullcontext() if dtype.itemsize == 2 else disable_casts():
+            return function(*args, **kwargs)
+
+    return wrapper

@@ -1,0 +1,96 @@
+"""Puts a model into Apex's options, with halfstep's cast and forward wrapper."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+
+from apex.amp._amp_state import _amp_state
+from apex.amp._options import Options
+from halfstep.amp._model import cast_parameters, device_types_of, holds_fp32_values
+from halfstep.amp._wrap import Precision, check_wrappable, set_precision
+from halfstep.core._tensor_lists import HALF_DTYPES
+
+
+class _Casting(Precision):
+    """Autocast, except inside ``disable_casts``."""
+
+    @property
+    def autocast(self) -> bool:  # type: ignore[override]
+        return not _amp_state.casts_disabled
+
+    @autocast.setter
+    def autocast(self, value: object) -> None:
+        """The dataclass's constructor assigns to each field."""
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """Check a model, and return the module to change: that inside torch.compile's wrapper."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"models must be Modules, got {type(model).__name__}")
+    if isinstance(model, (DataParallel, DistributedDataParallel)):
+        raise RuntimeError(
+            f"the model is already wrapped in {type(model).__name__}; call amp.initialize first"
+        )
+    inner: nn.Module = getattr(model, "_orig_mod", model)
+    for module in _entry_points(inner):
+        check_wrappable("the model", module)
+    return inner
+
+
+def cast_models(models: list[nn.Module], options: Options) -> dict[Tensor, Tensor]:
+    """Cast the weights in place, and return the values that were rounded."""
+    together, dtype = nn.ModuleList(models), options.cast_model_type
+    if dtype is None:
+        return {}
+    if not options.has_half_weights:
+        return cast_parameters(together, torch.float16, in_fp32=models)
+    norms = [module for module in together.modules() if isinstance(module, _BatchNorm)]
+    unrounded = cast_parameters(together, dtype, norms if options.keep_batchnorm_fp32 else [])
+    if not options.keep_batchnorm_fp32:
+        for norm in norms:
+            norm.to(dtype)  # its statistics must match its weights
+    return unrounded
+
+
+def wrap_forward(model: nn.Module, options: Options, outputs: torch.dtype | None) -> None:
+    """Have forward cast its inputs, its ops and its outputs."""
+    half, types = options.half_dtype, device_types_of(model)
+    precision = None
+    if half is not None or outputs is not None:
+        kind = _Casting if options.patch_torch_functions else Precision
+        precision = kind(
+            dtype=half,
+            # Buffers stay in fp32, and need autocast where they meet 16-bit weights.
+            autocast=(options.has_half_weights and holds_fp32_values(model)) or None,
+            inputs=half if options.has_half_weights else None,
+            # A loss that is computed outside forward is not cast, so it must be given fp32.
+            outputs=outputs or torch.float32,
+            device_types=types if len(types) > 1 else (),
+        )
+    for module in _entry_points(model):
+        set_precision(module, precision)
+    if options.has_half_weights and _widen_state not in model._state_dict_hooks.values():
+        model.register_state_dict_post_hook(_widen_state)
+
+
+def _entry_points(model: nn.Module) -> list[nn.Module]:
+    """A container such as ModuleList is never called, so its members are wrapped instead."""
+    if type(model).forward is not nn.Module.forward:
+        return [model]
+    return [module for child in model.children() for module in _entry_points(child)]
+
+
+def _widen_state(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    """Checkpoints hold fp32 at every level. Pickled models refer to this function by name."""
+    widened: dict[tuple[object, ...], Tensor] = {}  # tied weights stay tied
+    for key, value in state.items():
+        is_half = isinstance(value, Tensor) and value.dtype in HALF_DTYPES
+        # keep_vars=True asks for the parameters themselves.
+        if is_half and key.startswith(prefix) and not isinstance(value, nn.Parameter):
+            place = (value.device, value.data_ptr(), value.shape, value.stride())
+            if place not in widened:
+                widened[place] = value.float()
+            state[key] = widened[place]

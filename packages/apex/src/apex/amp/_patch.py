@@ -1,0 +1,68 @@
+"""Changes an optimizer in place, since schedulers and trainers already hold it."""
+
+import functools
+import types
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from apex.amp._stash import Stash, check_masters, load_masters
+
+_MASTERS_KEY = "fp32_masters"
+
+
+def stash_of(optimizer: Optimizer) -> Stash | None:
+    stash: Stash | None = getattr(optimizer, "_amp_stash", None)
+    return stash
+
+
+def patch_optimizer(optimizer: Optimizer, unrounded: Mapping[Tensor, Tensor] | None) -> None:
+    """Make it skip after an overflow; with ``unrounded`` values, also step and save masters."""
+    stash = optimizer._amp_stash = Stash(optimizer, unrounded)  # type: ignore[attr-defined]
+
+    def step(original: Any, *args: Any, **kwargs: Any) -> Any:
+        if stash.masters() and (kwargs.get("closure") or any(map(callable, args))):
+            raise ValueError("a closure cannot be combined with master weights; use O1")
+        stash.settle()
+        return stash.step(lambda: original(*args, **kwargs))
+
+    def zero_grad(original: Any, *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        stash.forget()
+
+    def state_dict(original: Any) -> Any:
+        stash.refresh_masters()
+        masters = [master.detach() for master in stash.masters().values()]
+        return {**original(), _MASTERS_KEY: masters}
+
+    def load_state_dict(original: Any, state_dict: Mapping[str, Any]) -> None:
+        state, masters = dict(state_dict), list(stash.masters().values())
+        saved = state.pop(_MASTERS_KEY, None)  # Apex did not save them
+        if saved is not None:
+            check_masters(f"the saved {_MASTERS_KEY}", saved, masters)
+        original(state)
+        if saved is not None:
+            load_masters(saved, masters)
+
+    _wrap_methods(optimizer, step, zero_grad)
+    if unrounded is not None:
+        _wrap_methods(optimizer, state_dict, load_state_dict)
+
+
+def _wrap_methods(optimizer: Optimizer, *wrappers: Any) -> None:
+    """Each wrapper replaces the method of its name, and is given that method first."""
+
+    def replacement(wrapper: Any, original: Any) -> types.MethodType:
+        # A scheduler made earlier looks for its mark on step; one made later needs a bound method.
+        @functools.wraps(original, assigned=("__name__", "__doc__"))
+        def method(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            return wrapper(original, *args, **kwargs)
+
+        del method.__wrapped__  # the signature of a bound original would lose another argument
+        return types.MethodType(method, optimizer)
+
+    for wrapper in wrappers:
+        name = wrapper.__name__
+        setattr(optimizer, name, replacement(wrapper, getattr(optimizer, name)))

@@ -1,0 +1,1 @@
+"""What Apex built only on request: ``multihead_attn``, ``optimizers`` and ``xentropy``."""

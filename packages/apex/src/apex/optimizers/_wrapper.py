@@ -1,0 +1,99 @@
+"""What the three FP16_Optimizers share: fp32 masters and a loss scale around an optimizer."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from apex.amp._patch import stash_of
+from apex.amp._stash import Stash
+from apex.amp.scaler import LossScaler
+from halfstep.amp._cpu_mode import cpu_mode
+from halfstep.amp._scaler import params_of
+from halfstep.core._checks import check_float
+from halfstep.core._chunks import sum_dtype
+
+
+class OptimizerWrapper:
+    """Masters take the places of the 16-bit parameters in ``optimizer``'s groups."""
+
+    _dynamic_defaults: Mapping[str, Any] = {}  # arguments of LossScaler
+
+    def __init__(
+        self,
+        init_optimizer: Optimizer,
+        static_loss_scale: float = 1.0,
+        dynamic_loss_scale: bool = False,
+        dynamic_loss_args: Mapping[str, Any] | None = None,
+        verbose: bool = True,
+    ) -> None:
+        params_of(init_optimizer)  # refuses what is not a torch optimizer
+        if stash_of(init_optimizer) is not None:
+            raise RuntimeError(
+                "this optimizer went through amp.initialize; use only one of the two"
+            )
+        if dynamic_loss_scale:
+            arguments = {**self._dynamic_defaults, **(dynamic_loss_args or {})}
+            self.loss_scaler = LossScaler("dynamic", **arguments)
+        else:
+            self.loss_scaler = LossScaler(static_loss_scale)
+        self.optimizer = init_optimizer
+        self.verbose = verbose
+        self.overflow = False
+        self._stash = Stash(init_optimizer, {})
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return self.optimizer.param_groups
+
+    @param_groups.setter
+    def param_groups(self, groups: list[dict[str, Any]]) -> None:
+        self.optimizer.param_groups = groups
+
+    @property
+    def state(self) -> Any:
+        return self.optimizer.state
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        self.optimizer.state = state
+
+    @property
+    def dynamic_loss_scale(self) -> bool:
+        return self.loss_scaler.dynamic
+
+    @property
+    def loss_scale(self) -> float:
+        return self.loss_scaler.loss_scale()
+
+    @loss_scale.setter
+    def loss_scale(self, value: float) -> None:
+        self.loss_scaler._loss_scale = value
+
+    def _zero_grad(self, set_to_none: bool) -> None:
+        self.optimizer.zero_grad(set_to_none)
+        self._stash.forget()
+        self._stash.skips_step = False
+
+    def _scaled_backward(self, loss: Tensor, retain_graph: bool) -> None:
+        check_float("loss", loss)
+        with cpu_mode(torch.float16 if loss.is_cpu else None):
+            scaled = loss.to(sum_dtype(loss)) * self.loss_scale
+            scaled.backward(retain_graph=retain_graph)  # type: ignore[no-untyped-call]
+
+    def _unscale(self) -> None:
+        self._stash.unscale(self.loss_scaler)
+        self._stash.skips_step |= self.loss_scaler.update_scale()
+        self.overflow = self._stash.skips_step
+
+    def _step(self, *arguments: Any) -> Any:
+        if self._stash.skips_step and self.verbose:
+            print(f"Overflow: skipping the step; the loss scale is now {self.loss_scale:g}")
+        return self._stash.step(lambda: self.optimizer.step(*arguments))
+
+    def _current_groups(self) -> list[list[Tensor]]:
+        """The tensors that the optimizer updates, brought up to date with the model."""
+        self._stash.refresh_masters()
+        return [group["params"] for group in self.param_groups]

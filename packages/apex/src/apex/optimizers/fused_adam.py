@@ -1,0 +1,258 @@
+"""Both generations of Apex's FusedAdam, on halfstep's Adam kernel."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+import amp_C
+from apex.optimizers._base import Closure, Group, WideStateOptimizer, evaluate, refuse_amsgrad
+from halfstep.amp._measure import measure
+from halfstep.core._checks import check_number
+from halfstep.core._tensor_lists import HALF_DTYPES
+from halfstep.optimizers._arguments import Settings
+from halfstep.optimizers._state import check_options
+from halfstep.optimizers._update import Row, Update
+
+__all__ = ["FusedAdam", "FusedAdam2019"]
+
+_KEYWORDS_OF_2019 = {"eps_inside_sqrt", "max_grad_norm", "use_mt", "amp_scale_adjustment"}
+_CLIP_EPS = 1e-6
+
+
+class FusedAdam(WideStateOptimizer):
+    """With c1 = 1 - beta1^t and c2 = 1 - beta2^t, at a group's step t::
+
+        p -= lr * (m / c1 / (sqrt(v / c2) + eps) + weight_decay * p)
+
+    Given ``max_grad_norm`` or ``eps_inside_sqrt`` by keyword, it makes a :class:`FusedAdam2019`.
+
+    Args:
+        adam_w_mode: if False, add ``weight_decay * p`` to the gradient instead.
+        capturable: keep ``lr`` and ``step`` on the device, for CUDA graphs, and let
+            ``torch.amp.GradScaler`` hand over its scale.
+        master_weights: update an fp32 master of each 16-bit parameter, saved with the state.
+    """
+
+    _required_state = ("exp_avg", "exp_avg_sq")
+    # Subclasses that write their own step call this, with `_dummy_overflow_buf` as its flag.
+    multi_tensor_adam = staticmethod(amp_C.multi_tensor_adam)
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "FusedAdam":
+        is_2019 = cls is FusedAdam and _KEYWORDS_OF_2019 & kwargs.keys()
+        return super().__new__(FusedAdam2019 if is_2019 else cls)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        bias_correction: bool = True,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        adam_w_mode: bool = True,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        set_grad_none: bool = True,
+        capturable: bool = False,
+        master_weights: bool = False,
+    ) -> None:
+        refuse_amsgrad(self, amsgrad)
+        self.adam_w_mode = int(adam_w_mode)
+        self.capturable = self._step_supports_amp_scaling = bool(capturable)
+        self.master_weights = bool(master_weights)
+        defaults = {
+            "lr": lr,
+            "bias_correction": bias_correction,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+        }
+        super().__init__(params, defaults, set_grad_none)
+        device = next((p.device for group in self.param_groups for p in group["params"]), None)
+        self._dummy_overflow_buf = torch.zeros(1, dtype=torch.int32, device=device)
+
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(param_group)
+        self._prepare_for_capture(param_group)
+
+    @torch._disable_dynamo
+    def step(self, closure: Closure = None) -> Any:
+        loss = evaluate(closure)
+        trained = [self._trained(group) for group in self.param_groups]
+        # Every group is checked before the first one changes.
+        plans = [self._plan(*pair) for pair in zip(self.param_groups, trained, strict=True)]
+        for group, (update, counter) in zip(self.param_groups, plans, strict=True):
+            update.run()
+            if counter is None:
+                group["step"] = group.get("step", 0) + 1
+            else:
+                group["step"].copy_(counter)
+        return loss
+
+    def _plan(self, group: Group, params: list[Tensor]) -> tuple[Update, Tensor | None]:
+        """The update, and if the device counts the steps, the counter that it will advance."""
+        settings = self._settings(group)._replace(
+            decoupled=bool(self.adam_w_mode), refresh=self.master_weights
+        )
+        counters: Sequence[Tensor | None] = [None] * len(params)
+        if self.capturable and params:
+            self._prepare_for_capture(group)
+            counters = group["step"].float().repeat(len(params)).unbind()
+            scale = getattr(self, "grad_scale", None)
+            settings = settings._replace(
+                grad_scale=1.0 if scale is None else scale,
+                found_inf=getattr(self, "found_inf", None),
+            )
+        elif params:
+            settings = settings._replace(step=int(group.get("step", 0)) + 1)
+
+        rows: list[Row] = []
+        for param, counter in zip(params, counters, strict=True):
+            weight, copy = param, None
+            if self.master_weights and param.dtype in HALF_DTYPES:
+                # A master that starts as zeros takes its parameter's values when it is refreshed.
+                weight, copy = self._wide_state(param, "master"), param
+            rows.append((weight, param.grad, *self._moments(param), copy, counter))  # type: ignore[arg-type]
+        return Update(rows, settings), counters[0] if params else None
+
+    def _settings(self, group: Group) -> Settings:
+        return Settings(
+            group["lr"],
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            eps=group["eps"],
+            weight_decay=group["weight_decay"],
+            bias_correction=bool(group["bias_correction"]),
+        )
+
+    def _moments(self, param: Tensor) -> tuple[Tensor, Tensor]:
+        return self._wide_state(param, "exp_avg"), self._wide_state(param, "exp_avg_sq")
+
+    def _prepare_for_capture(self, group: Group) -> None:
+        if self.capturable and group["params"]:
+            device = group["params"][0].device
+            lr, step = group["lr"], group.get("step", [0])
+            if lr is self.defaults["lr"] and isinstance(lr, Tensor):
+                lr = lr.clone()  # a scheduler fills each group's lr in place
+            group["lr"] = torch.as_tensor(lr, dtype=torch.float32, device=device)
+            group["step"] = torch.as_tensor(step, dtype=torch.int32, device=device)
+
+    def _adopt_steps(self, group: Group) -> None:
+        super()._adopt_steps(group)
+        self._prepare_for_capture(group)
+
+    def _check_options(self, group: Group) -> None:
+        check_options(group)
+
+
+class FusedAdam2019(FusedAdam):
+    """Apex's first FusedAdam. With s = lr * sqrt(c2) / c1, or lr without bias correction::
+
+        p -= s * (m / (sqrt(v) + eps) + weight_decay * p)
+
+    Args:
+        eps_inside_sqrt: divide by ``sqrt(v + eps)``.
+        max_grad_norm: if above 0, clip the gradients of each group to this norm.
+        use_mt: many tensors always share a launch, so this changes nothing.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        bias_correction: bool = True,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        eps_inside_sqrt: bool = False,
+        weight_decay: float = 0.0,
+        max_grad_norm: float = 0.0,
+        amsgrad: bool = False,
+        use_mt: bool = False,
+        amp_scale_adjustment: float = 1.0,
+    ) -> None:
+        check_number("max_grad_norm", max_grad_norm, -float("inf"))
+        if amp_scale_adjustment != 1:
+            raise ValueError("amp_scale_adjustment must be 1: amp unscales the gradients itself")
+        super().__init__(params, lr, bias_correction, betas, eps, True, weight_decay, amsgrad)
+        self.eps_mode = 0 if eps_inside_sqrt else 1
+        self.defaults["max_grad_norm"] = max_grad_norm
+        for group in self.param_groups:
+            group.setdefault("max_grad_norm", max_grad_norm)
+
+    @torch._disable_dynamo
+    def step(
+        self,
+        closure: Closure = None,
+        grads: Iterable[Any] | None = None,
+        output_params: Iterable[Any] | None = None,
+        scale: float | Tensor = 1.0,
+        grad_norms: Sequence[float | Tensor | None] | None = None,
+    ) -> Any:
+        """Take one step. The lists are nested by group; with one group they may be flat.
+
+        Args:
+            grads: used in place of the parameters' own gradients.
+            output_params: receive the new weights in their own dtype.
+            scale: the gradients are divided by it.
+            grad_norms: each group's norm before that division; measured if not given.
+        """
+        loss = evaluate(closure)
+        groups = self.param_groups
+        norms = [None] * len(groups) if grad_norms is None else grad_norms
+        if len(norms) != len(groups):
+            raise ValueError(f"grad_norms has {len(norms)} entries for {len(groups)} groups")
+        lists = (self._by_group("grads", grads), self._by_group("output_params", output_params))
+        updates, steps = [], {}
+        for group, given, outputs, norm in zip(groups, *lists, norms, strict=True):
+            self._check_options(group)
+            by_step: dict[int, list[Row]] = {}
+            for param, grad, output in zip(group["params"], given, outputs, strict=True):
+                grad = param.grad if grad is None else grad
+                if grad is not None and param not in steps:
+                    steps[param] = self.state[param].get("step", 0) + 1
+                    row = (param, grad, *self._moments(param), output, None)
+                    by_step.setdefault(steps[param], []).append(row)
+            used = [row[1] for rows in by_step.values() for row in rows]
+            settings = self._settings(group)._replace(
+                grad_scale=_divisor(used, scale, norm, group["max_grad_norm"]),
+                folds_corrections=True,
+                eps_inside_root=self.eps_mode == 0,
+            )
+            updates += [Update(rows, settings._replace(step=n)) for n, rows in by_step.items()]
+        for update in updates:
+            update.run()
+        for param, step in steps.items():
+            self.state[param]["step"] = step
+        return loss
+
+    def _by_group(self, name: str, tensors: Iterable[Any] | None) -> list[list[Tensor | None]]:
+        wanted = [len(group["params"]) for group in self.param_groups]
+        if tensors is None:
+            return [[None] * count for count in wanted]
+        nested = list(tensors)
+        if not (nested and isinstance(nested[0], (list, tuple))):
+            nested = [nested]
+        if (given := list(map(len, nested))) != wanted:
+            raise ValueError(f"{name} has {given} tensors by group, but the groups have {wanted}")
+        return nested
+
+    def _adopt_steps(self, group: Group) -> None:
+        """This generation counts steps by parameter."""
+        step = int(group.pop("step", 0))
+        for param in group["params"]:
+            if param in self.state:
+                self.state[param].setdefault("step", step)
+
+
+def _divisor(
+    grads: list[Tensor], scale: float | Tensor, norm: float | Tensor | None, max_norm: float
+) -> float | Tensor:
+    """What both unscales and clips one group's gradients."""
+    if max_norm <= 0 or not grads:
+        return scale
+    if norm is None:
+        norm = measure([measure(grads).values]).values[0]
+    excess = torch.as_tensor((norm / scale + _CLIP_EPS) / max_norm)
+    return excess.clamp(min=1) * scale

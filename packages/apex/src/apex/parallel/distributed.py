@@ -1,0 +1,83 @@
+"""torch's DistributedDataParallel, under Apex's signature."""
+
+import inspect
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.futures import Future
+
+from apex.parallel.sync_batchnorm import SyncBatchNorm
+from halfstep.core._chunks import sum_dtype
+
+__all__ = ["DistributedDataParallel"]
+
+_TorchDDP = nn.parallel.DistributedDataParallel
+
+
+class _Reduction(NamedTuple):
+    in_fp32: bool
+    before: float  # gradients are divided by this before the sum,
+    after: float  # and by this after it
+
+
+class DistributedDataParallel(_TorchDDP):
+    """Averages gradients over all ranks. As in Apex, parameters may go unused.
+
+    Args:
+        message_size: elements in each all-reduce.
+        delay_allreduce: send all gradients at once, at the end of backward.
+        allreduce_always_fp32: add up 16-bit gradients in fp32.
+        gradient_average: if False, leave the sum.
+        gradient_predivide_factor: the part of the division by the world size that precedes the sum.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        message_size: int = 10_000_000,
+        delay_allreduce: bool = False,
+        *,
+        allreduce_always_fp32: bool = False,
+        gradient_average: bool = True,
+        gradient_predivide_factor: float = 1.0,
+        **unsupported: Any,
+    ) -> None:
+        if unsupported:
+            raise TypeError(f"DistributedDataParallel does not have {', '.join(unsupported)}")
+        for name, value in (
+            ("message_size", message_size),
+            ("gradient_predivide_factor", gradient_predivide_factor),
+        ):
+            if not value > 0:
+                raise ValueError(f"{name} must be above 0, got {value}")
+        params = list(module.parameters())
+        if delay_allreduce:
+            message_size = sum(param.numel() for param in params) + 1
+        itemsize = max((param.itemsize for param in params), default=4)
+        # Each rank keeps its own buffers. torch has renamed the argument that says so.
+        has_new_name = "forward_sync_buffers" in inspect.signature(_TorchDDP.__init__).parameters
+        options: dict[str, Any] = {
+            "forward_sync_buffers" if has_new_name else "broadcast_buffers": False,
+            "bucket_cap_mb": message_size * itemsize / 2**20,
+        }
+        super().__init__(module, find_unused_parameters=True, **options)
+
+        after = dist.get_world_size() / gradient_predivide_factor if gradient_average else 1
+        if allreduce_always_fp32 or gradient_predivide_factor != 1 or not gradient_average:
+            reduction = _Reduction(allreduce_always_fp32, gradient_predivide_factor, after)
+            self.register_comm_hook(reduction, _all_reduce)
+
+    def _passing_sync_batchnorm_handle(self, module: nn.Module) -> None:
+        """torch refuses its SyncBatchNorm on a CPU, where Apex's subclass of it works."""
+        for layer in module.modules():
+            if isinstance(layer, nn.SyncBatchNorm) and not isinstance(layer, SyncBatchNorm):
+                super()._passing_sync_batchnorm_handle(layer)
+
+
+def _all_reduce(reduction: _Reduction, bucket: dist.GradBucket) -> Future[Tensor]:
+    grads = bucket.buffer()
+    total = grads.to(sum_dtype(grads) if reduction.in_fp32 else grads.dtype).div_(reduction.before)
+    summed: torch.futures.Future[Any] = dist.all_reduce(total, async_op=True).get_future()
+    return summed.then(lambda _: grads.copy_(total.div_(reduction.after)))

@@ -1,0 +1,96 @@
+"""torch's SyncBatchNorm, under Apex's signature and on a CPU too."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+__all__ = ["SyncBatchNorm", "convert_syncbn_model"]
+
+
+class SyncBatchNorm(nn.SyncBatchNorm):
+    """Batch norm with the statistics of all ranks of ``process_group``.
+
+    Args:
+        channel_last: the channels are the input's last dimension, not its second.
+        fuse_relu: apply ReLU to the output.
+    """
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        process_group: Any = None,
+        channel_last: bool = False,
+        fuse_relu: bool = False,
+    ) -> None:
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, process_group)
+        self.channel_last, self.fuse_relu = channel_last, fuse_relu
+
+    def forward(self, input: Tensor, z: Tensor | None = None) -> Tensor:
+        """``z`` is added to the output, before any ReLU."""
+        source = input.movedim(-1, 1) if self.channel_last else input
+        if source.is_cpu and self.training and dist.is_available() and dist.is_initialized():
+            output = self._train_on_cpu(source)
+        else:
+            output = super().forward(source)
+        output = output.movedim(1, -1) if self.channel_last else output
+        output = output if z is None else output + z
+        return output.relu() if self.fuse_relu else output
+
+    def _train_on_cpu(self, input: Tensor) -> Tensor:
+        """torch has no kernels for this. In float64, sums of squares do not cancel."""
+        self._check_input_dim(input)
+        values = input.movedim(1, -1).double()
+        rows = values.flatten(0, -2)
+        sums = torch.stack(
+            [rows.sum(0), rows.square().sum(0), rows.new_full(rows.shape[1:], len(rows))]
+        )
+        total, squares, counts = _SumOverRanks.apply(sums, self.process_group)  # type: ignore[no-untyped-call]
+        if counts[0] < 2:
+            raise ValueError("training needs more than one value per channel, over all ranks")
+        mean = total / counts
+        variance = (squares / counts - mean.square()).clamp(min=0)
+        if self.track_running_stats:
+            self._track(mean.detach(), variance.detach(), counts[0].item())
+        output: Tensor = (values - mean) * (variance + self.eps).rsqrt()
+        if self.affine:
+            output = output * self.weight + self.bias
+        return output.to(input.dtype).movedim(-1, 1)
+
+    def _track(self, mean: Tensor, variance: Tensor, count: float) -> None:
+        buffers: Any = self._buffers
+        batches = buffers["num_batches_tracked"].add_(1).item()
+        weight = 1 / batches if self.momentum is None else self.momentum
+        unbiased = variance * (count / (count - 1))
+        for name, value in (("running_mean", mean), ("running_var", unbiased)):
+            buffers[name].lerp_(value.to(buffers[name].dtype), weight)
+
+
+class _SumOverRanks(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, group: Any) -> Tensor:
+        ctx.group, total = group, tensor.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=group)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _SumOverRanks.apply(grad, ctx.group), None  # type: ignore[no-untyped-call]
+
+
+def convert_syncbn_model(
+    module: nn.Module, process_group: Any = None, channel_last: bool = False
+) -> nn.Module:
+    """Return ``module`` with a SyncBatchNorm for each batch norm, holding the same parameters."""
+    converted: nn.Module = nn.SyncBatchNorm.convert_sync_batchnorm(module, process_group)
+    for layer in converted.modules():
+        if isinstance(layer, _BatchNorm):
+            layer.__class__ = SyncBatchNorm
+            vars(layer).update(channel_last=channel_last, fuse_relu=False)
+    return converted

@@ -1,0 +1,46 @@
+"""The function of Apex's Adam extension of 2019, for tensors on any device."""
+
+from torch import Tensor
+
+from halfstep.optimizers._arguments import Settings
+from halfstep.optimizers._update import Update
+
+__all__ = ["adam"]
+
+
+def adam(
+    p: Tensor,
+    p_out: Tensor,
+    m: Tensor,
+    v: Tensor,
+    grad: Tensor,
+    lr: float,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    scale: float | Tensor,
+    step: int,
+    eps_mode: int,
+    bias_correction: int,
+    weight_decay: float,
+) -> None:
+    """Update ``p``, ``m`` and ``v`` in place from ``grad / scale``, by the formula of 2019.
+
+    ``p_out`` receives the new ``p`` in its own dtype, unless it is empty or is ``p``.
+    ``eps_mode`` 0 puts ``eps`` inside the square root, and 1 after it.
+    """
+    if eps_mode not in (0, 1):
+        raise ValueError(f"eps_mode must be 0 or 1, got {eps_mode!r}")
+    settings = Settings(
+        lr,
+        beta1,
+        beta2,
+        eps,
+        weight_decay,
+        bias_correction=bool(bias_correction),
+        grad_scale=scale,
+        step=int(step),
+        folds_corrections=True,
+        eps_inside_root=eps_mode == 0,
+    )
+    Update([(p, grad, m, v, p_out, None)], settings).run()

@@ -4,10 +4,26 @@ The ops live in separately installed packages: ``halfstep.normalization``, ``hal
 ``halfstep.optimizers`` and ``halfstep.amp``. This module chooses what they run on.
 """
 
+import typing as _typing
+
 from halfstep._extras import explain_missing_packages as _explain_missing_packages
 from halfstep._version import __version__
-from halfstep.core._backend import backend_for, set_backend
 
 __all__ = ["__version__", "backend_for", "set_backend"]
+
+if _typing.TYPE_CHECKING:
+    from halfstep.core._backend import backend_for, set_backend
+else:
+    # These two import torch, and `halfstep doctor` must start even where that fails or crashes.
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'halfstep' has no attribute {name!r}")
+        from halfstep.core import _backend
+
+        return globals().setdefault(name, getattr(_backend, name))
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 _explain_missing_packages()

@@ -107,5 +107,10 @@ def load_nvrtc(major: int) -> Nvrtc:
             return Nvrtc(ctypes.CDLL(str(path or name)))
         except (OSError, AttributeError) as error:
             failure = error
-    package = "nvidia-cuda-nvrtc-cu12" if major == 12 else f'"nvidia-cuda-nvrtc=={major}.*"'
-    raise KernelsUnavailableError(f"NVRTC cannot be loaded ({failure}); pip install {package}")
+    raise KernelsUnavailableError(
+        f'NVRTC cannot be loaded ({failure}); pip install "{nvrtc_package(major)}"'
+    )
+
+
+def nvrtc_package(major: int) -> str:
+    return "nvidia-cuda-nvrtc-cu12" if major == 12 else f"nvidia-cuda-nvrtc=={major}.*"

@@ -1,0 +1,93 @@
+"""The backend that each op takes on each device, why, and whether it computes the right values."""
+
+import dataclasses
+import importlib
+from collections.abc import Iterator
+
+import torch
+
+from halfstep.core import _backend
+from halfstep.core._errors import KernelsUnavailableError
+from halfstep.core.cuda import _gpu
+from halfstep.core.doctor import _commands
+from halfstep.core.doctor._hardware import split_cure
+from halfstep.core.doctor._report import Finding, describe
+from halfstep.core.doctor._self_test import TOLERANCE, self_test
+
+
+def check_mode() -> Iterator[Finding]:
+    mode = _backend.mode
+    if mode in _backend.MODES:
+        yield Finding("mode", "ok", f"{mode} (HALFSTEP_BACKEND)", facts={"mode": mode})
+        return
+    _backend.set_backend("auto")
+    detail = (
+        f"HALFSTEP_BACKEND is {mode!r}, not one of {', '.join(_backend.MODES)}, "
+        "so every op fails; the checks below assume auto"
+    )
+    yield Finding("mode", "problem", detail, _commands.set_mode("auto"), {"mode": mode})
+
+
+def topic_of(package: str, device: torch.device) -> str:
+    return f"{package.partition('.')[2]} on {device}"
+
+
+def cure_for_fault(device: torch.device) -> str:
+    """For a crash or a wrong result: leave the kernels out if they ran, else suspect torch."""
+    if _choose(device)[0] != "torch":
+        return _commands.set_mode("torch")
+    return _commands.torch_for()
+
+
+def check_op(package: str, device: torch.device) -> Iterator[Finding]:
+    importlib.import_module(package)  # a failure here is the install's, not the device's
+    try:
+        yield _test(package, device, *_choose(device))
+        return
+    except KernelsUnavailableError as refusal:
+        why, cure = split_cure(refusal.__cause__ or refusal)
+    if _backend.mode == "native":
+        detail = f"fails, as native mode allows no fallback: {why}"
+        cure = cure or _commands.set_mode("auto")
+        yield Finding(topic_of(package, device), "problem", detail, cure, {"backend": None})
+    else:
+        fallback = _test(package, device, "torch", why)
+        yield dataclasses.replace(fallback, status="problem", cure=cure or cure_for_fault(device))
+
+
+def _choose(device: torch.device) -> tuple[_backend.Backend, str]:
+    """The backend that ops aim for, and why."""
+    if _backend.mode == "torch":
+        return "torch", "the mode is torch"
+    try:
+        is_nvidia = _gpu.gpus.find(device) is not None
+    except KernelsUnavailableError:
+        is_nvidia = True
+    if is_nvidia:
+        return "cuda", "an NVIDIA GPU"
+    if device.type != "cpu":
+        return "torch", "not an NVIDIA GPU"
+    if _backend.mode == "native":
+        return "simd", "the mode is native"
+    return "torch", "CPU kernels need native mode"
+
+
+def _test(package: str, device: torch.device, backend: _backend.Backend, why: str) -> Finding:
+    # Native mode raises each time; auto mode would give the reason in a warning, and only once.
+    previous = _backend.set_backend("torch" if backend == "torch" else "native")
+    try:
+        error = self_test(package, device)
+        passed, outcome = error <= TOLERANCE, f"error {error:.0e}"
+    except KernelsUnavailableError:
+        raise
+    except Exception as failure:
+        passed, outcome = False, describe(failure)
+    finally:
+        _backend.set_backend(previous)
+    return Finding(
+        topic_of(package, device),
+        "ok" if passed else "problem",
+        f"{backend} ({why}); self-test {'passed' if passed else 'failed'}, {outcome}",
+        None if passed else cure_for_fault(device),
+        {"backend": backend, "passed": passed},
+    )

@@ -1,0 +1,59 @@
+"""What a check finds, and how findings are printed."""
+
+import dataclasses
+import json
+import textwrap
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Literal
+
+from halfstep.core.doctor._commands import reinstall_halfstep
+
+Status = Literal["ok", "note", "problem"]
+
+
+@dataclasses.dataclass
+class Finding:
+    """A note is worth knowing; a problem stops something from working, and has a cure."""
+
+    topic: str
+    status: Status
+    detail: str
+    cure: str | None = None
+    facts: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+def guarded(topic: str, check: Callable[[], Iterable[Finding]]) -> Iterator[Finding]:
+    """Run a check, and turn whatever it raises into a finding."""
+    try:
+        yield from check()
+    except Exception as error:
+        yield Finding(
+            topic, "problem", f"cannot be checked: {describe(error)}", reinstall_halfstep()
+        )
+
+
+def describe(error: BaseException) -> str:
+    """The type and the message's first line: torch appends pages of advice and C++ frames."""
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"
+
+
+def is_healthy(findings: Sequence[Finding]) -> bool:
+    return all(finding.status != "problem" for finding in findings)
+
+
+def as_json(findings: Sequence[Finding]) -> str:
+    report = {"healthy": is_healthy(findings), "findings": list(map(dataclasses.asdict, findings))}
+    return json.dumps(report, indent=2)
+
+
+def as_text(findings: Sequence[Finding]) -> str:
+    width = max(len(finding.topic) for finding in findings)
+    lines = []
+    for finding in findings:
+        label = "PROBLEM" if finding.status == "problem" else finding.status
+        head = f"{label:<9}{finding.topic:<{width}}  "
+        body = finding.detail + (f"\n-> {finding.cure}" if finding.cure else "")
+        lines.append(head + textwrap.indent(body, " " * len(head)).lstrip())
+    count = sum(finding.status == "problem" for finding in findings)
+    return "\n".join([*lines, "", f"{count or 'No'} problem{'s' * (count != 1)} found."])

@@ -16,6 +16,12 @@ def _git(*arguments: str) -> str:
     return subprocess.check_output(["git", *arguments], cwd=ROOT, text=True).strip()
 
 
+def version_of(name: str) -> str:
+    version = runpy.run_path(str(ROOT / "packages/core/src/halfstep/_version.py"))["__version__"]
+    # No public index takes a local version, so a pin can never reach another "apex".
+    return f"0.1+halfstep.{version}" if name == "apex" else str(version)
+
+
 def requirement_url(origin: str) -> str:
     """A git remote as pip wants it, without the credentials that must not reach the metadata."""
     if "://" not in origin:  # git's short form for ssh: user@host:path
@@ -29,11 +35,7 @@ def requirement_url(origin: str) -> str:
 
 class HalfstepMetadata(MetadataHookInterface):
     def update(self, metadata: dict[str, Any]) -> None:
-        version_file = ROOT / "packages/core/src/halfstep/_version.py"
-        metadata["version"] = runpy.run_path(str(version_file))["__version__"]
-        if metadata["name"] == "apex":
-            # No public index takes a local version, so a pin can never reach another "apex".
-            metadata["version"] = f"0.1+halfstep.{metadata['version']}"
+        metadata["version"] = version_of(metadata["name"])
 
         # pip deletes its clone but keeps the metadata, in site-packages and in its wheel cache.
         in_pip_clone = re.search(r"pip-(install|req-build|wheel|download)-", str(ROOT))

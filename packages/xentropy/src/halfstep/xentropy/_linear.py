@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from halfstep.core._backend import Backend
 from halfstep.core._chunks import row_chunks, sum_dtype
 from halfstep.core._composite import without_autocast
+from halfstep.core._products import add_product_
 from halfstep.xentropy._backends import FAMILY
 from halfstep.xentropy._operands import Labels
 
@@ -150,7 +150,7 @@ def _sweep_all(
         chunk = labels.of_rows(rows)
         # NaN in an ignored row would otherwise reach the weight's gradient as 0 * NaN.
         input = layer.input[rows].to(dtype).where(chunk.counted[:, None], 0)
-        logits = F.linear(input, weight, bias)
+        logits = _logits(input, weight, bias)
         losses[rows], log_sum_exp = FAMILY.run(
             backend, lambda module: module.forward(logits, chunk)
         )
@@ -171,9 +171,18 @@ def _sweep_all(
     return losses, grads
 
 
+def _logits(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if not input.is_cpu:
+        return torch.nn.functional.linear(input, weight, bias)
+    logits = input.new_empty(len(input), len(weight))
+    if bias is not None:
+        logits.copy_(bias)
+    return add_product_(logits, input, weight.t(), beta=int(bias is not None))
+
+
 def _multiply_into(out: Tensor, left: Tensor, right: Tensor, add: bool) -> None:
     if left.dtype == out.dtype:
-        out.addmm_(left, right, beta=int(add))
+        add_product_(out, left, right, beta=int(add))
     elif add:
         torch.addmm(out, left, right, out_dtype=out.dtype, out=out)
     else:

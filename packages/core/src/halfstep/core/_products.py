@@ -1,0 +1,48 @@
+"""fp32 matrix products on whichever of torch's two CPU libraries is faster."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+# oneDNN generates code for each new shape, which takes about as long as this many multiplications.
+_LEAST_MULTIPLICATIONS = 1 << 25
+_LEAST_SIDE = 16
+_MOST_BLOCK_ELEMENTS = 1 << 22  # it allocates its result
+
+
+def add_product_(
+    total: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1
+) -> Tensor:
+    """``total.addmm_(left, right, beta=beta, alpha=alpha)``, outside autograd."""
+    if not _suits_onednn(total, left, right):
+        return total.addmm_(left, right, beta=beta, alpha=alpha)
+    # With gaps in this operand, oneDNN takes a reference loop that is a thousand times slower.
+    weight = right.t() if right.t().is_contiguous() else right.contiguous().t()
+    rows = max(_LEAST_SIDE, _MOST_BLOCK_ELEMENTS // total.shape[1])
+    for block, operand in zip(total.split(rows), left.split(rows), strict=True):
+        product = torch.ops.mkldnn._linear_pointwise(operand, weight, None, "none", [], "")
+        if beta == 0:
+            torch.mul(product, alpha, out=block)
+        else:
+            (block if beta == 1 else block.mul_(beta)).add_(product, alpha=alpha)
+    return total
+
+
+def _suits_onednn(total: Tensor, left: Tensor, right: Tensor) -> bool:
+    return (
+        total.numel() * len(right) >= _LEAST_MULTIPLICATIONS
+        and min(*total.shape, len(right)) >= _LEAST_SIDE
+        and total.is_cpu
+        and total.dtype == left.dtype == right.dtype == torch.float32
+        and _mkl_ignores_avx512()
+        and torch._C._get_mkldnn_enabled()
+    )
+
+
+@functools.cache
+def _mkl_ignores_avx512() -> bool:
+    """It does on AMD's CPUs, the only ones with SSE4a, and runs at half of oneDNN's speed."""
+    features = torch.cpu.get_capabilities()
+    libraries = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    return bool(libraries and features.get("sse4a") and features.get("avx512_f"))

@@ -1,0 +1,45 @@
+import math
+
+import pytest
+import torch
+
+from halfstep.core import _products
+from tests.support.compare import assert_close
+from tests.support.layouts import LAYOUTS
+
+
+@pytest.fixture
+def onednn_calls(monkeypatch):
+    """Takes oneDNN on any CPU and for small sizes, in several blocks. Lists its weights."""
+    monkeypatch.setattr(_products, "_mkl_ignores_avx512", lambda: True)
+    monkeypatch.setattr(_products, "_LEAST_MULTIPLICATIONS", 0)
+    monkeypatch.setattr(_products, "_MOST_BLOCK_ELEMENTS", 0)
+    weights, linear = [], torch.ops.mkldnn._linear_pointwise
+
+    def record(input, weight, *others):
+        weights.append(weight)
+        return linear(input, weight, *others)
+
+    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", record)
+    return weights
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("beta", "alpha"), [(0, 1), (1, 1), (0, -2), (0.5, 3)])
+def test_onednn_matches_float64(onednn_calls, layout, beta, alpha):
+    total, left, right = (LAYOUTS[layout](torch.randn(s)) for s in [(33, 19), (33, 21), (21, 19)])
+    expected = total.double().addmm(left.double(), right.double(), beta=beta, alpha=alpha)
+    if beta == 0:
+        total.fill_(math.nan)
+    assert _products.add_product_(total, left, right, beta, alpha) is total
+    assert_close(total, expected)
+    assert len(onednn_calls) == 3
+    assert all(w.is_contiguous() or w.t().is_contiguous() for w in onednn_calls)
+
+
+def test_turning_onednn_off_is_honoured(onednn_calls):
+    total, left, right = torch.randn(3, 32, 32)
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        _products.add_product_(total, left, right, 0)
+    assert_close(total, left.double() @ right.double())
+    assert not onednn_calls

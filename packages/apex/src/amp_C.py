@@ -2,7 +2,7 @@
 
 Each takes ``(chunk_size, flag, tensor_lists, ...)``. halfstep chooses its own chunks, and the
 result does not depend on them. ``flag`` is set to 1, and never cleared, when an input is not
-finite; no op waits for the device to find that out.
+finite or a tensor's norm is beyond fp32; no op waits for the device to find that out.
 """
 
 from collections.abc import Sequence

@@ -74,16 +74,7 @@ class FP16_Optimizer(OptimizerWrapper):
 
         def evaluate() -> Any:
             self._stash.copy_masters_to_model()
-            while True:
-                scale, loss = self.loss_scale, closure()
-                self.update_master_grads()
-                if not self.overflow:
-                    return loss
-                if self.loss_scale == scale:
-                    raise FloatingPointError(
-                        f"the closure's gradients overflow at the lowest loss scale, {scale:g}"
-                    )
-                self.zero_grad()
+            return self._stash.until_finite(closure, [self.loss_scaler])
 
         return self._step(evaluate)
 

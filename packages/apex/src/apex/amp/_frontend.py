@@ -79,11 +79,11 @@ def initialize(
         if stash_of(optimizer) is not None:
             raise RuntimeError("an optimizer can go through amp.initialize only once")
 
-    unrounded = cast_models(modules, options)
+    cast_models(modules, options)
     for module in modules:
         wrap_forward(module, options, cast_model_outputs)
     for optimizer in _listed(optimizers):
-        patch_optimizer(optimizer, unrounded if options.master_weights else None)
+        patch_optimizer(optimizer, options.master_weights)
     _amp_state.opt_properties, _amp_state.loss_scalers = options, scalers
     _amp_state.verbosity = verbosity
     return result

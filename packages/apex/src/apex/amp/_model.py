@@ -36,40 +36,43 @@ def unwrapped(model: nn.Module) -> nn.Module:
         )
     inner: nn.Module = getattr(model, "_orig_mod", model)
     for module in _entry_points(inner):
+        if "forward" in vars(module) and not isinstance(module, torch.jit.ScriptModule):
+            raise ValueError(
+                "the model's forward has been replaced on the instance; "
+                "call amp.initialize before whatever does that"
+            )
         check_wrappable("the model", module)
     return inner
 
 
-def cast_models(models: list[nn.Module], options: Options) -> dict[Tensor, Tensor]:
-    """Cast the weights in place, and return the values that were rounded."""
+def cast_models(models: list[nn.Module], options: Options) -> None:
+    """Cast the weights in place."""
     together, dtype = nn.ModuleList(models), options.cast_model_type
     if dtype is None:
-        return {}
+        return
     if not options.has_half_weights:
-        return cast_parameters(together, torch.float16, in_fp32=models)
+        together.float()
+        return
     norms = [module for module in together.modules() if isinstance(module, _BatchNorm)]
-    unrounded = cast_parameters(together, dtype, norms if options.keep_batchnorm_fp32 else [])
+    cast_parameters(together, dtype, norms if options.keep_batchnorm_fp32 else [])
     if not options.keep_batchnorm_fp32:
         for norm in norms:
             norm.to(dtype)  # its statistics must match its weights
-    return unrounded
 
 
 def wrap_forward(model: nn.Module, options: Options, outputs: torch.dtype | None) -> None:
     """Have forward cast its inputs, its ops and its outputs."""
-    half, types = options.half_dtype, device_types_of(model)
-    precision = None
-    if half is not None or outputs is not None:
-        kind = _Casting if options.patch_torch_functions else Precision
-        precision = kind(
-            dtype=half,
-            # Buffers stay in fp32, and need autocast where they meet 16-bit weights.
-            autocast=(options.has_half_weights and holds_fp32_values(model)) or None,
-            inputs=half if options.has_half_weights else None,
-            # A loss that is computed outside forward is not cast, so it must be given fp32.
-            outputs=outputs or torch.float32,
-            device_types=types if len(types) > 1 else (),
-        )
+    types = device_types_of(model)
+    kind = _Casting if options.patch_torch_functions else Precision
+    precision = kind(
+        dtype=options.half_dtype,
+        # Buffers stay in fp32, and need autocast where they meet 16-bit weights.
+        autocast=(options.has_half_weights and holds_fp32_values(model)) or None,
+        inputs=options.cast_model_type,
+        # A loss that is computed outside forward is not cast, so it must be given fp32.
+        outputs=outputs or torch.float32,
+        device_types=types if len(types) > 1 else (),
+    )
     for module in _entry_points(model):
         set_precision(module, precision)
     if options.has_half_weights and _widen_state not in model._state_dict_hooks.values():
@@ -90,7 +93,7 @@ def _widen_state(module: nn.Module, state: dict[str, Any], prefix: str, metadata
         is_half = isinstance(value, Tensor) and value.dtype in HALF_DTYPES
         # keep_vars=True asks for the parameters themselves.
         if is_half and key.startswith(prefix) and not isinstance(value, nn.Parameter):
-            place = (value.device, value.data_ptr(), value.shape, value.stride())
+            place = (value.device, value.data_ptr() or key, value.shape, value.stride())
             if place not in widened:
                 widened[place] = value.float()
             state[key] = widened[place]

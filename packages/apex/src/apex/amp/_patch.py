@@ -5,9 +5,9 @@ import types
 from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor
 from torch.optim import Optimizer
 
+from apex.amp._amp_state import _amp_state
 from apex.amp._stash import Stash, check_masters, load_masters
 
 _MASTERS_KEY = "fp32_masters"
@@ -18,13 +18,16 @@ def stash_of(optimizer: Optimizer) -> Stash | None:
     return stash
 
 
-def patch_optimizer(optimizer: Optimizer, unrounded: Mapping[Tensor, Tensor] | None) -> None:
-    """Make it skip after an overflow; with ``unrounded`` values, also step and save masters."""
-    stash = optimizer._amp_stash = Stash(optimizer, unrounded)  # type: ignore[attr-defined]
+def patch_optimizer(optimizer: Optimizer, master_weights: bool) -> None:
+    """Make it skip after an overflow; with ``master_weights``, also step and save masters."""
+    stash = optimizer._amp_stash = Stash(optimizer, master_weights)  # type: ignore[attr-defined]
 
     def step(original: Any, *args: Any, **kwargs: Any) -> Any:
-        if stash.masters() and (kwargs.get("closure") or any(map(callable, args))):
-            raise ValueError("a closure cannot be combined with master weights; use O1")
+        closure = args[0] if args else kwargs.pop("closure", None)
+        if callable(closure):
+            if stash.masters():
+                raise ValueError("a closure cannot be combined with master weights; use O1")
+            args = (lambda: stash.until_finite(closure, _amp_state.loss_scalers), *args[1:])
         stash.settle()
         return stash.step(lambda: original(*args, **kwargs))
 
@@ -47,7 +50,7 @@ def patch_optimizer(optimizer: Optimizer, unrounded: Mapping[Tensor, Tensor] | N
             load_masters(saved, masters)
 
     _wrap_methods(optimizer, step, zero_grad)
-    if unrounded is not None:
+    if master_weights:
         _wrap_methods(optimizer, state_dict, load_state_dict)
 
 

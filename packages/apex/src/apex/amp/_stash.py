@@ -1,6 +1,6 @@
 """One optimizer's gradients and masters between a scaled backward pass and its step."""
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import TypeVar
 
 import torch
@@ -20,13 +20,15 @@ Result = TypeVar("Result")
 class Stash:
     """Unscales each backward pass by itself, so passes with different scales add up.
 
-    True gradients end up on the tensors in the optimizer's groups: with ``unrounded`` values, fp32
+    True gradients end up on the tensors in the optimizer's groups: with ``master_weights``, fp32
     masters take the 16-bit parameters' places there.
     """
 
-    def __init__(self, optimizer: Optimizer, unrounded: Mapping[Tensor, Tensor] | None) -> None:
+    def __init__(self, optimizer: Optimizer, master_weights: bool) -> None:
         self.optimizer = optimizer
-        self._masters = None if unrounded is None else SwappedMasters(optimizer, True, unrounded)
+        # Masters start from the rounded weights: those are all that DistributedDataParallel sends
+        # to the other ranks.
+        self._masters = SwappedMasters(optimizer, True, {}) if master_weights else None
         self._earlier: dict[Tensor, Tensor] = {}  # true gradients, by the tensor that had them
         self.pending: LossScaler | None = None  # the scaler of gradients that are still scaled
         self.skips_step = False
@@ -49,7 +51,7 @@ class Stash:
         if self.pending is not None:
             return
         self.pending = scaler
-        for param, target in self.pairs().items():
+        for param, target in self._displaced().items():
             grad = target.grad
             if grad is not None:
                 # A view belongs to a bucket that DistributedDataParallel is about to fill again.
@@ -76,7 +78,9 @@ class Stash:
             sources.append(grad)
             outputs.append(target.grad)
         if sources:
-            inverse = sources[0].new_full((), 1 / scaler.loss_scale(), dtype=torch.float32)
+            inverse = torch.full(
+                (), 1 / scaler.loss_scale(), dtype=torch.float32, device=sources[0].device
+            )
             overflowed = ~measure(sources, outputs, inverse).values.isfinite().all()  # type: ignore[arg-type]
             flag = scaler._overflow_buf = moved(scaler._overflow_buf, overflowed.device)
             flag.masked_fill_(overflowed, 1)
@@ -111,9 +115,24 @@ class Stash:
         self.optimizer._opt_called = True  # type: ignore[attr-defined]
         return result
 
+    def until_finite(self, closure: Callable[[], Result], scalers: Sequence[LossScaler]) -> Result:
+        """A step that has begun cannot be skipped, so repeat its closure while the scale falls."""
+        while True:
+            scales = [scaler.loss_scale() for scaler in scalers]
+            loss = closure()
+            self.settle()
+            if not self.skips_step:
+                return loss
+            self.skips_step = False
+            self.optimizer.zero_grad()
+            if scales == [scaler.loss_scale() for scaler in scalers]:
+                raise FloatingPointError(
+                    f"the closure's gradients overflow at the lowest loss scale, {min(scales):g}"
+                )
+
     def abandon(self) -> None:
         """After a backward pass that failed, put back the gradients from before it."""
-        for param, target in self.pairs().items():
+        for param, target in self._displaced().items():
             param.grad = None
             target.grad = self._earlier.get(target)
         self.forget()
@@ -132,6 +151,12 @@ class Stash:
     def copy_masters_to_model(self) -> None:
         if masters := self.masters():
             torch._foreach_copy_(list(masters), list(masters.values()))
+
+    def _displaced(self) -> dict[Tensor, Tensor]:
+        """Gradients that are never scaled add up in place, as ``no_sync`` expects of them."""
+        scaler = self.pending
+        is_scaled = scaler is None or scaler.dynamic or scaler.loss_scale() != 1
+        return self.pairs() if is_scaled else self.masters()
 
 
 def check_masters(name: str, saved: Sequence[Tensor], masters: Sequence[Tensor]) -> None:

@@ -112,6 +112,8 @@ def _at_least_as_wide(input: Tensor, weight: Tensor) -> Tensor:
 class FusedLayerNorm(normalization.FusedLayerNorm):
     """Layer norm on any device. The output has the input's dtype."""
 
+    memory_efficient = False  # for models that were pickled before Apex had it
+
     def __init__(
         self,
         normalized_shape: Shape,

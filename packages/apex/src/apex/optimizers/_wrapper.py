@@ -42,7 +42,7 @@ class OptimizerWrapper:
         self.optimizer = init_optimizer
         self.verbose = verbose
         self.overflow = False
-        self._stash = Stash(init_optimizer, {})
+        self._stash = Stash(init_optimizer, master_weights=True)
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:

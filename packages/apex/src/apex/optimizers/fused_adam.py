@@ -85,10 +85,10 @@ class FusedAdam(WideStateOptimizer):
         plans = [self._plan(*pair) for pair in zip(self.param_groups, trained, strict=True)]
         for group, (update, counter) in zip(self.param_groups, plans, strict=True):
             update.run()
-            if counter is None:
-                group["step"] = group.get("step", 0) + 1
-            else:
+            if counter is not None:
                 group["step"].copy_(counter)
+            elif not self.capturable:
+                group["step"] = group.get("step", 0) + 1
         return loss
 
     def _plan(self, group: Group, params: list[Tensor]) -> tuple[Update, Tensor | None]:

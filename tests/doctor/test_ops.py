@@ -1,0 +1,91 @@
+"""The backend that the doctor names for each op, and its self-test."""
+
+import importlib
+
+import pytest
+import torch
+
+from halfstep._extras import EXTRAS
+from halfstep.core import _backend, _family
+from halfstep.core.cuda import _gpu
+from halfstep.core.cuda._driver import Driver
+from halfstep.core.doctor._ops import check_op
+from halfstep.core.simd._library import Library
+from tools.emulator import EmulatedGpu, plug_in
+
+CPU = torch.device("cpu")
+NORMS = "halfstep.normalization"
+
+
+@pytest.mark.parametrize("package", EXTRAS)
+def test_the_self_test_runs_on_the_backend_that_it_names(backend, package):
+    (finding,) = check_op(package, backend.device)
+    assert finding.status == "ok", finding.detail
+    assert finding.facts == {"backend": "cuda" if backend.is_cuda else backend.name, "passed": True}
+    name = package.partition(".")[2]
+    backend.assert_ran(
+        {"amp": "amp/measure", "optimizers": "optimizers/adam"}.get(name, f"{name}/backward")
+    )
+
+
+@pytest.mark.parametrize("factor", [1.02, float("nan")])
+@pytest.mark.parametrize(
+    ("package", "function"),
+    [(NORMS, "forward"), ("halfstep.xentropy", "backward"), ("halfstep.amp", "measure")],
+)
+def test_a_wrong_result_fails_the_self_test(monkeypatch, package, function, factor):
+    module = importlib.import_module(f"{package}._torch")
+    right = getattr(module, function)
+
+    def wrong(*arguments):
+        results = right(*arguments)
+        (results[0] if isinstance(results, tuple) else results).mul_(factor)
+        return results
+
+    monkeypatch.setattr(module, function, wrong)
+    (finding,) = check_op(package, CPU)
+    assert (finding.status, finding.facts["passed"]) == ("problem", False)
+
+
+def test_an_optimizer_that_does_nothing_fails_the_self_test(monkeypatch):
+    monkeypatch.setattr("halfstep.optimizers._torch.adam", lambda *arguments: None)
+    (finding,) = check_op("halfstep.optimizers", CPU)
+    assert (finding.status, finding.facts["passed"]) == ("problem", False)
+
+
+def test_an_error_is_reported_in_one_line(monkeypatch):
+    def fail(operands):
+        raise RuntimeError("no kernel image is available\nCUDA kernel errors might be...")
+
+    monkeypatch.setattr("halfstep.normalization._torch.forward", fail)
+    (finding,) = check_op(NORMS, CPU)
+    assert finding.detail.endswith("self-test failed, RuntimeError: no kernel image is available")
+    assert "--torch-backend=auto" in finding.cure
+    assert _backend.mode == "auto"
+
+
+def test_every_op_says_why_it_falls_back():
+    with plug_in(lambda: _gpu.Gpu(0, Driver("absent.so"))):
+        findings = [finding for package in EXTRAS for finding in check_op(package, CPU)]
+    for finding in findings:
+        assert (finding.status, finding.cure) == ("problem", "install or update it")
+        assert finding.facts == {"backend": "torch", "passed": True}
+        assert "the NVIDIA driver cannot be loaded" in finding.detail
+
+
+def test_kernels_that_fail_their_first_use_check(monkeypatch):
+    monkeypatch.setattr(_family, "_agree", lambda *pair: False)
+    with plug_in(EmulatedGpu):
+        (finding,) = check_op("halfstep.amp", CPU)
+    assert (finding.status, finding.facts["backend"]) == ("problem", "torch")
+    assert "disagree with PyTorch" in finding.detail
+
+
+def test_native_mode_with_no_compiler(monkeypatch):
+    monkeypatch.setattr("halfstep.normalization._simd.LIBRARY", Library("normalization"))
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    _backend.set_backend("native")
+    (finding,) = check_op(NORMS, CPU)
+    assert (finding.status, finding.facts["backend"]) == ("problem", None)
+    assert "no-such-compiler" in finding.detail
+    assert finding.cure.startswith("install GCC")

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from unittest import mock
 
 import torch
@@ -27,7 +27,7 @@ _WIDTHS = (
 _VOCABULARIES = (2, 100, 1000, 8000, 30522, 128256)
 
 
-class _RecordingGpu(Gpu):
+class RecordingGpu(Gpu):
     """Notes each variant, and compiles and runs none."""
 
     def __init__(self) -> None:
@@ -55,16 +55,23 @@ class _RecordingGpu(Gpu):
         self.load(variant)
 
 
-def record(*calls: Callable[[], object]) -> list[Variant]:
-    """The variants that these calls need, those of the first-use checks included."""
-    gpu = _RecordingGpu()
+@contextlib.contextmanager
+def recording(gpu: RecordingGpu) -> Iterator[None]:
+    """Send every op to ``gpu``. Nothing is computed, so the first-use checks are waved through."""
     previous = set_backend("native")
     try:
         with plug_in(lambda: gpu), mock.patch.object(_family, "_agree", return_value=True):
-            for call in calls:
-                call()
+            yield
     finally:
         set_backend(previous)
+
+
+def record(*calls: Callable[[], object]) -> list[Variant]:
+    """The variants that these calls need, those of the first-use checks included."""
+    gpu = RecordingGpu()
+    with recording(gpu):
+        for call in calls:
+            call()
     return list(gpu.variants)
 
 

@@ -72,7 +72,7 @@ def cases(setup: Setup) -> Iterator[Case]:
         yield Case(name, "8 x 128" if masked_lm else "width 384, 12 x 32", contenders, plain)
 
 
-def fused_step(setup: Setup, masked_lm: bool) -> tuple[Bert, Callable[[], None]]:
+def _ours(setup: Setup, masked_lm: bool) -> Contender:
     model = Bert(setup, masked_lm, fused=True)
     optimizer = FusedAdam(model.parameters(), lr=_LR, weight_decay=0.01)
     mp = MixedPrecision(model, optimizer, "O2", dtype=setup.dtype, loss_scale=_LOSS_SCALE)
@@ -81,11 +81,7 @@ def fused_step(setup: Setup, masked_lm: bool) -> tuple[Bert, Callable[[], None]]
         mp.backward(model())
         mp.step()
 
-    return model, step
-
-
-def _ours(setup: Setup, masked_lm: bool) -> Contender:
-    return _contender(*fused_step(setup, masked_lm))
+    return _contender(model, step)
 
 
 def _plain(

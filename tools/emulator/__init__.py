@@ -14,9 +14,9 @@ from unittest import mock
 import torch
 
 from halfstep.core.cuda import _gpu as shipped
-from tools.emulator._gpu import EmulatedGpu, KernelFaultError
+from tools.emulator._gpu import EmulatedGpu, KernelFaultError, pointer_names
 
-__all__ = ["EmulatedGpu", "KernelFaultError", "emulate", "plug_in"]
+__all__ = ["EmulatedGpu", "KernelFaultError", "emulate", "plug_in", "pointer_names"]
 
 # Loaded variants and first-use verdicts outlive one `emulate`, as a real GPU's do.
 _shared_gpu = functools.cache(EmulatedGpu)

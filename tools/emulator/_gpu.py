@@ -89,7 +89,7 @@ class EmulatedGpu(Gpu):
         library = self.driver.library
         spans = [
             _TensorSpan(tensor.data_ptr(), tensor.data_ptr() + _extent(tensor), name)
-            for tensor, name in zip(tensors, _pointer_names(variant.kernel), strict=True)
+            for tensor, name in zip(tensors, pointer_names(variant.kernel), strict=True)
             if tensor is not None and tensor.numel()
         ]
         table = (_TensorSpan * len(spans))(*spans)
@@ -110,7 +110,8 @@ def _extent(tensor: Tensor) -> int:
 
 
 @functools.cache
-def _pointer_names(kernel: Kernel) -> list[bytes]:
+def pointer_names(kernel: Kernel) -> list[bytes]:
+    """One for each tensor of a launch, such as ``params.grads[3]``."""
     names = []
     for name, count in re.findall(r"\* (\w+)(?:\[(\d+)\])?$", "\n".join(kernel.fields), re.M):
         names += [f"{name}[{index}]" for index in range(int(count))] if count else [name]

@@ -10,15 +10,9 @@ import tempfile
 from pathlib import Path
 
 
-def cache_folder() -> Path:
-    if chosen := os.environ.get("HALFSTEP_CACHE_DIR"):
-        return _absolute(chosen)
-    return _absolute(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "halfstep"
-
-
 def find(stem: str) -> Path | None:
     try:
-        candidates = sorted(cache_folder().glob(f"{stem}-*.so"))
+        candidates = sorted(_folder().glob(f"{stem}-*.so"))
     except OSError:
         return None
     return next((path for path in candidates if _is_intact(stem, path)), None)
@@ -26,7 +20,7 @@ def find(stem: str) -> Path | None:
 
 def publish(stem: str, module: Path) -> None:
     """Copy a module into the cache, or raise OSError."""
-    folder, contents = cache_folder(), module.read_bytes()
+    folder, contents = _folder(), module.read_bytes()
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as staging:
         copy = Path(staging, module.name)
@@ -34,9 +28,17 @@ def publish(stem: str, module: Path) -> None:
         copy.replace(folder / _name(stem, contents))
 
 
+def _folder() -> Path:
+    if chosen := os.environ.get("HALFSTEP_CACHE_DIR"):
+        return _absolute(chosen)
+    return _absolute(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "halfstep"
+
+
 def _absolute(path: str) -> Path:
-    # Path.expanduser raises for a user with no home, as in many containers.
-    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111
+    try:
+        return Path(path).expanduser().absolute()
+    except RuntimeError:  # as in many containers
+        raise OSError(f"{path} does not exist, as this user has no home folder") from None
 
 
 def _is_intact(stem: str, path: Path) -> bool:

@@ -80,8 +80,8 @@ def _try_to_keep(stem: str, module: Path) -> None:
         _cache.publish(stem, module)
     except OSError as error:
         warnings.warn(
-            f"halfstep cannot write to {_cache.cache_folder()} ({error.strerror}), so each process "
-            "builds its SIMD kernels again; set HALFSTEP_CACHE_DIR to a writable folder",
+            f"halfstep cannot write to its cache ({error}), so each process builds its SIMD "
+            "kernels again; set HALFSTEP_CACHE_DIR to a writable folder",
             RuntimeWarning,
             stacklevel=2,
         )

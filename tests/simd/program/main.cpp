@@ -1,0 +1,63 @@
+// Serves kernel calls on standard input and output, for tests/simd/programs.py.
+//
+//   request   name, threads, buffers (misalignment, size, bytes), arguments (lists of values)
+//   reply     the kernel's result, then the bytes of every buffer
+#include <cstdio>
+#include <cstdlib>
+#include <memory>
+
+#include "common/simd/binding.h"
+
+using namespace halfstep;
+
+namespace {
+
+void receive(void* data, i64 size) {
+  if (i64(std::fread(data, 1, size, stdin)) != size) std::abort();
+}
+
+template <class T = i64>
+T receive() {
+  T value;
+  receive(&value, sizeof value);
+  return value;
+}
+
+// Ends where the tensor ends, so that AddressSanitizer sees a step past it.
+struct Buffer {
+  i64 misalignment = receive(), size = receive();
+  std::unique_ptr<char[]> memory{new char[misalignment + size]};
+
+  Buffer() { receive(data(), size); }
+  char* data() const { return memory.get() + misalignment; }
+};
+
+Value receive_value(const std::vector<Buffer>& buffers) {
+  Value value = {receive(), receive<double>(), {}};
+  const i64 buffer = receive(), dtype = receive();
+  value.array = {buffer < 0 ? nullptr : buffers.at(buffer).data(), Dtype(dtype), value.integer};
+  return value;
+}
+
+void serve() {
+  std::string name(receive(), ' ');
+  receive(name.data(), name.size());
+  const Team team(receive(), 0);
+  const std::vector<Buffer> buffers(receive());
+  std::vector<Argument> arguments(receive());
+  for (Argument& argument : arguments) {
+    argument.resize(receive());
+    for (Value& value : argument) value = receive_value(buffers);
+  }
+
+  const i64 result = kernels.at(name)(team, arguments);
+  std::fwrite(&result, sizeof result, 1, stdout);
+  for (const Buffer& buffer : buffers) std::fwrite(buffer.data(), 1, buffer.size, stdout);
+  std::fflush(stdout);
+}
+
+}  // namespace
+
+int main() {
+  while (std::ungetc(std::getchar(), stdin) != EOF) serve();
+}

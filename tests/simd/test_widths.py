@@ -1,0 +1,218 @@
+"""Every kernel at every vector width, and under the sanitizers, against float64."""
+
+import itertools
+import re
+from functools import partial
+
+import pytest
+import torch
+from torch import bfloat16, float16, float32
+
+from halfstep.amp._simd import measure
+from halfstep.core.simd._build import SOURCE_ROOT
+from halfstep.core.simd._toolchain import WIDTH_FLAGS, vector_width
+from halfstep.normalization import layer_norm
+from halfstep.optimizers._arguments import Columns, Settings
+from halfstep.optimizers._simd import adam
+from halfstep.xentropy import cross_entropy
+from tests.normalization.reference import check_norm
+from tests.simd import programs
+from tests.simd.programs import NATIVE_WIDTHS, as_shipped, portable_avx512, run_on, sanitized
+from tests.support.compare import DTYPES, assert_close
+from tests.support.layouts import LAYOUTS
+from tests.xentropy.reference import check_cross_entropy, targets
+
+# Below, at and above one and two vectors of each width.
+SIZES = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 65]
+
+
+def builds():
+    for width in WIDTH_FLAGS:
+        if width != "avx512" or width in NATIVE_WIDTHS:
+            yield pytest.param(partial(as_shipped, width), id=width)
+    yield pytest.param(portable_avx512, id="portable_avx512")
+    for width in NATIVE_WIDTHS:
+        marks = [] if width == vector_width() else [pytest.mark.slow]
+        yield pytest.param(partial(sanitized, width), id=f"asan_ubsan_{width}", marks=marks)
+    races = partial(sanitized, vector_width(), "thread")
+    yield pytest.param(races, id="tsan", marks=pytest.mark.slow)
+
+
+@pytest.fixture(params=builds())
+def program(request):
+    with run_on(request.param()) as backend:
+        yield backend
+
+
+def test_avx512_compiles_on_any_cpu():
+    machine_code = programs.compiled(as_shipped("avx512")).read_bytes()
+    # vcvtph2ps into a zmm register: EVEX, map 0F38, prefix 66, 512 bits, opcode 13.
+    assert re.search(rb"\x62.\x7d\x48\x13", machine_code, re.DOTALL)
+
+
+def test_the_tests_below_know_every_kernel():
+    defined = {
+        f"{path.parts[-3]}/{name}"
+        for path in SOURCE_ROOT.glob("*/simd/module.cpp")
+        for name in re.findall(r'define\(module, "(\w+)"', path.read_text())
+    }
+    assert defined == {
+        *("normalization/forward", "normalization/backward", "normalization/weight_grad"),
+        *("xentropy/forward", "xentropy/total", "xentropy/backward"),
+        *("amp/measure", "optimizers/adam"),
+    }
+
+
+def test_norms(program):
+    for width, dtype in itertools.product(SIZES, DTYPES):
+        input, (weight, bias) = program.randn(3, width, dtype=dtype), program.randn(2, width)
+        check_norm(program, LAYOUTS["offset"](input), weight.to(dtype), bias)
+        check_norm(program, input, weight, None, rms=True)
+    # Several threads, with several flushes each; then several blocks of sums and of columns.
+    for rows, width in [(900, 67), (5, 4096 + 2048 + 3)]:
+        input = program.randn(rows, width) + 2000
+        check_norm(program, input, *program.randn(2, width, dtype=float16))
+
+
+def test_dropout_and_residual(program):
+    widths = itertools.cycle([*SIZES, 127, 129, 760])
+    for dtypes, p in itertools.product(itertools.product(DTYPES, DTYPES), (0.0, 0.1, 0.9)):
+        width = next(widths)
+        input, residual = (program.randn(5, width, dtype=dtype) for dtype in dtypes)
+        check_norm(program, input, None, None, residual=residual, p=p)
+    input, residual = program.randn(2, 70, 763, dtype=float16)
+    check_norm(program, input, *program.randn(2, 763), residual=residual, p=0.5)
+
+
+def test_norm_edges(program):
+    assert not layer_norm(torch.full((2, 19), 14.0), 19, eps=1e-6).any()
+
+    weight = program.randn(19).requires_grad_()
+    layer_norm(torch.empty(3, 0, 19), 19, weight).sum().backward()
+    assert torch.equal(weight.grad, torch.zeros(19))
+
+    input = program.randn(3, 19, dtype=float16)
+    input[0, 18], input[1, 0] = torch.nan, torch.inf
+    assert layer_norm(input, 19).isnan().sum(1).tolist() == [19, 19, 0]
+    program.assert_ran("normalization/forward", "normalization/weight_grad")
+
+
+def test_cross_entropy(program):
+    for classes, dtype in itertools.product([*SIZES, 2 * 2048 + 5], DTYPES):
+        logits = program.randn(6, classes, dtype=dtype) * 4
+        target = torch.tensor([0, classes - 1, -100, classes // 2, 0, classes - 1])
+        check_cross_entropy(program, LAYOUTS["padded"](logits), target, reduction="none")
+        weight = torch.rand(classes) + 0.5
+        check_cross_entropy(program, LAYOUTS["offset"](logits), target, weight, label_smoothing=0.1)
+    logits = program.randn(50, 1001, dtype=float16)
+    check_cross_entropy(program, logits, targets(program, (50,), 1001, 0.3), label_smoothing=0.1)
+
+
+def test_cross_entropy_edges(program):
+    logits, target = program.randn(4, 2100), torch.tensor([2099, 2099, 5, 5])
+    logits[0, :2090] = -torch.inf
+    logits[1, 2098] = 300
+    logits[2] -= 5000
+    check_cross_entropy(program, logits, target, reduction="none")
+
+    logits[0, 2095], logits[1, 0], logits[2, 2099] = torch.nan, torch.inf, torch.nan
+    losses = cross_entropy(logits, target, reduction="none")
+    assert losses.isnan().tolist() == [True, True, True, False]
+    assert cross_entropy(logits[:0], target[:0]) == 0
+    for stray in (-1, 2100, 2**40):
+        with pytest.raises(IndexError, match=str(stray)):
+            cross_entropy(logits, torch.tensor([0, 0, 0, stray]))
+
+
+def test_measure(program):
+    for source_dtype, target_dtype in itertools.product(DTYPES, DTYPES):
+        sources = [program.randn(size, dtype=source_dtype) for size in [0, *SIZES, 2**16 + 3]]
+        results = [LAYOUTS["offset"](source.to(target_dtype)) for source in sources]
+        norms = measure(sources, results, torch.tensor(0.25))
+        exact = [source.double() / 4 for source in sources]
+        assert_close(torch.cat(results), torch.cat(exact), terms=0)
+        expected = torch.stack([values.norm() for values in exact])
+        assert_close(norms, expected, terms=expected)
+
+    huge, broken = torch.full((19,), 1e30), torch.ones(2, 19)
+    broken[0, 18], broken[1, 0] = torch.inf, torch.nan
+    expected = torch.stack([values.double().norm() for values in (huge, *broken)])
+    assert_close(measure([huge, *broken], [], None), expected)
+    program.assert_ran("amp/measure")
+
+
+@pytest.mark.parametrize("dtype", [float16, bfloat16])
+def test_conversions_are_exact(program, dtype):
+    def check(values, dtype):
+        converted = torch.empty_like(values, dtype=dtype)
+        measure([values], [converted], None)
+        subnormal = values.double().abs() < torch.finfo(float32).tiny
+        expected = values.masked_fill(subnormal, 0).to(dtype)
+        torch.testing.assert_close(converted, expected, rtol=0, atol=0, equal_nan=True)
+
+    patterns = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
+    check(patterns, float32)
+    # Every value, every tie between two values, and the fp32 numbers on either side of those.
+    bits = patterns.float().view(torch.int32)
+    ties = ((patterns.double() + patterns.roll(-1).double()) / 2).float().view(torch.int32)
+    overflow = torch.tensor([65520.0, -65520.0]).view(torch.int32)
+    exact = torch.cat([bits, ties, overflow])
+    check(torch.cat([exact - 1, exact, exact + 1]).view(float32), dtype)
+    program.assert_ran("amp/measure")
+
+
+def test_adam(program):
+    for dtypes in itertools.product(DTYPES, DTYPES, [None, *DTYPES]):
+        check_adam(program, SIZES, *dtypes)
+    check_adam(program, [0, 2**17 + 3, 5], float32, float16, float16)
+
+
+def check_adam(program, sizes, weight_dtype, grad_dtype, copy_dtype):
+    def column(dtype=float32):
+        return [LAYOUTS["offset"](program.randn(size, dtype=dtype)) for size in sizes]
+
+    def joined(tensors):
+        return torch.cat(tensors).double()
+
+    weights, grads, means = column(weight_dtype), column(grad_dtype), column()
+    squares = [values.abs() + 0.5 for values in column()]
+    copies = [weight.to(copy_dtype, copy=True) for weight in weights] if copy_dtype else []
+    steps = [torch.tensor(2.0) for _ in sizes]
+    w, g, m, v = map(joined, (weights, grads, means, squares))
+    if copies:
+        copies[-1][-1] = w[-1] = 7.0  # edited from outside, so it overrides its master
+
+    settings = Settings(0.1, 0.8, 0.9, 1e-3, 0.2, grad_scale=4.0, refresh=bool(copies))
+    adam(Columns(weights, grads, means, squares, copies, steps), settings)
+    m, v = 0.8 * m + 0.2 * g / 4, 0.9 * v + 0.1 * (g / 4) ** 2
+    w = w - 0.1 * (m / (1 - 0.8**3) / ((v / (1 - 0.9**3)).sqrt() + 1e-3) + 0.2 * w)
+    for actual, expected in [(weights, w), (means, m), (squares, v), *[(copies, w)] * bool(copies)]:
+        assert_close(torch.cat(actual), expected)
+    assert torch.stack(steps).tolist() == [3] * len(sizes)
+    program.assert_ran("optimizers/adam")
+
+
+def test_address_sanitizer_reports_a_write_past_the_end():
+    with (
+        pytest.raises(programs.CrashError, match="heap-buffer-overflow"),
+        run_on(sanitized(vector_width())),
+    ):
+        measure([torch.ones(33)], [torch.empty(32)], None)
+
+
+def test_undefined_behaviour_sanitizer_reports_a_misaligned_read():
+    multiplier = torch.frombuffer(bytearray(5), dtype=float32, offset=1)
+    with (
+        pytest.raises(programs.CrashError, match="misaligned address"),
+        run_on(sanitized(vector_width())),
+    ):
+        measure([torch.ones(33)], [], multiplier)
+
+
+def test_a_missing_tool_is_a_warning_but_fails_in_ci(monkeypatch):
+    monkeypatch.setenv("CI", "1")
+    with pytest.raises(pytest.fail.Exception, match="apt install its-package"):
+        programs.require("no-such-tool", "its-package")
+    monkeypatch.delenv("CI")
+    with pytest.warns(UserWarning, match="goes untested"), pytest.raises(pytest.skip.Exception):
+        programs.require("no-such-tool", "its-package")

@@ -51,12 +51,13 @@ __forceinline__ void update(const Params& params, const Operands& tile, int begi
         if constexpr (kRefresh) {
           if (widen(round_to<Copy>(old)) != copies[k][i]) old = copies[k][i];
         }
-        const float grad = grads[k][i] * tile.inverse_scale + params.l2_decay * old;
+        const float decaying = is_finite(old) ? old : 0.0f;  // a mask of -inf must not become NaN
+        const float grad = grads[k][i] * tile.inverse_scale + params.l2_decay * decaying;
         exp_avg[i] = exp_avgs[k][i] + params.one_minus_beta1 * (grad - exp_avgs[k][i]);
         exp_avg_sq[i] = params.beta2 * exp_avg_sqs[k][i] + params.one_minus_beta2 * grad * grad;
         const float root = sqrtf(exp_avg_sq[i] + params.inner_eps);
         const float direction = exp_avg[i] / (root * tile.inverse_root_correction + params.eps);
-        weight[i] = old - (tile.rate * direction + tile.decay * old);
+        weight[i] = old - (tile.rate * direction + tile.decay * decaying);
       }
 
       // Write back.

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from torch import Tensor
 
@@ -13,6 +14,21 @@ def check_keys(name: str, saved: object, keys: Iterable[str]) -> None:
         raise TypeError(f"{name} must be a dict, got {type(saved).__name__}")
     if missing := [key for key in keys if key not in saved]:
         raise ValueError(f"{name} lacks {', '.join(map(repr, missing))}")
+
+
+def check_optimizer_layout(name: str, saved: Mapping[str, Any]) -> None:
+    """Require the nesting of a torch optimizer's ``state_dict``."""
+    check_keys(name, saved, ("state", "param_groups"))
+    check_keys(f"{name}'s 'state'", saved["state"], ())
+    check_list(f"{name}'s 'param_groups'", saved["param_groups"])
+    for number, group in enumerate(saved["param_groups"]):
+        check_keys(f"the saved parameter group {number}", group, ("params",))
+        check_list(f"'params' in the saved parameter group {number}", group["params"])
+
+
+def check_list(name: str, saved: object) -> None:
+    if not isinstance(saved, (list, tuple)):
+        raise TypeError(f"{name} must be a list, got {type(saved).__name__}")
 
 
 def check_version(name: str, version: object, newest: int) -> None:

@@ -126,8 +126,7 @@ class FusedAdam(Optimizer):
             state_dict = state_dict.copy()
             state_dict = before(self, state_dict) or state_dict
         options, states = _state.read_checkpoint(state_dict, self.param_groups)
-        for group, saved in zip(self.param_groups, options, strict=True):
-            _state.load_options(group, saved)
+        _state.load_options(self.param_groups, options)
         for param, saved in states.items():
             if saved or self.state.get(param):
                 _state.fit_state(self.state[param], param, self._master_weights)

@@ -10,7 +10,13 @@ from torch import Tensor
 
 from halfstep.core._checks import check_number
 from halfstep.core._chunks import sum_dtype
-from halfstep.core._saved_state import check_fits, check_keys, check_version, saved_number
+from halfstep.core._saved_state import (
+    check_fits,
+    check_keys,
+    check_optimizer_layout,
+    check_version,
+    saved_number,
+)
 from halfstep.core._tensor_lists import HALF_DTYPES
 
 VERSION = 1
@@ -72,8 +78,9 @@ def read_checkpoint(
     saved: Mapping[str, Any], groups: list[Group]
 ) -> tuple[list[Group], dict[Tensor, State]]:
     """Check a state of ours, torch's or Apex's; return each group's options and each state."""
-    check_keys("the optimizer state", saved, ("state", "param_groups"))
-    check_version("the optimizer state", saved.get("version", VERSION), VERSION)
+    check_keys("the saved optimizer", saved, ())
+    check_version("the saved optimizer", saved.get("version", VERSION), VERSION)
+    check_optimizer_layout("the saved optimizer", saved)
     if len(saved["param_groups"]) != len(groups):
         raise ValueError(
             f"the saved optimizer has {len(saved['param_groups'])} parameter groups, "
@@ -82,7 +89,7 @@ def read_checkpoint(
     options, states = [], {}
     for number, (theirs, ours) in enumerate(zip(saved["param_groups"], groups, strict=True)):
         where = f"parameter group {number}"
-        check_keys(f"the saved {where}", theirs, ("params", "lr", "betas", "eps", "weight_decay"))
+        check_keys(f"the saved {where}", theirs, ("lr", "betas", "eps", "weight_decay"))
         if len(theirs["params"]) != len(ours["params"]):
             raise ValueError(
                 f"the saved {where} has {len(theirs['params'])} parameters, "
@@ -108,6 +115,7 @@ def _read_options(theirs: Group, ours: Group) -> Group:
 
 
 def _read_state(name: str, entry: State, group: Group, param: Tensor) -> State:
+    check_keys(f"the saved state of {name}", entry, ())
     state = {key: entry[key] for key in (*_MOMENTS, "master") if key in entry}
     if entry.keys() - {"master"}:
         if "step" in group:  # Apex counts by group
@@ -121,10 +129,14 @@ def _read_state(name: str, entry: State, group: Group, param: Tensor) -> State:
 
 
 @torch.no_grad()
-def load_options(group: Group, options: Group) -> None:
-    # The kind of lr stays this optimizer's: a CUDA graph may hold the address of its tensor.
-    lr = float(options["lr"])
-    group.update(options, lr=group["lr"].fill_(lr) if isinstance(group["lr"], Tensor) else lr)
+def load_options(groups: list[Group], options: list[Group]) -> None:
+    """A tensor lr is filled, not replaced: a CUDA graph may hold its address."""
+    filled: dict[Tensor, float] = {}
+    for group, saved, lr in zip(groups, options, [float(o["lr"]) for o in options], strict=True):
+        place = group["lr"]
+        if isinstance(place, Tensor) and filled.setdefault(place, lr) != lr:
+            place = place.clone()  # an earlier group shares it, and was saved with another lr
+        group.update(saved, lr=place.fill_(lr) if isinstance(place, Tensor) else lr)
 
 
 @torch.no_grad()

@@ -99,8 +99,9 @@ def _update_one(columns: Columns, index: int, settings: Settings) -> None:
         refresh_master(weight, columns.copies[index])
     old = weight.to(exp_avg.dtype)
     grad = grad.to(exp_avg.dtype) / settings.grad_scale
+    decaying = old.nan_to_num(0.0, 0.0, 0.0)  # a mask of -inf must not become NaN
     if not settings.decoupled:
-        grad = grad.add(old, alpha=settings.weight_decay)
+        grad = grad.add(decaying, alpha=settings.weight_decay)
     new_exp_avg = exp_avg.lerp(grad, 1 - settings.beta1)
     new_exp_avg_sq = (exp_avg_sq * settings.beta2).addcmul(grad, grad, value=1 - settings.beta2)
 
@@ -116,7 +117,7 @@ def _update_one(columns: Columns, index: int, settings: Settings) -> None:
         root = root / root_correction2
     change = rate * (new_exp_avg / (root + eps))
     if settings.decoupled:
-        change = change + decay_rate * settings.weight_decay * old
+        change = change + decay_rate * settings.weight_decay * decaying
 
     new = old - change
     results = [(weight, new), (exp_avg, new_exp_avg), (exp_avg_sq, new_exp_avg_sq)]

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from halfstep.amp._masters import Masters, SwappedMasters
 from halfstep.core._chunks import sum_dtype
-from halfstep.core._saved_state import check_fits, check_keys
+from halfstep.core._saved_state import check_fits, check_keys, check_list, check_optimizer_layout
 
 State = dict[str, Any]
 
@@ -28,28 +28,21 @@ def save_optimizer(masters: Masters) -> State:
     """The entries named in ``KEYS``."""
     params = masters.params()
     saved = masters.optimizer.state_dict()
-    groups = saved["param_groups"]
-    by_key = dict(zip((key for group in groups for key in group["params"]), params, strict=True))
-    states = {key: dict(state) for key, state in saved["state"].items() if state}
-    placeholders = []
-    if isinstance(masters, SwappedMasters):
-        for key, param in by_key.items():
-            options = (
-                next(group for group in groups if key in group["params"])
-                if key not in states
-                else None
-            )
-            if options is not None and param.requires_grad:
-                states[key] = _first_state(masters.optimizer, options, param)
-                placeholders.append(str(key))
+    states, placeholders = {}, []
+    for (key, group), param in zip(_listed(saved), params, strict=True):
+        state = dict(saved["state"].get(key, {}))
+        if not state:
+            placeholders.append(str(key))
+        if isinstance(masters, SwappedMasters):
+            if not state and param.requires_grad:
+                state = _first_state(masters.optimizer, group, param) or {}
             if (master := masters.stored(param)) is not None:
-                states.setdefault(key, {})["master"] = master.detach()
+                state["master"] = master.detach()
+        if state:
+            states[str(key)] = state
+    groups = [{**g, "params": list(map(str, g["params"]))} for g in saved["param_groups"]]
     return {
-        "optimizer": {
-            **saved,
-            "state": {str(key): state for key, state in states.items() if state},
-            "param_groups": [{**g, "params": list(map(str, g["params"]))} for g in groups],
-        },
+        "optimizer": {**saved, "state": states, "param_groups": groups},
         "shapes": [tuple(param.shape) for param in params],
         "placeholders": placeholders,
     }
@@ -60,30 +53,32 @@ def load_optimizer(
 ) -> None:
     """Check everything, then load."""
     saved, optimizer = checkpoint["optimizer"], masters.optimizer
-    check_keys("the saved optimizer", saved, ("state", "param_groups"))
-    for number, group in enumerate(saved["param_groups"]):
-        check_keys(f"the saved parameter group {number}", group, ("params",))
+    check_optimizer_layout("the saved optimizer", saved)
+    for key in ("shapes", "placeholders"):
+        check_list(f"the saved {key!r}", checkpoint[key])
     theirs = [len(group["params"]) for group in saved["param_groups"]]
     ours = [len(group["params"]) for group in optimizer.param_groups]
     if theirs != ours or len(checkpoint["shapes"]) != sum(ours):
         raise ValueError(f"the saved parameter groups have sizes {theirs}, but these have {ours}")
 
-    listed = [(key, group) for group in saved["param_groups"] for key in group["params"]]
     states, params = {}, {}
     for (key, group), param, shape in zip(
-        listed, masters.params(), checkpoint["shapes"], strict=True
+        _listed(saved), masters.params(), checkpoint["shapes"], strict=True
     ):
         name = names[param]
         if tuple(shape) != param.shape:
             raise ValueError(
                 f"{name} was saved with shape {tuple(shape)}, not {tuple(param.shape)}"
             )
-        state = dict(saved["state"].get(key, {}))
+        state = saved["state"].get(key, {})
+        check_keys(f"the saved state of {name}", state, ())
+        if "master" in state:
+            check_fits(f"the saved master of {name}", state["master"], param)
         if key in checkpoint["placeholders"]:
             state = {"master": state["master"]} if "master" in state else {}
-        if isinstance(masters, SwappedMasters):
-            _check_state(name, state, optimizer, group, param)
-        states[key], params[key] = state, param
+        elif param.requires_grad or state.keys() - {"master"}:
+            _check_state(name, state, masters, group, param)
+        states[key], params[key] = dict(state), param
 
     if isinstance(masters, SwappedMasters):
         _load_swapped(masters, saved, states, params)
@@ -91,17 +86,28 @@ def load_optimizer(
         optimizer.load_state_dict({**saved, "state": states})
 
 
-def _check_state(
-    name: str, state: State, optimizer: Optimizer, group: State, param: Tensor
-) -> None:
-    if "master" in state:
-        check_fits(f"the saved master of {name}", state["master"], param)
-    if state.keys() - {"master"}:
-        expected = _first_state(optimizer, group, param)
-        check_keys(f"the saved state of {name}", state, expected)
-        for key, like in expected.items():
-            if isinstance(like, Tensor) and like.dim() and not like.is_sparse:
-                check_fits(f"the saved {key} of {name}", state[key], like)
+def _listed(saved: Mapping[str, Any]) -> list[tuple[Any, State]]:
+    """Each parameter's key and group, in the optimizer's order."""
+    return [(key, group) for group in saved["param_groups"] for key in group["params"]]
+
+
+def _check_state(name: str, state: State, masters: Masters, group: State, param: Tensor) -> None:
+    if not state.keys() - {"master"}:
+        raise ValueError(f"the saved optimizer lacks the state of {name}")
+    if isinstance(masters, SwappedMasters):
+        expected = _first_state(masters.optimizer, group, param)
+    else:
+        expected = masters.optimizer.state.get(param) or None
+    if expected is None:
+        return
+    if not expected:
+        kind = type(masters.optimizer).__name__
+        raise ValueError(f"the saved state of {name} is from another optimizer than {kind}")
+    expected = {key: like for key, like in expected.items() if key != "master"}
+    check_keys(f"the saved state of {name}", state, expected)
+    for key, like in expected.items():
+        if isinstance(like, Tensor) and like.dim() and not like.is_sparse:
+            check_fits(f"the saved {key} of {name}", state[key], like)
 
 
 @torch.no_grad()
@@ -111,10 +117,9 @@ def _load_swapped(
     optimizer = masters.optimizer
     values = {key: state.pop("master", params[key]) for key, state in states.items()}
     masters.adopt(frozen=[params[key] for key, state in states.items() if state])
-    groups = [
-        {**optimizer.defaults, **group} for group in saved["param_groups"]
-    ]  # it may be from another optimizer
-    # torch keeps any tensor that already has the right dtype and device.
+    # FusedAdam's groups lack some of AdamW's options.
+    groups = [{**optimizer.defaults, **group} for group in saved["param_groups"]]
+    # Without a copy, torch would share each tensor that has the right dtype and device.
     own = {key: copy.deepcopy(state) for key, state in states.items() if state}
     optimizer.load_state_dict({**saved, "state": own, "param_groups": groups})
     for key, param in params.items():
@@ -122,8 +127,11 @@ def _load_swapped(
             master.copy_(values[key])
 
 
-def _first_state(optimizer: Optimizer, group: State, param: Tensor) -> State:
+def _first_state(optimizer: Optimizer, group: State, param: Tensor) -> State | None:
     """The state that a parameter has after one step, from a trial on a stand-in for both."""
+    # An optimizer from elsewhere may keep more than a shallow copy has, so it is not tried.
+    if not type(optimizer).__module__.startswith("torch.optim."):
+        return None
     stand_in = torch.zeros_like(
         param, dtype=param.dtype if param.is_complex() else sum_dtype(param)
     )
@@ -135,7 +143,5 @@ def _first_state(optimizer: Optimizer, group: State, param: Tensor) -> State:
         state=collections.defaultdict(dict),
         param_groups=[{**optimizer.defaults, **group, "params": [stand_in]}],
     )
-    # An optimizer from elsewhere may keep more than this copy has, so only torch's are tried.
-    if type(optimizer).__module__.startswith("torch.optim."):
-        type(optimizer).step.__wrapped__(twin)  # type: ignore[attr-defined]  # without its hooks
+    type(optimizer).step.__wrapped__(twin)  # type: ignore[attr-defined]  # without its hooks
     return dict(twin.state[stand_in])

@@ -22,6 +22,9 @@ from halfstep.core._tensor_lists import HALF_DTYPES
 Op = Callable[..., Any]
 Handler = Callable[..., Any]  # takes the op, then its arguments
 
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key  # in C++, not counting Python's
+
 
 def cpu_mode(
     dtype: torch.dtype | None, mixes_dtypes: bool | None = True
@@ -62,28 +65,53 @@ class _CpuMode(TorchDispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         handler = self._handlers.get(func)
-        if handler is None or not _has_16_bits_on_cpu(args):
-            return func(*args, **kwargs)
-        if handler is _decompose:
-            with self:
+        if handler is not None:
+            if not _dense_cpu_dtypes(args).isdisjoint(HALF_DTYPES):
                 return handler(func, *args, **kwargs)
-        return handler(func, *args, **kwargs)
+        elif _is_composite(func) and _dense_cpu_dtypes(args):
+            with self:
+                return _decompose(func, *args, **kwargs)
+        return func(*args, **kwargs)
 
 
-def _has_16_bits_on_cpu(args: tuple[Any, ...]) -> bool:
-    found = False
+def _dense_cpu_dtypes(args: tuple[Any, ...]) -> set[torch.dtype]:
+    """The dtypes of the floating tensors; none unless all tensors are ordinary ones on a CPU."""
+    dtypes = set()
     for value in args:
         for tensor in value if type(value) is list else (value,):
             if isinstance(tensor, Tensor):
-                if not (tensor.is_cpu and tensor.layout is torch.strided and is_plain(tensor)):
-                    return False
-                found = found or tensor.dtype in HALF_DTYPES
-    return found and not any(isinstance(value, Tensor) and value.is_nested for value in args)
+                is_dense = tensor.layout is torch.strided and not tensor.is_nested
+                if not (tensor.is_cpu and is_dense and is_plain(tensor)):
+                    return set()
+                if tensor.is_floating_point():
+                    dtypes.add(tensor.dtype)
+    return dtypes
+
+
+@functools.cache
+def _is_composite(op: Op) -> bool:
+    """Whether the op is written in terms of others, and may compute something."""
+    return (
+        isinstance(op, torch._ops.OpOverload)
+        and op.namespace == "aten"
+        and not op.is_view
+        and torch._C._dispatch_has_kernel(op.name())
+        and _has_kernel(op.name(), _COMPOSITE)
+        and not _has_kernel(op.name(), torch._C.DispatchKey.CPU)
+    )
 
 
 def _decompose(op: Any, *args: Any, **kwargs: Any) -> Any:
-    """Under inference_mode, ops such as linear arrive whole instead of as the products inside."""
-    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+    """Under inference_mode, ops such as linear arrive whole instead of as the products inside.
+
+    A mode runs with autocast off. The parts need it back, unless it has dealt with the whole.
+    """
+    was_cast = _has_kernel(op.name(), torch._C.DispatchKey.AutocastCPU)
+    with (
+        torch.overrides.enable_reentrant_dispatch(),
+        torch.autocast("cpu", enabled=False) if was_cast else contextlib.nullcontext(),
+    ):
+        return op._op_dk(_COMPOSITE, *args, **kwargs)
 
 
 def _widen(value: Any) -> Any:
@@ -93,12 +121,31 @@ def _widen(value: Any) -> Any:
 def _in_fp32(op: Op, *args: Any, **kwargs: Any) -> Any:
     """Run in fp32, and round the results to the dtype of the first argument."""
     dtype = args[0].dtype
-    if not _is_uniform(args[:2], dtype):
-        return op(*args, **kwargs)  # raises
     results = op(*map(_widen, args), **{key: _widen(value) for key, value in kwargs.items()})
     if isinstance(results, Tensor):
         return results.to(dtype)
-    return tuple(None if result is None else result.to(dtype) for result in results)
+    return tuple(r if r is None or not r.is_floating_point() else r.to(dtype) for r in results)
+
+
+def _uniform_in_fp32(op: Op, *args: Any, **kwargs: Any) -> Any:
+    """torch refuses operands of mixed dtypes, and widening must not hide that."""
+    if len(_dense_cpu_dtypes(args)) > 1:
+        return op(*args, **kwargs)
+    return _in_fp32(op, *args, **kwargs)
+
+
+def _mixed_in_fp32(op: Op, *args: Any, **kwargs: Any) -> Any:
+    """For ops that count on autocast inside them, which is off in a mode."""
+    if len(_dense_cpu_dtypes(args)) > 1:
+        return _in_fp32(op, *args, **kwargs)
+    return op(*args, **kwargs)
+
+
+def _lstm(op: Op, *args: Any, **kwargs: Any) -> Any:
+    """Autocast hands 16-bit values to oneDNN's LSTM even where it has no code for them."""
+    if args[0].dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        return op(*args, **kwargs)
+    return _in_fp32(op, *args, **kwargs)
 
 
 def _is_uniform(args: tuple[Any, ...], dtype: torch.dtype) -> bool:
@@ -178,26 +225,20 @@ def _handlers(widens_products: bool) -> dict[Op, Handler]:
     names: dict[Handler, list[str]] = {
         _nll_loss: ["nll_loss_forward", "nll_loss2d_forward"],
         _nll_loss_backward: ["nll_loss_backward", "nll_loss2d_backward"],
+        _lstm: ["mkldnn_rnn_layer", "mkldnn_rnn_layer_backward"],
         _norm: [f"native_{k}_norm{way}" for k in ("layer", "group") for way in ("", "_backward")],
-        _decompose: [
-            *("linear", "matmul", "einsum", "tensordot", "bilinear"),
-            *("scaled_dot_product_attention", "conv1d", "conv2d", "conv3d"),
-            *("conv1d.padding", "conv2d.padding", "conv3d.padding", "conv_transpose1d"),
-            *("conv_transpose2d.input", "conv_transpose3d.input"),
-            *("lstm.input", "gru.input", "lstm.data", "gru.data", "layer_norm", "group_norm"),
-            *("cross_entropy_loss", "nll_loss", "nll_loss2d", "nll_loss_nd"),
-        ],
     }
+    whole_layers = ["_native_multi_head_attention", "_transformer_encoder_layer_fwd"]
+    names[_in_fp32 if widens_products else _mixed_in_fp32] = whole_layers
     if widens_products:
         names[_product] = ["mm", "mm.out", "addmm", "addmm.out", "addmm_"]
         names[_batched_into] = ["bmm.out"]
         names[_attention] = ["_scaled_dot_product_flash_attention_for_cpu"]
-        names[_in_fp32] = [
+        names[_uniform_in_fp32] = [
             *("bmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "_trilinear"),
             *("convolution", "convolution_backward"),
-            *("_native_multi_head_attention", "_transformer_encoder_layer_fwd"),
-            "_scaled_dot_product_flash_attention_for_cpu_backward",
         ]
+        names[_in_fp32].append("_scaled_dot_product_flash_attention_for_cpu_backward")
     return {_aten(name): handler for handler, some in names.items() for name in some}
 
 

@@ -1,7 +1,7 @@
 """fp32 master weights for an optimizer's 16-bit parameters, and the step that uses them."""
 
 import abc
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, cast
 
 import torch
@@ -14,12 +14,45 @@ from halfstep.core._protocol import FusedOptimizer, Handover, is_fused
 from halfstep.core._tensor_lists import HALF_DTYPES, local_shard, refresh_master
 
 
+def check_swappable(optimizer: Optimizer) -> None:
+    """Masters go into ``param_groups``, so those must be the groups that are stepped."""
+    for inner in vars(optimizer).values():
+        if isinstance(inner, Optimizer) and inner.param_groups is not optimizer.param_groups:
+            raise TypeError(
+                f"{type(optimizer).__name__} steps an inner optimizer with its own parameter "
+                'groups, which fp32 masters cannot enter; use opt_level="O1"'
+            )
+
+
 def attach_masters(
-    optimizer: Optimizer, lasting: bool, unrounded: Mapping[Tensor, Tensor]
+    optimizer: Optimizer, lasting: bool, cast_model: Callable[[], Mapping[Tensor, Tensor]]
 ) -> "Masters":
-    """Call after casting the model. ``unrounded`` holds the values that the cast replaced."""
+    """Cast the model and set up masters. ``cast_model`` returns the values that it replaced."""
+    earlier = _earlier_masters(optimizer)
+    unrounded = cast_model()
+    for param, master in earlier.items():
+        param.data.copy_(master)  # it may have room for more digits now
     kind = FusedMasters if is_fused(optimizer) else SwappedMasters
-    return kind(optimizer, lasting, unrounded)
+    return kind(optimizer, lasting, {**unrounded, **earlier})
+
+
+@torch.no_grad()
+def _earlier_masters(optimizer: Optimizer) -> dict[Tensor, Tensor]:
+    """The masters that an optimizer brings along, as when a run changes its dtype, up to date."""
+    if is_fused(optimizer):
+        stored = {p: state["master"] for p, state in optimizer.state.items() if "master" in state}
+    else:
+        swapped = _swapped_into(optimizer)
+        stored = swapped._masters if swapped and swapped.lasting else {}
+    masters = {p: m.detach().to(p.device) for p, m in stored.items() if not m.is_meta}
+    for param, master in masters.items():
+        refresh_master(local_shard(master), local_shard(param))
+    return masters
+
+
+def _swapped_into(optimizer: Optimizer) -> "SwappedMasters | None":
+    owner = getattr(optimizer.zero_grad, "__self__", None)
+    return owner if isinstance(owner, SwappedMasters) else None
 
 
 class Masters(abc.ABC):
@@ -53,7 +86,10 @@ class Masters(abc.ABC):
         """Update the parameters and masters by ``gradients / divisor``, unless ``skip``."""
 
     def unscaled_gradients(self, params: list[Tensor]) -> dict[Tensor, Tensor]:
-        """The gradients of ``make_targets``, as they are now."""
+        """The gradients of ``make_targets``, as they are now. One may be dropped on either side."""
+        for param, master in self._with_grad.items():
+            if param.grad is None or master.grad is None:
+                param.grad = master.grad = None
         grads = {param: self._with_grad.get(param, param).grad for param in params}
         return {param: grad for param, grad in grads.items() if grad is not None}
 
@@ -126,9 +162,10 @@ class SwappedMasters(Masters):
         self, optimizer: Optimizer, lasting: bool, unrounded: Mapping[Tensor, Tensor]
     ) -> None:
         super().__init__(optimizer, lasting)
-        earlier = getattr(optimizer.zero_grad, "__self__", None)
-        self._masters: dict[Tensor, Tensor] = getattr(earlier, "_masters", {})  # by parameter
-        self._params = {master: param for param, master in self._masters.items()}
+        if earlier := _swapped_into(optimizer):
+            earlier._swap_back()
+        self._masters: dict[Tensor, Tensor] = {}  # by parameter
+        self._params: dict[Tensor, Tensor] = {}  # by master
         self.adopt(unrounded=unrounded)
         self.finish_step()
         optimizer.zero_grad = self._zero_grad  # type: ignore[method-assign]
@@ -170,6 +207,13 @@ class SwappedMasters(Masters):
                 key: value.float() if getattr(value, "dtype", None) in HALF_DTYPES else value
                 for key, value in self.optimizer.state.pop(param).items()
             }
+
+    def _swap_back(self) -> None:
+        for group in self.optimizer.param_groups:
+            group["params"][:] = [self._params.get(tensor, tensor) for tensor in group["params"]]
+        for master, param in self._params.items():
+            if master in self.optimizer.state:
+                self.optimizer.state[param] = self.optimizer.state.pop(master)
 
     @torch.no_grad()
     def master(self, param: Tensor) -> Tensor:

@@ -9,14 +9,15 @@ from torch.optim import Optimizer
 
 from halfstep.amp import _checkpoint
 from halfstep.amp._cpu_mode import cpu_mode
-from halfstep.amp._masters import FusedMasters, attach_masters
-from halfstep.amp._model import FSDP_ORDER, device_types_of, prepare_model
+from halfstep.amp._distributed import broadcast_masters, check_not_replaced
+from halfstep.amp._masters import FusedMasters, attach_masters, check_swappable
+from halfstep.amp._model import device_types_of, prepare_model
 from halfstep.amp._scale import check_scale
 from halfstep.amp._scaler import LossScaler, params_of, scaled, static_scaler
 from halfstep.amp._verdict import Verdict, gradients_of
 from halfstep.core._checks import check_number
 from halfstep.core._saved_state import check_keys, check_version, saved_number
-from halfstep.core._tensor_lists import HALF_DTYPES, is_distributed, local_shard, refresh_master
+from halfstep.core._tensor_lists import HALF_DTYPES, local_shard, refresh_master
 
 VERSION = 1
 
@@ -94,22 +95,27 @@ class MixedPrecision:
                 raise ValueError("max_grad_norm must be above 0; None turns clipping off")
         if isinstance(optimizer, torch.optim.LBFGS):
             raise TypeError("LBFGS needs a closure, which cannot be combined with loss scaling")
-        self._model: nn.Module = getattr(
-            model, "_orig_mod", model
-        )  # inside torch.compile's wrapper
-        self._check_not_replaced(params_of(optimizer))
+        # The module inside, if this is torch.compile's wrapper.
+        self._model: nn.Module = getattr(model, "_orig_mod", model)
+        check_not_replaced(self._model, params_of(optimizer))
+        if opt_level in ("O2", "O3"):
+            check_swappable(optimizer)
         self._scaler = _make_scaler(loss_scale, opt_level != "O0" and dtype == torch.float16)
         self._max_grad_norm = max_grad_norm
         self._dtype = None if opt_level == "O0" else dtype
 
         kept = [keep_fp32] if isinstance(keep_fp32, str) else list(keep_fp32)
-        unrounded = prepare_model(self._model, opt_level, dtype, cast_inputs, kept)
-        self._masters = attach_masters(optimizer, opt_level != "O3", unrounded)
+        self._masters = attach_masters(
+            optimizer,
+            lasting=opt_level != "O3",
+            cast_model=lambda: prepare_model(self._model, opt_level, dtype, cast_inputs, kept),
+        )
         self._spans_cpu = "cpu" in device_types_of(self._model)
         if params := params_of(optimizer):
             self._scaler._scale.move_to(params[0].device)
 
         self._steps = 0
+        self._has_started = False
         self._observers: list[Observer] = []
         # Both for the step under way. Its scale is fixed by its first backward, because a scaler
         # that is shared with another model may move in the meantime.
@@ -231,9 +237,12 @@ class MixedPrecision:
         return state
 
     def _scaled_gradients(self, params: list[Tensor]) -> tuple[dict[Tensor, Tensor], Tensor]:
+        if not self._has_started:  # by now the model has been wrapped or sharded
+            check_not_replaced(self._model, params)
+            if self._masters.lasting:
+                broadcast_masters(params, self._masters.master)
+            self._has_started = True
         gradients = gradients_of(params)
-        if not gradients:
-            self._check_not_replaced(params)
         scale = self._scaler._scale.value if self._scale_in_use is None else self._scale_in_use
         for observer in self._observers:
             observer._see_gradients(self._steps + 1, gradients)
@@ -249,12 +258,6 @@ class MixedPrecision:
             param.grad = None
         self._masters.finish_step()
         self._scale_in_use = self._unscaled = None
-
-    def _check_not_replaced(self, params: list[Tensor]) -> None:
-        """fully_shard swaps in new parameters, and an optimizer made earlier then trains none."""
-        sharded = any(map(is_distributed, self._model.parameters()))
-        if sharded and not any(map(is_distributed, params)):
-            raise ValueError(f"the optimizer was built before the model was sharded; {FSDP_ORDER}")
 
     def _descriptions(self, params: list[Tensor]) -> dict[Tensor, str]:
         names: dict[Tensor, str] = {p: repr(name) for name, p in self._model.named_parameters()}

@@ -1,22 +1,15 @@
 """Puts a model into an opt level: casts its parameters and wraps its forward."""
 
 import fnmatch
-import gc
 from collections.abc import Iterable
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.parallel import DistributedDataParallel
 
+from halfstep.amp._distributed import check_order
 from halfstep.amp._wrap import Precision, check_wrappable, set_precision
 from halfstep.core._tensor_lists import HALF_DTYPES, is_distributed
-
-FSDP_ORDER = (
-    "for FSDP2, call fully_shard first, with a MixedPrecisionPolicy, then build the optimizer, "
-    'then MixedPrecision(model, optimizer, "O1")'
-)
 
 
 def prepare_model(
@@ -24,7 +17,7 @@ def prepare_model(
 ) -> dict[Tensor, Tensor]:
     """Check, then change the model in place. Returns the values that the cast rounded."""
     halves = opt_level in ("O2", "O3")
-    _check_order(model, halves)
+    check_order(model, halves)
     kept = _find_modules(model, keep_fp32)
     if opt_level != "O0":
         for name, module in {"the model": model, **kept}.items():
@@ -110,6 +103,8 @@ def _find_modules(model: nn.Module, patterns: list[str]) -> dict[str, nn.Module]
     del modules[""]
     found = {}
     for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise TypeError(f"keep_fp32 takes the names of modules, got {type(pattern).__name__}")
         names = [name for name in modules if fnmatch.fnmatchcase(name, pattern)]
         if not names:
             raise ValueError(f"keep_fp32 names {pattern!r}, which is not in model.named_modules()")
@@ -125,26 +120,3 @@ def _callable_parts(name: str, module: nn.Module) -> dict[str, nn.Module]:
         for child_name, child in module.named_children():
             parts.update(_callable_parts(f"{name}.{child_name}", child))
     return parts
-
-
-def _check_order(model: nn.Module, halves: bool) -> None:
-    if halves and any(map(is_distributed, model.parameters())):
-        raise ValueError(f"O2 and O3 cannot cast sharded parameters; {FSDP_ORDER}")
-    wrapped = any(isinstance(module, DistributedDataParallel) for module in model.modules())
-    if wrapped or (halves and _is_inside_ddp(model)):
-        # A cast detaches DDP's gradient hooks, and the ranks then drift apart in silence.
-        raise ValueError(
-            "the model is already wrapped in DistributedDataParallel; "
-            "create MixedPrecision(model, optimizer) first, then DistributedDataParallel(model)"
-        )
-
-
-def _is_inside_ddp(model: nn.Module) -> bool:
-    if not (dist.is_available() and dist.is_initialized()):
-        return False
-    # DDP leaves no mark on the module that it wraps, so look for the wrapper itself.
-    return any(
-        issubclass(type(candidate), DistributedDataParallel)
-        and any(module is model for module in candidate.modules())
-        for candidate in gc.get_objects()
-    )

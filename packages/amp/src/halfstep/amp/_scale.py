@@ -155,11 +155,12 @@ class Scale:
         """Check a state of ours or of GradScaler's, and return it as a new Scale."""
         name = "the loss scaler's state"
         shared = ("growth_factor", "backoff_factor", "growth_interval")
+        check_keys(name, saved, ())
+        check_version(name, saved.get("version", VERSION), VERSION)
         check_keys(name, saved, ("scale", "_growth_tracker", *shared))
         scale = saved["scale"]
         check_scale("the saved scale", scale)
         if "version" in saved:
-            check_version(name, saved["version"], VERSION)
             fields = [field.name for field in dataclasses.fields(Rules)]
             check_keys(name, saved, ("stalled_steps", *fields))
             rules = Rules(**{key: saved[key] for key in fields})

@@ -16,6 +16,7 @@ from apex.amp._patch import patch_optimizer, stash_of
 from apex.amp._stash import Stash
 from apex.amp.scaler import LossScaler
 from halfstep.amp._cpu_mode import cpu_mode
+from halfstep.amp._masters import check_swappable
 from halfstep.amp._scale import check_scale
 from halfstep.amp._scaler import params_of
 from halfstep.core._checks import check_float
@@ -78,6 +79,8 @@ def initialize(
         params_of(optimizer)  # refuses what is not a torch optimizer, such as an FP16_Optimizer
         if stash_of(optimizer) is not None:
             raise RuntimeError("an optimizer can go through amp.initialize only once")
+        if options.master_weights:
+            check_swappable(optimizer)
 
     cast_models(modules, options)
     for module in modules:

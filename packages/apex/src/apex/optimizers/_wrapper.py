@@ -11,6 +11,7 @@ from apex.amp._patch import stash_of
 from apex.amp._stash import Stash
 from apex.amp.scaler import LossScaler
 from halfstep.amp._cpu_mode import cpu_mode
+from halfstep.amp._masters import check_swappable
 from halfstep.amp._scaler import params_of
 from halfstep.core._checks import check_float
 from halfstep.core._chunks import sum_dtype
@@ -30,6 +31,7 @@ class OptimizerWrapper:
         verbose: bool = True,
     ) -> None:
         params_of(init_optimizer)  # refuses what is not a torch optimizer
+        check_swappable(init_optimizer)
         if stash_of(init_optimizer) is not None:
             raise RuntimeError(
                 "this optimizer went through amp.initialize; use only one of the two"

@@ -1,0 +1,121 @@
+"""Tests the Apex names on the real packages that use them, each in its own environment.
+
+    python tools/clients.py             all clients; fairseq compiles for minutes the first time
+    python tools/clients.py --quick     those that need no compiler
+    python tools/clients.py fairseq     one; arguments after -- go to pytest
+
+The environments are kept under build/clients, and borrow torch and pytest from the calling one.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import sysconfig
+import time
+import venv
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parents[1]
+ENVIRONMENTS = ROOT / "build/clients"
+
+
+class Client(NamedTuple):
+    installs: list[str]  # the arguments of each `pip install`
+    is_quick: bool = True
+
+
+# Each has its tests in tests/clients/test_<name>.py.
+CLIENTS = {
+    "old_bert": Client(["pytorch-pretrained-bert==0.6.2 pytorch-transformers==1.2.0 six"]),
+    "transformers4": Client(["transformers==4.57.6 accelerate"]),
+    # fairseq's last release does not import on Python 3.11; this fork does.
+    "fairseq": Client(
+        [
+            "wheel cython numpy",
+            "--no-deps --no-build-isolation fairseq-fixed==0.12.3.1",
+            "hydra-core==1.3.2 omegaconf==2.3.0 bitarray sacrebleu cffi scikit-learn regex tqdm",
+        ],
+        is_quick=False,
+    ),
+}
+
+
+def environment_path(name: str, kind: str) -> Path:
+    base = str(ENVIRONMENTS / name)
+    scheme = "nt" if os.name == "nt" else "posix_prefix"
+    return Path(sysconfig.get_path(kind, scheme, {"base": base, "platbase": base}))
+
+
+def python_of(name: str) -> str:
+    return str(environment_path(name, "scripts") / "python")
+
+
+def pip_install(name: str, *arguments: str) -> None:
+    command = [python_of(name), "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+    # What is borrowed may ask for other versions, but no test imports it.
+    if subprocess.run([*command, "--no-compile", "--no-warn-conflicts", *arguments]).returncode:
+        sys.exit(f"pip could not install {' '.join(arguments)} into {ENVIRONMENTS / name}")
+
+
+def build_environment(name: str, installs: list[str]) -> None:
+    """Make the environment, unless it was finished before from the same recipe."""
+    borrowed = sysconfig.get_path("purelib")
+    recipe = "\n".join([sys.version, borrowed, *installs])
+    finished = ENVIRONMENTS / name / "recipe.txt"
+    if finished.exists() and finished.read_text() == recipe:
+        return
+    venv.create(ENVIRONMENTS / name, clear=True, symlinks=os.name != "nt")
+    # Python does not follow the .pth files of a folder added so: an editable halfstep stays out.
+    (environment_path(name, "purelib") / "borrowed.pth").write_text(borrowed + "\n")
+    for arguments in installs:
+        pip_install(name, *arguments.split())
+    finished.write_text(recipe)
+
+
+def install_shim() -> Path:
+    """Install the checkout as a user would, in a folder that a run can have or go without."""
+    build_environment("shim", ["hatchling>=1.27"])
+    pip_install("shim", "--no-build-isolation", f"{ROOT}[apex]")
+    return environment_path("shim", "purelib")
+
+
+def main() -> int:
+    arguments = sys.argv[1:]
+    split = arguments.index("--") if "--" in arguments else len(arguments)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("names", nargs="*", metavar="client", help=", ".join(CLIENTS))
+    parser.add_argument("--quick", action="store_true", help="leave out the slow ones")
+    options = parser.parse_args(arguments[:split])
+    if unknown := set(options.names) - CLIENTS.keys():
+        parser.error(f"no client is named {min(unknown)}; choose from {', '.join(CLIENTS)}")
+    if options.quick and options.names:
+        parser.error("give --quick or names, not both")
+
+    # A borrowed pytest plugin may belong to a package that a client's own version hides.
+    variables = os.environ | {
+        "PYTHONPATH": str(install_shim()),
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+    }
+    failed = []
+    for name in options.names or CLIENTS:
+        if options.quick and not CLIENTS[name].is_quick:
+            print(f"== {name}: left out by --quick", flush=True)
+            continue
+        print(f"== {name}", flush=True)
+        start = time.monotonic()
+        build_environment(name, CLIENTS[name].installs)
+        print(f"environment ready in {time.monotonic() - start:.0f} s", flush=True)
+        pytest = ["-m", "pytest", "-q", f"tests/clients/test_{name}.py", *arguments[split + 1 :]]
+        if subprocess.run([python_of(name), *pytest], cwd=ROOT, env=variables).returncode:
+            failed.append(name)
+    if failed:
+        print(f"failed: {', '.join(failed)}", file=sys.stderr)
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

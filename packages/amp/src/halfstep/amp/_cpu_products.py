@@ -6,6 +6,8 @@ import threading
 import torch
 from torch import Tensor
 
+from halfstep.core._products import add_product_
+
 # Operands are widened in tiles of at most this many rows and columns. That bounds the scratch
 # memory at 108 MiB a thread, and a tile is still used thousands of times for each conversion.
 _TILE = 3072
@@ -44,7 +46,7 @@ def addmm(
     if max(rows, depth, columns) <= _TILE:
         total = _start(bias, rows, columns)
         wide = _scratch.widened("left", left), _scratch.widened("right", right)
-        return out.copy_(total.addmm_(*wide, beta=0 if bias is None else beta, alpha=alpha))
+        return out.copy_(add_product_(total, *wide, 0 if bias is None else beta, alpha))
 
     if bias is not None:
         bias = bias.expand(rows, columns)
@@ -62,7 +64,7 @@ def addmm(
             keep = 0 if bias is None else beta
             for inner in _tiles(depth):
                 wide = tile("left", left, row, inner), tile("right", right, inner, column)
-                total.addmm_(*wide, beta=keep, alpha=alpha)
+                add_product_(total, *wide, keep, alpha)
                 keep = 1
             part.copy_(total)
     return out

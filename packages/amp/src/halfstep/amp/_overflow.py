@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
+from torch.nn.parallel import DistributedDataParallel
 
 from halfstep.core._tensor_lists import local_shard
 
@@ -24,7 +25,7 @@ class OverflowReport:
     direction: Direction | None = None
     largest_input: float | None = None  # the largest finite magnitude that entered the module
     lower_scale_helps: bool = False
-    message: str = "No inf or NaN was seen."
+    message: str = "The model's forward did not run inside find_overflow."
 
     def __bool__(self) -> bool:
         return self.module is not None
@@ -39,7 +40,7 @@ def find_overflow(model: nn.Module) -> Iterator[OverflowReport]:
 
     Every value that enters or leaves a module is checked, and so is every gradient that an op of
     backward computes. That waits for the device each time, so use it on one batch, not on a run.
-    Results are unchanged. Pass the model itself, not its ``torch.compile`` wrapper.
+    Results are unchanged, except that compiled code runs eagerly inside the block.
 
     Example::
 
@@ -49,8 +50,26 @@ def find_overflow(model: nn.Module) -> Iterator[OverflowReport]:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    with contextlib.ExitStack() as hooks:
-        yield _Watcher(model, hooks).report
+    # Compiled code would not call hooks that were added after it was compiled.
+    with torch.compiler.set_stance("force_eager"), contextlib.ExitStack() as hooks:
+        yield _Watcher(_unwrapped(model), hooks).report
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    """The module whose names ``keep_fp32`` takes."""
+    if isinstance(model, DistributedDataParallel):
+        return _unwrapped(model.module)
+    inner = getattr(model, "_orig_mod", None)
+    return model if inner is None else _unwrapped(inner)
+
+
+@dataclasses.dataclass
+class _Call:
+    """One forward of one module, and its backward."""
+
+    name: str
+    largest_input: float
+    largest_gradient: float | None = None
 
 
 class _Watcher:
@@ -58,98 +77,111 @@ class _Watcher:
         self.report = OverflowReport()
         self._hooks = hooks
         self._modules = dict(model.named_modules())
-        self._running: list[tuple[str, float]] = []  # open forwards, each with its largest input
-        self._largest_gradients: dict[str, float] = {}
+        self._running: list[_Call] = []
+        self._in_backward: _Call | None = None  # whose op computed the latest gradient
+        self._saw_fp16 = False
+        self._mark = object()  # not self: the graph outlives the block, and would hold the model
         for name, module in self._modules.items():
+            if isinstance(module, torch.jit.ScriptModule):
+                continue  # it takes no hooks, so it counts as part of its caller
             enter, leave = (functools.partial(hook, name) for hook in (self._enter, self._leave))
             hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
             hooks.enter_context(module.register_forward_hook(leave, always_call=True))
-            for param in module.parameters(recurse=False):
-                if param.requires_grad:
-                    check = functools.partial(self._check_sum, name)
-                    hooks.enter_context(param.register_post_accumulate_grad_hook(check))
+        for param in model.parameters():
+            if param.requires_grad and not _has_overflowed(list(_tensors(param.grad))):
+                hooks.enter_context(param.register_post_accumulate_grad_hook(self._check_sum))
 
     def _enter(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if self.report:
+            return
+        self.report.message = "No inf or NaN was seen."
         inputs = list(_tensors((args, kwargs)))
         caller = self._running[-1] if self._running else None
-        self._running.append((name, _largest(inputs)))
-        self._claim(inputs, None if caller is None else caller[0])
-        if self.report or not _has_overflowed(inputs, masks_pass=True):
+        self._running.append(_Call(name, _largest(inputs)))
+        self._claim(inputs, caller)
+        if not _has_overflowed(inputs, masks_pass=True):
             return
         if caller is None:
             finding = f"The inputs of {self._title(name)} already hold inf or NaN."
             self._record(name, "forward", _largest(inputs), f"{finding} Check the data.")
         else:  # the caller's own code made it, between two submodules
-            self._blame_forward(*caller)
+            self._blame_forward(caller)
 
     def _leave(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
-        if not self._running or self._running[-1][0] != name:
-            return  # an earlier hook raised before _enter ran
-        _, largest = self._running.pop()
+        if self.report or not self._running or self._running[-1].name != name:
+            return  # or another hook raised before _enter ran
+        call = self._running.pop()
         outputs = list(_tensors(output))
-        self._claim(outputs, name)
+        self._claim(outputs, call)
         # -inf is taken for a mask, unless it comes out of a layer with weights and nothing inside.
-        is_layer = not any(module.children()) and any(True for _ in module.parameters())
-        if not self.report and _has_overflowed(outputs, masks_pass=not is_layer):
-            self._blame_forward(name, largest)
+        is_layer = not any(True for _ in module.children()) and bool(list(module.parameters()))
+        if _has_overflowed(outputs, masks_pass=not is_layer):
+            self._blame_forward(call)
 
-    def _claim(self, tensors: list[Tensor], name: str | None) -> None:
-        """Assign to a module the ops behind these tensors that belong to none yet.
+    def _claim(self, tensors: list[Tensor], call: _Call | None) -> None:
+        """Assign to a call the ops behind these tensors that belong to none yet.
 
         Hooks on ops, unlike a module's backward hooks, allow in-place ops and any kind of output.
         """
+        self._saw_fp16 |= any(tensor.dtype == torch.float16 for tensor in tensors)
         pending: list[Node | None] = [tensor.grad_fn for tensor in tensors]
         while pending:
             node = pending.pop()
             if node is None or not node.next_functions:
                 continue
             marks: dict[object, bool] = node.metadata  # type: ignore[assignment]
-            if self in marks:
+            if self._mark in marks:
                 continue
-            marks[self] = True
-            if name is not None:
-                self._hooks.enter_context(
-                    node.register_hook(functools.partial(self._check_op, name))
-                )
+            marks[self._mark] = True
+            if call is not None:
+                check = functools.partial(self._check_op, call)
+                self._hooks.enter_context(node.register_hook(check))
             pending += (following for following, _ in node.next_functions)
 
-    def _check_op(self, name: str, computed: Any, received: Any) -> None:
+    def _check_op(self, call: _Call, computed: Any, received: Any) -> None:
         if self.report:
             return
+        self._in_backward = call
         incoming = list(_tensors(received))
-        largest = self._largest_gradients.setdefault(name, _largest(incoming))
+        if call.largest_gradient is None:
+            call.largest_gradient = _largest(incoming)
         if _has_overflowed(incoming):
             finding = (
-                f"The gradient held inf or NaN when it reached {self._title(name)}: it came from "
-                "the loss, or from adding up branches. If the loss itself is finite, a lower loss "
-                "scale can help."
+                f"The gradient held inf or NaN when it reached {self._title(call.name)}: it came "
+                "from the loss, or from adding up branches. If the loss itself is finite, a lower "
+                "loss scale can help."
             )
-            self._record(name, "backward", largest, finding)
+            self._record(call.name, "backward", call.largest_gradient, finding)
         elif _has_overflowed(list(_tensors(computed))):
-            self._blame_backward(name, largest)
+            self._blame_backward(call)
 
-    def _check_sum(self, name: str, param: Tensor) -> None:
-        if not self.report and _has_overflowed(list(_tensors(param.grad))):
-            self._blame_backward(name, self._largest_gradients.get(name, 0.0))
+    def _check_sum(self, param: Tensor) -> None:
+        """Autograd adds a gradient to its parameter's straight after the op that computed it."""
+        if not self.report and self._in_backward and _has_overflowed(list(_tensors(param.grad))):
+            self._blame_backward(self._in_backward)
 
-    def _blame_forward(self, name: str, largest: float) -> None:
+    def _blame_forward(self, call: _Call) -> None:
+        name = call.name
         if _has_overflowed(list(_tensors(list(self._modules[name].parameters(recurse=False))))):
             cure = "its own weights hold inf or NaN, so go back to a checkpoint"
+        elif not self._saw_fp16:
+            cure = "no fp16 value was seen, so look for a division by zero, a log or a root"
         else:
             cure = "use dtype=torch.bfloat16"
             cure += f", or keep it in fp32 with keep_fp32=[{name!r}]" if name else ""
         finding = (
             f"The forward of {self._title(name)} produced inf or NaN, from inputs up to "
-            f"{largest:.4g}. A lower loss scale cannot help: {cure}."
+            f"{call.largest_input:.4g}. A lower loss scale cannot help: {cure}."
         )
-        self._record(name, "forward", largest, finding)
+        self._record(name, "forward", call.largest_input, finding)
 
-    def _blame_backward(self, name: str, largest: float) -> None:
+    def _blame_backward(self, call: _Call) -> None:
+        largest = call.largest_gradient or 0.0
         finding = (
-            f"The backward of {self._title(name)} produced inf or NaN, from gradients up to "
+            f"The backward of {self._title(call.name)} produced inf or NaN, from gradients up to "
             f"{largest:.4g}. A lower loss scale can help, and a dynamic one gets there by itself."
         )
-        self._record(name, "backward", largest, finding)
+        self._record(call.name, "backward", largest, finding)
 
     def _record(self, name: str, direction: Direction, largest: float, message: str) -> None:
         report = self.report
@@ -190,5 +222,9 @@ def _has_overflowed(tensors: list[Tensor], masks_pass: bool = False) -> bool:
 
 
 def _largest(tensors: list[Tensor]) -> float:
-    magnitudes = (torch.nan_to_num(values, 0, 0, 0).abs().max() for values in _values(tensors))
-    return max((magnitude.item() for magnitude in magnitudes), default=0.0)
+    """The largest finite magnitude. Attention masks hold the dtype's lowest value: leave it out."""
+    largest = 0.0
+    for values in _values(tensors):
+        counted = (values > torch.finfo(values.dtype).min) & (values < math.inf)
+        largest = max(largest, values.where(counted, 0).abs().max().item())
+    return largest

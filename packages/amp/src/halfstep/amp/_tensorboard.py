@@ -3,6 +3,7 @@
 import atexit
 import math
 import os
+import weakref
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -58,12 +59,10 @@ class TensorBoardLogger:
             )
         self._observers = mp._observers
         self._every = every
-        self._layers: dict[Tensor, str] = {
-            param: name.rpartition(".")[0] or name for name, param in mp._model.named_parameters()
-        }
+        self._model = weakref.ref(mp._model)  # atexit holds this logger, and must not hold that
         self._held_back: list[tuple[int, StepResult]] = []
         self._skipped_steps = 0
-        if dist.is_available() and dist.is_initialized() and dist.get_rank() != 0:
+        if not _is_rank_zero():
             return
         if isinstance(destination, (str, os.PathLike)):
             destination = _open_writer(destination)
@@ -81,11 +80,14 @@ class TensorBoardLogger:
                 self._writer.close()
 
     def _see_gradients(self, step: int, gradients: Mapping[Tensor, Tensor]) -> None:
-        if step % self._every or _is_capturing():
+        if step % self._every or _is_capturing() or (model := self._model()) is None:
             return
+        layers: dict[Tensor, str] = {
+            param: name.rpartition(".")[0] or name for name, param in model.named_parameters()
+        }
         by_layer: dict[str, list[Tensor]] = {}
         for param, grad in gradients.items():
-            by_layer.setdefault(self._layers.get(param, "outside_the_model"), []).append(grad)
+            by_layer.setdefault(layers.get(param, "outside_the_model"), []).append(grad)
         for layer, grads in by_layer.items():
             self._write_layer(step, layer, *_count_exponents(grads))
 
@@ -129,6 +131,12 @@ class TensorBoardLogger:
             bucket_counts=[counts.get(exponent, 0) for exponent in exponents],
             global_step=step,
         )
+
+
+def _is_rank_zero() -> bool:
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank() == 0
+    return os.environ.get("RANK", "0") == "0"  # torchrun sets it before there is a process group
 
 
 def _open_writer(folder: "str | os.PathLike[str]") -> "SummaryWriter":

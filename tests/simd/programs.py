@@ -48,6 +48,9 @@ def as_shipped(width):
         return Build(find_compiler().command, flags)
     machine = _MACHINES[width]
     compiler = require(f"{machine}-linux-gnu-g++", f"g++-{machine.replace('_', '-')}-linux-gnu")
+    if machine == "x86_64":
+        # Unlike a CPU, qemu 7.2 flushes subnormals in fp16 conversions too. Leave flushing off.
+        flags += ("-D__builtin_ia32_ldmxcsr(bits)=(void)(bits)",)
     return Build((compiler,), (*flags, "-static"), f"qemu-{machine}")
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 
+from halfstep.amp import MixedPrecision
 from halfstep.normalization import _fuse, fuse_norms
 from tests.support.compare import assert_close
 
@@ -80,3 +81,15 @@ def test_a_hook_inside_a_block_is_still_called(part, fused_calls):
     with hooked.register_forward_hook(lambda *_: calls.append(1)):
         model(TOKENS)
     assert (len(calls), len(fused_calls)) == (1, 3)
+
+
+@pytest.mark.parametrize("fuse_first", [True, False])
+def test_a_fused_block_stays_in_fp32_if_asked_and_pickles(fuse_first, fused_calls):
+    model, dtypes = fuse_norms(build()) if fuse_first else build(), []
+    optimizer = torch.optim.SGD(model.parameters())
+    MixedPrecision(model, optimizer, "O2", keep_fp32="encoder.layer.1.output")
+    model = pickle.loads(pickle.dumps(fuse_norms(model)))
+    dense = model.encoder.layer[1].output.dense
+    dense.register_forward_hook(lambda _, inputs, output: dtypes.append(output.dtype))
+    model(TOKENS)
+    assert (dtypes, len(fused_calls)) == ([torch.float32], 4)

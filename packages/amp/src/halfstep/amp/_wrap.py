@@ -1,8 +1,4 @@
-"""Makes a module's forward run in a chosen precision, by giving the module a subclass.
-
-Hooks would leave autocast on after Ctrl-C and break ``fullgraph``, and a ``forward`` stored on the
-instance would go on running the original's weights in a copy.
-"""
+"""Makes a module's forward run in a chosen precision."""
 
 import contextlib
 import dataclasses
@@ -15,9 +11,9 @@ from torch import Tensor, nn
 
 from halfstep.amp._cpu_mode import cpu_mode
 from halfstep.amp._inputs import LABELS, cast_nested
+from halfstep.core._subclass import add_override
 
 _ATTRIBUTE = "_halfstep_precision"
-_subclasses: dict[type[nn.Module], type[nn.Module]] = {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,18 +41,12 @@ def check_wrappable(name: str, module: nn.Module) -> None:
 def set_precision(module: nn.Module, precision: Precision | None) -> None:
     """Wrap forward, replacing an earlier precision; None leaves it as its class wrote it."""
     if precision is not None and not hasattr(type(module), _ATTRIBUTE):
-        module.__class__ = _subclass(type(module))
+        add_override(module, _run_in_precision)
     if hasattr(type(module), _ATTRIBUTE):
         setattr(module, _ATTRIBUTE, precision)
 
 
-def _subclass(base: type[nn.Module]) -> type[nn.Module]:
-    if base not in _subclasses:
-        _subclasses[base] = _make_subclass(base)
-    return _subclasses[base]
-
-
-def _make_subclass(base: type[nn.Module]) -> type[nn.Module]:
+def _run_in_precision(base: type[nn.Module]) -> dict[str, Any]:
     labels_at = _position_of_labels(base)
 
     @functools.wraps(base.forward)  # trainers read the signature
@@ -79,25 +69,7 @@ def _make_subclass(base: type[nn.Module]) -> type[nn.Module]:
             outputs = base.forward(self, *args, **kwargs)
         return outputs if precision.outputs is None else cast_nested(outputs, precision.outputs)
 
-    def reduce_ex(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-        # Looking this class up by its name would find the base.
-        state = self.__getstate__() if hasattr(self, "__getstate__") else vars(self)
-        return _new_instance, (base,), state
-
-    namespace = {
-        "forward": forward,
-        "__reduce_ex__": reduce_ex,
-        "__module__": base.__module__,
-        "__qualname__": base.__qualname__,
-        "__doc__": base.__doc__,
-        _ATTRIBUTE: None,
-    }
-    return type(base)(base.__name__, (base,), namespace)  # type: ignore[misc, no-any-return]
-
-
-def _new_instance(base: type[nn.Module]) -> nn.Module:
-    """Pickles refer to this function by name."""
-    return object.__new__(_subclass(base))
+    return {"forward": forward, _ATTRIBUTE: None}
 
 
 def _position_of_labels(base: type[nn.Module]) -> int | None:

@@ -1,11 +1,11 @@
 """Moves an existing model onto the fused norms."""
 
-import functools
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
+from halfstep.core._subclass import add_override
 from halfstep.normalization._functional import dropout_add_layer_norm
 from halfstep.normalization._modules import FusedLayerNorm, FusedRMSNorm
 
@@ -42,12 +42,11 @@ def fuse_norms(model: Model) -> Model:
         if kind in _FUSED_NORMS:
             module.__class__ = _FUSED_NORMS[kind]
         elif f"{kind.__module__}.{kind.__qualname__}" in _OUTPUT_BLOCKS:
-            module.__class__ = _fused_block_class(kind)
+            add_override(module, _fuse_block, innermost=True)  # amp may have wrapped its forward
     return model
 
 
-@functools.cache
-def _fused_block_class(original: type[nn.Module]) -> type[nn.Module]:
+def _fuse_block(original: type[nn.Module]) -> dict[str, Any]:
     def forward(self: Any, hidden_states: Tensor, input_tensor: Tensor) -> Tensor:
         norm, dropout = self.LayerNorm, self.dropout
         if not (_can_bypass(norm, FusedLayerNorm) and _can_bypass(dropout, nn.Dropout)):
@@ -64,17 +63,7 @@ def _fused_block_class(original: type[nn.Module]) -> type[nn.Module]:
             training=dropout.training,
         )
 
-    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return _new_fused_block, (original,), self.__getstate__()
-
-    # The name stays, because wrapping policies and device maps find blocks by it.
-    members = {"forward": forward, "__reduce_ex__": reduce, "__module__": __name__}
-    return type(original.__name__, (original,), members)
-
-
-def _new_fused_block(original: type[nn.Module]) -> nn.Module:
-    """Pickles of whole models name this function."""
-    return object.__new__(_fused_block_class(original))
+    return {"forward": forward}
 
 
 def _can_bypass(module: nn.Module, expected: type[nn.Module]) -> bool:

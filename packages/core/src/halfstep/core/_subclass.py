@@ -1,0 +1,48 @@
+"""Changes a module's forward by giving the module a subclass of the same name.
+
+Hooks would leave autocast on after Ctrl-C and break ``fullgraph``, and a ``forward`` stored on the
+instance would go on running the original's weights in a copy. The name stays because wrapping
+policies, device maps and saved configs go by it.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+# Gives the members that a subclass adds to its base. Pickles of whole models refer to it by name.
+Override = Callable[[type[nn.Module]], dict[str, Any]]
+Recipe = tuple[type[nn.Module], tuple[Override, ...]]  # the innermost override comes first
+
+_recipes: dict[type[nn.Module], Recipe] = {}
+
+
+def add_override(module: nn.Module, override: Override, *, innermost: bool = False) -> None:
+    """Put it around the module's earlier overrides, or inside them, unless it is one of them."""
+    original, overrides = _recipes.get(type(module), (type(module), ()))
+    if override not in overrides:
+        overrides = (override, *overrides) if innermost else (*overrides, override)
+        module.__class__ = _subclass(original, overrides)
+
+
+@functools.cache
+def _subclass(original: type[nn.Module], overrides: tuple[Override, ...]) -> type[nn.Module]:
+    if not overrides:
+        return original
+    base = _subclass(original, overrides[:-1])
+
+    def reduce_ex(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+        # Looking this class up by its name would find the original.
+        return _new_instance, (original, overrides), self.__getstate__()
+
+    members = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
+    members |= {**overrides[-1](base), "__reduce_ex__": reduce_ex}
+    subclass: type[nn.Module] = type(base)(base.__name__, (base,), members)  # type: ignore[misc]
+    _recipes[subclass] = original, overrides
+    return subclass
+
+
+def _new_instance(original: type[nn.Module], overrides: tuple[Override, ...]) -> nn.Module:
+    """Pickles refer to this function by name."""
+    return object.__new__(_subclass(original, overrides))

@@ -72,7 +72,7 @@ def train(options: argparse.Namespace, device: torch.device) -> None:
     peak_lr = options.lr or 0.04 / bert.config.hidden_size
 
     task = fuse_norms(Task(bert)).to(device).train()
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": [p for p in task.parameters() if p.dim() > 1], "weight_decay": 0.01},
         {"params": [p for p in task.parameters() if p.dim() <= 1]},
     ]

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import halfstep
-from halfstep.core.cuda._gpu import Loaded
+from halfstep.core.cuda._gpu import Gpu, Loaded
 from halfstep.core.cuda._kernel import Variant
 from halfstep.normalization import layer_norm
 from tools.benchmarking import bert, ops, steps
@@ -36,7 +36,7 @@ def layer_norm_overhead(quick: bool) -> dict[str, float]:
         stack.callback(halfstep.set_backend, previous)
         layer_norm(input, (768,), weight, bias)
         # Leave out the emulator's own bookkeeping, which wraps the shipped launch.
-        stack.enter_context(mock.patch.object(type(gpu), "launch", type(gpu).__mro__[1].launch))
+        stack.enter_context(mock.patch.object(type(gpu), "launch", Gpu.launch))
         stack.enter_context(mock.patch.object(gpu.driver.library, "cuLaunchKernel", lambda *_: 0))
         for name in ("inference", "training"):
             weight.requires_grad_(name == "training")
@@ -79,7 +79,9 @@ class _CountingGpu(RecordingGpu):
 class _CountingOps(TorchDispatchMode):
     """Counts torch's own ops that would each be a launch."""
 
-    count = 0
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.count = 0
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         idle = op.is_view or "empty" in op.__name__ or op.namespace != "aten"

@@ -99,10 +99,10 @@ def _o2_case(setup: Setup, layers: int) -> Case:
     def compiled() -> Contender:
         params, grads = tensors()
         masters = [param.to(torch.float32, copy=True) for param in params]
-        moments = [[torch.zeros_like(master) for master in masters] for _ in range(2)]
+        means, squares = ([torch.zeros_like(master) for master in masters] for _ in range(2))
         count = torch.zeros((), device=setup.device)
         step = torch.compile(_o2_formula, fullgraph=True)
-        return _contender(lambda: step(params, grads, masters, *moments, count), params)
+        return _contender(lambda: step(params, grads, masters, means, squares, count), params)
 
     eager = functools.partial(unfused, functools.partial(torch.optim.AdamW, fused=True))
     contenders: dict[str, Builder] = dict.fromkeys(OURS, ours)

@@ -18,7 +18,7 @@ class _Casting(Precision):
     """Autocast, except inside ``disable_casts``."""
 
     @property
-    def autocast(self) -> bool:  # type: ignore[override]
+    def autocast(self) -> bool:
         return not _amp_state.casts_disabled
 
     @autocast.setter

@@ -109,7 +109,8 @@ class _MultiheadAttn(nn.Module):
     def _heads(self, sequence: Tensor, name: str) -> tuple[Tensor, ...]:
         weight, bias = getattr(self, name), getattr(self, name.replace("weight", "bias"))
         split = (self.num_heads, self._projections[name], self.head_dim)
-        return F.linear(sequence, weight, bias).unflatten(2, split).permute(3, 1, 2, 0, 4).unbind()
+        projected: Tensor = F.linear(sequence, weight, bias).unflatten(2, split)
+        return projected.permute(3, 1, 2, 0, 4).unbind()
 
     def _norm_parameters(self) -> tuple[Tensor, Tensor]:
         if self.lyr_nrm is not None:

@@ -83,7 +83,7 @@ class OptimizerWrapper:
         check_float("loss", loss)
         with cpu_mode(torch.float16 if loss.is_cpu else None):
             scaled = loss.to(sum_dtype(loss)) * self.loss_scale
-            scaled.backward(retain_graph=retain_graph)  # type: ignore[no-untyped-call]
+            scaled.backward(retain_graph=retain_graph)
 
     def _unscale(self) -> None:
         self._stash.unscale(self.loss_scaler)

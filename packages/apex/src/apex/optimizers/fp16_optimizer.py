@@ -51,7 +51,8 @@ class FP16_Optimizer(_scaled_at_step.FP16_Optimizer):
             if len(theirs) != len(ours):
                 raise ValueError(f"the saved state has {len(theirs)} groups, but needs {len(ours)}")
         states: dict[int, dict[str, Any]] = {}
-        groups, values = [], []
+        groups: list[dict[str, Any]] = []
+        values: list[Tensor] = []
         for group, whole, masters in zip(
             flat["param_groups"], saved["fp32_groups_flat"], ours, strict=True
         ):

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT
 
 import amp_C
@@ -77,7 +78,7 @@ class FusedAdam(WideStateOptimizer):
         super().add_param_group(param_group)
         self._prepare_for_capture(param_group)
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def step(self, closure: Closure = None) -> Any:
         loss = evaluate(closure)
         trained = [self._trained(group) for group in self.param_groups]
@@ -181,7 +182,7 @@ class FusedAdam2019(FusedAdam):
         for group in self.param_groups:
             group.setdefault("max_grad_norm", max_grad_norm)
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def step(
         self,
         closure: Closure = None,

@@ -73,10 +73,10 @@ class DistributedDataParallel(_TorchDDP):
         """torch refuses its SyncBatchNorm on a CPU, where Apex's subclass of it works."""
         for layer in module.modules():
             if isinstance(layer, nn.SyncBatchNorm) and not isinstance(layer, SyncBatchNorm):
-                super()._passing_sync_batchnorm_handle(layer)
+                super()._passing_sync_batchnorm_handle(layer)  # type: ignore[no-untyped-call]
 
 
-def _all_reduce(reduction: _Reduction, bucket: dist.GradBucket) -> Future[Tensor]:
+def _all_reduce(reduction: _Reduction, bucket: dist.GradBucket) -> Future[Tensor]:  # type: ignore[name-defined]
     grads = bucket.buffer()
     total = grads.to(sum_dtype(grads) if reduction.in_fp32 else grads.dtype).div_(reduction.before)
     summed: torch.futures.Future[Any] = dist.all_reduce(total, async_op=True).get_future()

@@ -5,7 +5,6 @@ instance would go on running the original's weights in a copy. The name stays be
 policies, device maps and saved configs go by it.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +14,7 @@ from torch import nn
 Override = Callable[[type[nn.Module]], dict[str, Any]]
 Recipe = tuple[type[nn.Module], tuple[Override, ...]]  # the innermost override comes first
 
+_subclasses: dict[Recipe, type[nn.Module]] = {}
 _recipes: dict[type[nn.Module], Recipe] = {}
 
 
@@ -23,26 +23,26 @@ def add_override(module: nn.Module, override: Override, *, innermost: bool = Fal
     original, overrides = _recipes.get(type(module), (type(module), ()))
     if override not in overrides:
         overrides = (override, *overrides) if innermost else (*overrides, override)
-        module.__class__ = _subclass(original, overrides)
+        module.__class__ = _subclass((original, overrides))
 
 
-@functools.cache
-def _subclass(original: type[nn.Module], overrides: tuple[Override, ...]) -> type[nn.Module]:
-    if not overrides:
-        return original
-    base = _subclass(original, overrides[:-1])
+def _subclass(recipe: Recipe) -> type[nn.Module]:
+    original, overrides = recipe
+    if not overrides or recipe in _subclasses:
+        return _subclasses.get(recipe, original)
+    base = _subclass((original, overrides[:-1]))
 
     def reduce_ex(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         # Looking this class up by its name would find the original.
-        return _new_instance, (original, overrides), self.__getstate__()
+        return _new_instance, (recipe,), self.__getstate__()
 
     members = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
     members |= {**overrides[-1](base), "__reduce_ex__": reduce_ex}
     subclass: type[nn.Module] = type(base)(base.__name__, (base,), members)  # type: ignore[misc]
-    _recipes[subclass] = original, overrides
+    _subclasses[recipe], _recipes[subclass] = subclass, recipe
     return subclass
 
 
-def _new_instance(original: type[nn.Module], overrides: tuple[Override, ...]) -> nn.Module:
+def _new_instance(recipe: Recipe) -> nn.Module:
     """Pickles refer to this function by name."""
-    return object.__new__(_subclass(original, overrides))
+    return object.__new__(_subclass(recipe))

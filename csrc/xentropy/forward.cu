@@ -4,7 +4,10 @@
 
 constexpr float kLowestFloat = -3.402823466e38f;
 
-extern "C" __global__ void __launch_bounds__(kThreads)
+// With no floor (0), the compiler spills the class weights to fit in one more block.
+constexpr int kLeastBlocks = kWeighted && kSmoothed ? 1024 / kThreads : 0;
+
+extern "C" __global__ void __launch_bounds__(kThreads, kLeastBlocks)
     xentropy_forward(const GRID_CONSTANT Params params) {
   // Ignored rows are never read. Their threads stay for the reductions, as do those past the end.
   const i64 row = own_row();

@@ -116,6 +116,7 @@ def test_skipped_step_changes_nothing(backend, kind, level, options, scale_after
 
 
 @pytest.mark.parametrize("kind", ADAMS)
+@pytest.mark.usefixtures("skips_read_at_once")
 def test_divergence_names_the_parameter_and_keeps_the_weights(backend, kind):
     run = Run(backend.device, "O2", kind, loss_scale="dynamic")
     before = run.state()

@@ -125,6 +125,7 @@ def test_training_is_unchanged(tmp_path):
     "backend", [name for name in AVAILABLE if name in ("emulator", "cuda")], indirect=True
 )
 def test_only_every_nth_step_waits_for_the_device(backend, tmp_path):
+    pytest.importorskip("tensorboard")  # the GPU check runs with pytest alone
     features = CudaFeatures() if backend.name == "cuda" else EmulatedFeatures()
     scaler = LossScaler(1024.0, max_skipped_steps=None)
     run = Run(backend.device, loss_scale=scaler).train([0])  # takes the first-use checks

@@ -98,3 +98,18 @@ def test_the_losses_pass_opcheck(backend, reduction):
     if reduction == "none":
         opcheck("linear_cross_entropy_backward", loss, *layer, torch.float32, [True] * 3, *labels)
     backend.assert_ran("xentropy/forward", "xentropy/backward")
+
+
+def test_inductor_s_own_seeds_give_one_mask_to_both_passes_and_a_new_one_to_each_call(backend):
+    def gradient(input):
+        output = compiled(input, torch.zeros_like(input))
+        return output, *torch.autograd.grad(output.sin().sum(), input)
+
+    compiled = torch.compile(
+        lambda *tensors: dropout_add_layer_norm(*tensors, WIDTH, p=0.5), fullgraph=True
+    )
+    input = torch.ones(20, WIDTH, device=backend.device, requires_grad=True)
+    with torch._inductor.config.patch(fallback_random=False):
+        (output, grad), (other, _) = gradient(input), gradient(input)
+    assert not grad[output < 0].any() and grad[output > 0].any()
+    assert not torch.equal(output, other)

@@ -23,9 +23,7 @@ def test_each_dtype(backend, dtype, width, rms):
 
 
 # From one thread for a row to a whole block, then streamed backward, then streamed both ways.
-@pytest.mark.parametrize(
-    "width", [1, 8, 40, 128, 768, 1001, 4104, 8192, 8200, 32768, 32776, 8197]
-)
+@pytest.mark.parametrize("width", [1, 8, 40, 128, 768, 1001, 4104, 8192, 8200, 32768, 32776, 8197])
 def test_each_launch_plan(backend, width):
     check_norm(backend, *operands(backend, (5, width), float16))
 

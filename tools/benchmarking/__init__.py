@@ -15,7 +15,7 @@ def bandwidth_report(device: torch.device, quick: bool) -> list[dict[str, Any]]:
     """Each kernel alone on large inputs, against a copy and against eager PyTorch."""
     setup = Setup(device, torch.float16, quick, rounds=2 if quick else 7, only=("native", "eager"))
     rows = []
-    for case in [*ops.one_way_cases(setup), *steps.optimizer_cases(setup)]:
+    for case in [*ops.one_way_cases(setup), *steps.kernel_cases(setup)]:
         try:
             rows.append(measure(case, setup))
         except Exception as error:  # the other kernels' figures are still wanted

@@ -13,37 +13,44 @@ from tools.benchmarking.case import OURS, Case, Contender, Setup
 from tools.benchmarking.peers import apex_adam
 
 LR, DECAY, SCALE = 1e-2, 0.01, 1024.0
+Shapes = Sequence[tuple[int, ...]]
 Builder = Callable[[], Contender]
 
 
 def optimizer_cases(setup: Setup) -> Iterator[Case]:
-    layers = setup.pick(1, 8, 48)
-    yield _o2_case(setup, layers)
-    yield _adam_case(setup, layers)
+    shapes = _shapes(setup, setup.pick(1, 8, 48))
+    yield _o2_case(setup, shapes)
+    yield _adam_case(setup, shapes)
+
+
+def kernel_cases(setup: Setup) -> Iterator[Case]:
+    """A few large tensors: with BERT's hundreds, a GPU would wait for Python."""
+    shapes = [(setup.pick(16, 2048, 4096),) * 2] * 16
+    yield _o2_case(setup, shapes)
+    yield _adam_case(setup, shapes)
 
 
 def cases(setup: Setup) -> Iterator[Case]:
     yield from optimizer_cases(setup)
     # Ten times a CPU's size is what memory allows, and only for one contender.
-    large = _o2_case(setup, setup.pick(10, 80, 160))
+    large = _o2_case(setup, _shapes(setup, setup.pick(10, 80, 160)))
     first = next(name for name in OURS if not setup.only or name in setup.only)
     yield large._replace(contenders={first: large.contenders[first]}, reference=None)
 
 
-def _shapes(setup: Setup, layers: int) -> list[tuple[int, ...]]:
+def _shapes(setup: Setup, layers: int) -> Shapes:
     """The parameters of BERT-base's layers."""
     width = setup.pick(16, 768, 768)
     matrices = [(width, width)] * 4 + [(4 * width, width), (width, 4 * width)]
     return [*matrices, *[(width,)] * 9, (4 * width,)] * layers
 
 
-def _tensors(setup: Setup, layers: int, seed: int, scale: float) -> list[Tensor]:
-    shapes = _shapes(setup, layers)
+def _tensors(setup: Setup, shapes: Shapes, seed: int, scale: float) -> list[Tensor]:
     return [setup.randn(*shape, seed=seed + i, scale=scale) for i, shape in enumerate(shapes)]
 
 
-def _size(setup: Setup, layers: int) -> tuple[str, int]:
-    count = sum(torch.Size(shape).numel() for shape in _shapes(setup, layers))
+def _size(shapes: Shapes) -> tuple[str, int]:
+    count = sum(torch.Size(shape).numel() for shape in shapes)
     return f"{count / 1e6:.0f} M parameters", count
 
 
@@ -55,11 +62,11 @@ def _contender(step: Callable[[], object], params: Sequence[Tensor]) -> Contende
     return Contender(step, results)
 
 
-def _o2_case(setup: Setup, layers: int) -> Case:
+def _o2_case(setup: Setup, shapes: Shapes) -> Case:
     """From scaled 16-bit gradients to new 16-bit weights, with clipping."""
 
     def tensors() -> tuple[list[Tensor], list[Tensor]]:
-        return _tensors(setup, layers, 0, 0.02), _tensors(setup, layers, 10**6, 0.01 * SCALE)
+        return _tensors(setup, shapes, 0, 0.02), _tensors(setup, shapes, 10**6, 0.01 * SCALE)
 
     def ours() -> Contender:
         weights, grads = tensors()
@@ -109,7 +116,7 @@ def _o2_case(setup: Setup, layers: int) -> Case:
     contenders |= {"eager": eager, "compiled": compiled}
     if adam := apex_adam(setup.device):
         contenders["apex"] = functools.partial(unfused, adam)
-    size, count = _size(setup, layers)
+    size, count = _size(shapes)
     # Gradients are read twice, weights written once, and masters and moments read and written.
     return Case("O2 step", size, contenders, eager, count * (3 * setup.dtype.itemsize + 24))
 
@@ -137,12 +144,12 @@ def _o2_formula(
         param.copy_(master)
 
 
-def _adam_case(setup: Setup, layers: int) -> Case:
+def _adam_case(setup: Setup, shapes: Shapes) -> Case:
     wide = setup._replace(dtype=torch.float32)
 
     def build(make_optimizer: Any, compiled: bool = False) -> Contender:
-        params = _tensors(wide, layers, 0, 0.02)
-        for param, grad in zip(params, _tensors(wide, layers, 10**6, 0.01), strict=True):
+        params = _tensors(wide, shapes, 0, 0.02)
+        for param, grad in zip(params, _tensors(wide, shapes, 10**6, 0.01), strict=True):
             param.grad = grad
         optimizer = make_optimizer(params, lr=LR, weight_decay=DECAY)
         return _contender(torch.compile(optimizer.step) if compiled else optimizer.step, params)
@@ -152,5 +159,5 @@ def _adam_case(setup: Setup, layers: int) -> Case:
     contenders |= {"eager": eager, "compiled": functools.partial(build, torch.optim.AdamW, True)}
     if adam := apex_adam(setup.device):
         contenders["apex"] = functools.partial(build, adam)
-    size, count = _size(setup, layers)
+    size, count = _size(shapes)
     return Case("fp32 Adam step", size, contenders, eager, count * 28)

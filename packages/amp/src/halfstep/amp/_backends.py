@@ -1,4 +1,4 @@
-"""The backends of amp's one op, which unscales gradients and takes their norms."""
+"""The backends of amp's ops on many tensors: unscaling with norms, and refreshing masters."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from halfstep.amp import _cuda, _simd, _torch
 from halfstep.core._family import Family, probe_values
+from halfstep.core._tensor_lists import HALF_DTYPES
 
 
 class AmpBackend(Protocol):
@@ -22,14 +23,21 @@ class AmpBackend(Protocol):
         ``multiplier`` is an fp32 scalar.
         """
 
+    def refresh(self, masters: Sequence[Tensor], weights: Sequence[Tensor]) -> None:
+        """Copy each element of a 16-bit weight that differs from its rounded master into that."""
+
 
 def _probe(backend: AmpBackend, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
     sources = [probe_values(size, seed=size, device=device, dtype=dtype) for size in (2053, 7)]
     targets = [torch.zeros_like(source, dtype=torch.float32) for source in sources]
     multiplier = torch.full((), 0.25, dtype=torch.float32, device=device)
     norms = backend.measure(sources, targets, multiplier)
+    master = sources[0].float() * (1 + 2**-14)  # it still rounds to its weight
+    master[5::7].zero_()
+    if dtype in HALF_DTYPES:
+        backend.refresh([master], sources[:1])
     sources[1][3:4].fill_(float("inf"))
-    return [norms, *targets, backend.measure(sources, [], None).isfinite()]
+    return [norms, *targets, master, backend.measure(sources, [], None).isfinite()]
 
 
 FAMILY: Family[AmpBackend] = Family("amp", {"torch": _torch, "cuda": _cuda, "simd": _simd}, _probe)

@@ -1,4 +1,4 @@
-"""Unscaling and norms on the CUDA kernels: two launches for each 144 tensors."""
+"""The CUDA backend: launch plans for ``csrc/amp``, with 144 tensors in a launch."""
 
 from collections.abc import Sequence
 
@@ -30,6 +30,13 @@ FINISH = Kernel(
     *table_fields(_TENSORS),
     "int first_tensor",
 )
+REFRESH = Kernel(
+    "amp/refresh.cu",
+    "refresh",
+    f"float* masters[{_TENSORS}]",
+    f"const Weight* weights[{_TENSORS}]",
+    *table_fields(_TENSORS),
+)
 
 
 def measure_variant(source: torch.dtype, target: torch.dtype | None) -> Variant:
@@ -60,3 +67,10 @@ def measure(
         count = table.stop - table.start
         gpu.launch(finish, count, (tile_sums, norms), (*table.scalars, table.start))
     return norms
+
+
+def refresh(masters: Sequence[Tensor], weights: Sequence[Tensor]) -> None:
+    gpu = gpu_of(weights[0])
+    variant = REFRESH.variant(_THREADS, Weight=weights[0].dtype, kTile=_TILE)
+    for table in plan_tables(weights, _TILE, _TENSORS):
+        gpu.launch(variant, table.blocks, table.pointers(masters, weights), table.scalars)

@@ -1,7 +1,7 @@
 """What DistributedDataParallel and FSDP2 ask of a model whose parameters are cast."""
 
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -42,12 +42,14 @@ def check_not_replaced(model: nn.Module, optimized: list[Tensor]) -> None:
 
 
 @torch.no_grad()
-def broadcast_masters(params: list[Tensor], master_of: Callable[[Tensor], Tensor]) -> None:
+def broadcast_masters(
+    params: list[Tensor], masters_of: Callable[[Iterable[Tensor]], dict[Tensor, Tensor]]
+) -> None:
     """DDP gives all ranks the first one's weights, but knows nothing of the digits in masters."""
     halves = [param for param in params if param.requires_grad and param.dtype in HALF_DTYPES]
-    for param, group in _ddp_groups(halves).items():
-        master = master_of(param)
-        values = master.contiguous()
+    groups = _ddp_groups(halves)
+    for param, master in masters_of(groups).items():
+        values, group = master.contiguous(), groups[param]
         dist.broadcast(values, dist.get_global_rank(group, 0), group)
         master.copy_(values)
 

@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from halfstep.amp._measure import moved
+from halfstep.amp._refresh import refresh
 from halfstep.amp._scaler import params_of, step_unless
 from halfstep.core._protocol import FusedOptimizer, Handover, is_fused
-from halfstep.core._tensor_lists import HALF_DTYPES, local_shard, refresh_master
+from halfstep.core._tensor_lists import HALF_DTYPES, local_shard
 
 
 def check_swappable(optimizer: Optimizer) -> None:
@@ -45,8 +46,7 @@ def _earlier_masters(optimizer: Optimizer) -> dict[Tensor, Tensor]:
         swapped = _swapped_into(optimizer)
         stored = swapped._masters if swapped and swapped.lasting else {}
     masters = {p: m.detach().to(p.device) for p, m in stored.items() if not m.is_meta}
-    for param, master in masters.items():
-        refresh_master(local_shard(master), local_shard(param))
+    refresh(masters)
     return masters
 
 
@@ -77,13 +77,20 @@ class Masters(abc.ABC):
 
     @abc.abstractmethod
     def master(self, param: Tensor) -> Tensor:
-        """A parameter's master, brought up to date; or the parameter, if it needs none."""
+        """A parameter's master, which may be stale; or the parameter, if it needs none."""
 
     @abc.abstractmethod
     def step(
         self, gradients: Mapping[Tensor, Tensor], divisor: Tensor | None, skip: Tensor
     ) -> None:
         """Update the parameters and masters by ``gradients / divisor``, unless ``skip``."""
+
+    def current(self, params: Iterable[Tensor]) -> dict[Tensor, Tensor]:
+        """``master`` of each parameter, brought up to date."""
+        masters = {param: self.master(param) for param in params}
+        if self.lasting:
+            refresh({param: master for param, master in masters.items() if master is not param})
+        return masters
 
     def unscaled_gradients(self, params: list[Tensor]) -> dict[Tensor, Tensor]:
         """The gradients of ``make_targets``, as they are now. One may be dropped on either side."""
@@ -139,7 +146,6 @@ class FusedMasters(Masters):
             return param
         master = self.stored(param)
         if master is not None:
-            refresh_master(local_shard(master), local_shard(param))
             return master
         if param not in self._stand_ins:
             self._stand_ins[param] = param.float()
@@ -222,15 +228,15 @@ class SwappedMasters(Masters):
             return param
         if not self.lasting:
             master.data = param.float()
-            return master
-        if master.device != param.device:
+        elif master.device != param.device:
             master.data = master.to(param.device)
-        refresh_master(local_shard(master), local_shard(param))
         return master
 
     def step(
         self, gradients: Mapping[Tensor, Tensor], divisor: Tensor | None, skip: Tensor
     ) -> None:
+        if self.lasting:
+            refresh(self._with_grad)
         skipped = bool(skip)
         if divisor is not None and not skipped:
             by_device: dict[torch.device, list[Tensor]] = {}

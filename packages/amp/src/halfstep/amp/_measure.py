@@ -49,9 +49,7 @@ def measure(
     for index, source in enumerate(sources):
         target = None if targets is None else targets[index]
         plain = True
-        if not (
-            _is_ready(source) and (target is None or target is source or _fits(target, source))
-        ):
+        if not (is_ready(source) and (target is None or target is source or fits(target, source))):
             source, target = _make_ready(source, target, write_backs)
             plain = is_plain(source) and (target is None or is_plain(target))
         key = (plain, source.device, source.dtype, None if target is None else target.dtype)
@@ -80,7 +78,7 @@ def measure(
     return Norms(order, parts[0] if len(parts) == 1 else torch.cat(parts))
 
 
-def _is_ready(tensor: Tensor) -> bool:
+def is_ready(tensor: Tensor) -> bool:
     return (
         type(tensor) in ORDINARY_TYPES
         and tensor.layout is torch.strided
@@ -89,8 +87,8 @@ def _is_ready(tensor: Tensor) -> bool:
     )
 
 
-def _fits(target: Tensor, source: Tensor) -> bool:
-    return _is_ready(target) and target.shape == source.shape and target.device == source.device
+def fits(target: Tensor, source: Tensor) -> bool:
+    return is_ready(target) and target.shape == source.shape and target.device == source.device
 
 
 def _make_ready(

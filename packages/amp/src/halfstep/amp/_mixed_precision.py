@@ -110,7 +110,8 @@ class MixedPrecision:
             lasting=opt_level != "O3",
             cast_model=lambda: prepare_model(self._model, opt_level, dtype, cast_inputs, kept),
         )
-        self._spans_cpu = "cpu" in device_types_of(self._model)
+        types = device_types_of(self._model)
+        self._spans_cpu = len(types) > 1 and "cpu" in types  # a model on one device may yet move
         if params := params_of(optimizer):
             self._scaler._scale.move_to(params[0].device)
 
@@ -150,8 +151,8 @@ class MixedPrecision:
 
     def master_params(self) -> Iterator[Tensor]:
         """The fp32 tensor behind each of the optimizer's parameters that is not frozen."""
-        params = dict.fromkeys(self._masters.params())
-        return iter([self._masters.master(param) for param in params if param.requires_grad])
+        params = [param for param in self._masters.params() if param.requires_grad]
+        return iter(self._masters.current(params).values())
 
     def step(self) -> StepResult:
         """Unscale, check, clip, update, clear the gradients, and adjust the scale.
@@ -240,7 +241,7 @@ class MixedPrecision:
         if not self._has_started:  # by now the model has been wrapped or sharded
             check_not_replaced(self._model, params)
             if self._masters.lasting:
-                broadcast_masters(params, self._masters.master)
+                broadcast_masters(params, self._masters.current)
             self._has_started = True
         gradients = gradients_of(params)
         scale = self._scaler._scale.value if self._scale_in_use is None else self._scale_in_use

@@ -1,10 +1,11 @@
-"""Unscaling and norms on the SIMD kernel: one call for all tensors."""
+"""The SIMD backend: one call for all tensors."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from halfstep.amp import _torch
 from halfstep.core.simd._library import Library
 
 LIBRARY = Library("amp")
@@ -16,3 +17,7 @@ def measure(
     norms = torch.empty(len(sources), dtype=torch.float32, device="cpu")
     LIBRARY.call("measure", sources, targets, multiplier, norms)
     return norms
+
+
+# A CPU has no launches to save, and PyTorch's comparison writes nothing either.
+refresh = _torch.refresh

@@ -1,4 +1,4 @@
-"""Unscaling and norms in PyTorch ops. Only on a CPU, where that costs nothing, is a value read."""
+"""The PyTorch backend. Only on a CPU, where that costs nothing, is a value read."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from halfstep.core._backend import is_plain
 from halfstep.core._chunks import sum_dtype
-from halfstep.core._tensor_lists import Scratch, batches
+from halfstep.core._tensor_lists import Scratch, batches, refresh_master
 
 
 def measure(
@@ -22,6 +22,13 @@ def measure(
     else:
         norms = _measure_on_accelerator(sources, targets, multiplier)
     return norms.to(sum_dtype(first))
+
+
+def refresh(masters: Sequence[Tensor], weights: Sequence[Tensor]) -> None:
+    rounded = Scratch(masters, weights[0].dtype)
+    for _, (wide, narrow) in batches(masters, weights):
+        for operands in zip(wide, narrow, rounded.copy_of(wide), strict=True):
+            refresh_master(*operands)
 
 
 def dtype_for_squares(device: torch.device) -> torch.dtype:

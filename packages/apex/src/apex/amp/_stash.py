@@ -144,8 +144,7 @@ class Stash:
     def refresh_masters(self) -> None:
         """Take over the weights that were loaded or edited since the last step."""
         if self._masters is not None:
-            for param in self.masters():
-                self._masters.master(param)
+            self._masters.current(self.masters())
 
     @torch.no_grad()
     def copy_masters_to_model(self) -> None:

@@ -1,5 +1,6 @@
 """NVRTC: finding the copy that torch ships, and compiling a variant with it."""
 
+import contextlib
 import ctypes
 import functools
 import sys
@@ -97,14 +98,17 @@ def load_nvrtc(major: int) -> Nvrtc:
     name = f"nvrtc64_{major}0_0.dll" if sys.platform == "win32" else f"libnvrtc.so.{major}"
     wheels = (f"nvidia/cu{major}/lib", "nvidia/cuda_nvrtc/lib", "torch/lib")
     paths = [Path(entry, wheel, name) for entry in sys.path for wheel in wheels]
+    paths = list(filter(Path.is_file, paths))
+    # NVRTC opens its builtins by name, and a wheel's folder is on no search path. torch preloads
+    # them too, but may take another CUDA release's if both are installed.
+    for builtins in (file for path in paths for file in path.parent.glob("*nvrtc-builtins[.6]*")):
+        if "alt" not in builtins.name:
+            with contextlib.suppress(OSError):
+                ctypes.CDLL(str(builtins))
     failure = None
-    for path in (None, *filter(Path.is_file, paths)):
+    for location in (name, *paths):
         try:
-            # NVRTC opens its builtins by name, and a wheel's folder is on no search path.
-            for builtins in path.parent.glob("*nvrtc-builtins[.6]*") if path else ():
-                if "alt" not in builtins.name:
-                    ctypes.CDLL(str(builtins))
-            return Nvrtc(ctypes.CDLL(str(path or name)))
+            return Nvrtc(ctypes.CDLL(str(location)))
         except (OSError, AttributeError) as error:
             failure = error
     raise KernelsUnavailableError(

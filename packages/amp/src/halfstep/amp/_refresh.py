@@ -1,0 +1,25 @@
+"""Brings masters of any layout up to date: sorts them into lists and runs a backend."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from halfstep.amp._backends import FAMILY
+from halfstep.amp._measure import fits, is_ready
+from halfstep.core._tensor_lists import HALF_DTYPES, local_shard, refresh_master
+
+
+@torch.no_grad()
+def refresh(masters: Mapping[Tensor, Tensor]) -> None:
+    """Take each weight that was loaded or edited into its master. The keys are the parameters."""
+    kinds: dict[tuple[torch.device, torch.dtype], dict[Tensor, Tensor]] = {}
+    for param, master in masters.items():
+        is_usual = param.dtype in HALF_DTYPES and master.dtype is torch.float32
+        if is_usual and is_ready(param) and fits(master, param):
+            kinds.setdefault((param.device, param.dtype), {})[param] = master
+        else:
+            refresh_master(local_shard(master), local_shard(param))
+    for alike in kinds.values():
+        lists = list(alike.values()), list(alike)
+        FAMILY.run(FAMILY.choose(lists[1][0]), lambda module: module.refresh(*lists))  # noqa: B023

@@ -60,6 +60,7 @@ def test_resumes_in_a_new_process(backend, tmp_path, pytestconfig):
 def one_more_step(state, device, kind):
     """The masters after a step whose gradients do not depend on the device."""
     run = Run(device, "O2", kind, seed=1).load(state)
+    run.mp.backward(run.loss(0))
     torch.manual_seed(2)
     for param in run.model.parameters():
         param.grad = exact_gradients([param])[0].to(param.dtype)
@@ -227,3 +228,15 @@ def test_version_1_optimizer_and_scaler_load():
     scaler.load_state_dict(saved["scaler"])
     assert_identical(optimizer.state_dict(), saved["optimizer"])
     assert scaler.state_dict() == saved["scaler"]
+
+
+def test_a_resumed_run_keeps_the_limits_that_it_was_given():
+    saved = Run("cpu").train(range(2)).state()
+    scaler = LossScaler(1.0, min_scale=1e-4, max_scale=64, max_skipped_steps=None)
+    state = Run("cpu", loss_scale=scaler).load(saved).state()["mp"]["scaler"]
+    keys = ("min_scale", "max_skipped_steps", "scale", "growth_interval")
+    assert [state[key] for key in keys] == [1e-4, None, 64, 3]
+    default = Run("cpu", loss_scale="dynamic").load(
+        {**saved, "mp": {**saved["mp"], "scaler": state}}
+    )
+    assert default.state()["mp"]["scaler"] == state

@@ -306,3 +306,30 @@ def test_model_that_cannot_be_cast_is_left_alone(change, text):
     with pytest.raises(ValueError, match=text):
         prepare(model)
     assert type(model) is Net and model.first.weight.dtype == float32
+
+
+@pytest.mark.parametrize("dtype", [float16, bfloat16])
+@pytest.mark.parametrize(
+    "wrap", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm], ids=["hook", "new"]
+)
+def test_spectral_and_instance_norm_train_at_o2(wrap, dtype):
+    norm = nn.InstanceNorm1d(3, affine=True, track_running_stats=True)
+    model = nn.Sequential(norm, wrap(nn.Linear(8, 8)))
+    mp = prepare(model, dtype=dtype, loss_scale=8)
+    mp.backward(model(torch.randn(2, 3, 8)).float().square().mean())
+    assert 0 < mp.step().grad_norm < math.inf
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_members_of_a_container_are_wrapped(level):
+    models = nn.ModuleDict({"one": nn.Linear(4, 4), "more": nn.ModuleList([nn.Linear(4, 4)])})
+    prepare(models, level)
+    assert {model(torch.ones(4)).dtype for model in (models.one, *models.more)} == {float16}
+
+
+def test_a_data_parallel_replica_takes_its_device_from_keywords():
+    model = Calls().to("meta")
+    prepare(model, "O1")
+    replica, input = model._replicate_for_data_parallel(), torch.ones(4, device="meta")
+    replica._modules = {}  # a replica's own members list no parameters either
+    assert not replica(lambda *_: torch.is_autocast_enabled("cpu"), input=input)

@@ -3,6 +3,7 @@
 import copy
 import io
 import math
+import warnings
 
 import pytest
 import torch
@@ -330,3 +331,28 @@ def test_a_bad_amp_state_changes_nothing(entry, named):
             {"loss_scaler0": {"loss_scale": 8.0, "unskipped": 1}, "loss_scaler1": entry}
         )
     assert scale_of(0) == scale_of(1) == 2**16
+
+
+def test_a_layer_that_was_unfrozen_resumes_into_the_frozen_start():
+    def frozen_start():
+        model = nn.Sequential(nn.Linear(4, 4).requires_grad_(False), nn.Linear(4, 4))
+        return amp.initialize(model, torch.optim.Adam(model.parameters()), opt_level="O2")
+
+    model, optimizer = frozen_start()
+    with amp.scale_loss(model.requires_grad_()(torch.ones(4)).mean() / 1000, optimizer) as loss:
+        loss.backward()
+    optimizer.step()
+    resumed_model, resumed = frozen_start()
+    resumed_model.load_state_dict(model.state_dict())
+    resumed.load_state_dict(optimizer.state_dict())
+    for key in ("state", "fp32_masters"):
+        actual, expected = resumed.state_dict()[key], optimizer.state_dict()[key]
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def test_a_scripted_model_is_refused_by_name():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch deprecates it
+        model = torch.jit.script(nn.Linear(4, 4))
+    with pytest.raises(TypeError, match="ScriptModule"):
+        amp.initialize(model)

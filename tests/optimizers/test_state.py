@@ -147,7 +147,7 @@ DAMAGE = {
     "has 1 parameters": lambda s: s["param_groups"][0]["params"].pop(),
     "group 0 lacks 'betas'": lambda s: s["param_groups"][0].pop("betas"),
     "amsgrad": lambda s: s["param_groups"][0].update(amsgrad=True),
-    "lr must be": lambda s: s["param_groups"][0].update(lr=-1.0),
+    "lr must be": lambda s: s["param_groups"][0].update(lr=float("nan")),
     "state of parameter 'bias' must be a dict": lambda s: s["state"].update({1: [0.5]}),
     "'bias' lacks 'exp_avg_sq'": lambda s: s["state"][1].pop("exp_avg_sq"),
     "exp_avg of parameter 'bias' has shape": lambda s: s["state"][1].update(exp_avg=torch.ones(1)),

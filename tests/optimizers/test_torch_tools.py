@@ -1,5 +1,7 @@
 """FusedAdam under torch's GradScaler, LR schedulers and compiler."""
 
+import fractions
+
 import pytest
 import torch
 from torch import float32, nn
@@ -72,4 +74,15 @@ def test_schedulers(backend, schedule, tensor_lr):
 def test_step_inside_a_compiled_function(backend):
     optimizer = under_way(make_params(backend, [(37,)], torch.float16))
     check_step(optimizer, torch.compile(lambda: optimizer.step(), backend="eager"))
+    backend.assert_ran("optimizers/adam")
+
+
+def test_a_schedule_that_ends_below_zero_still_steps_and_loads(backend):
+    params = make_params(backend, [(37,)], float32)
+    optimizer = FusedAdam(params, fractions.Fraction(1, 10))  # a real number, as numpy's are
+    give_gradients(backend, params)
+    optimizer.step()
+    optimizer.param_groups[0]["lr"] = -1e-3
+    optimizer.load_state_dict(optimizer.state_dict())
+    check_step(optimizer)
     backend.assert_ran("optimizers/adam")

@@ -35,7 +35,7 @@ def cpu_mode(
     widens_products = not has_matrix_hardware(dtype)
     if not (widens_products or mixes_dtypes or dtype == torch.float16):
         return contextlib.nullcontext()
-    return _CpuMode(_handlers(widens_products))
+    return _CpuMode(_handlers(widens_products, bool(mixes_dtypes)))
 
 
 def has_matrix_hardware(dtype: torch.dtype) -> bool:
@@ -221,7 +221,7 @@ def _norm(op: Op, *args: Any) -> Any:
 
 
 @functools.cache
-def _handlers(widens_products: bool) -> dict[Op, Handler]:
+def _handlers(widens_products: bool, mixes_dtypes: bool) -> dict[Op, Handler]:
     names: dict[Handler, list[str]] = {
         _nll_loss: ["nll_loss_forward", "nll_loss2d_forward"],
         _nll_loss_backward: ["nll_loss_backward", "nll_loss2d_backward"],
@@ -229,13 +229,17 @@ def _handlers(widens_products: bool) -> dict[Op, Handler]:
         _norm: [f"native_{k}_norm{way}" for k in ("layer", "group") for way in ("", "_backward")],
     }
     whole_layers = ["_native_multi_head_attention", "_transformer_encoder_layer_fwd"]
-    names[_in_fp32 if widens_products else _mixed_in_fp32] = whole_layers
+    uncast = ["mv", "addmv", "dot", "vdot", "_trilinear"]  # only CUDA's autocast has these
+    names[_in_fp32 if widens_products else _mixed_in_fp32] = [
+        *whole_layers,
+        *(uncast if mixes_dtypes else []),
+    ]
     if widens_products:
         names[_product] = ["mm", "mm.out", "addmm", "addmm.out", "addmm_"]
         names[_batched_into] = ["bmm.out"]
         names[_attention] = ["_scaled_dot_product_flash_attention_for_cpu"]
         names[_uniform_in_fp32] = [
-            *("bmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "_trilinear"),
+            *("bmm", "baddbmm", "addbmm", *([] if mixes_dtypes else uncast)),
             *("convolution", "convolution_backward"),
         ]
         names[_in_fp32].append("_scaled_dot_product_flash_attention_for_cpu_backward")

@@ -1,5 +1,6 @@
 """The training loop's one object."""
 
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
@@ -11,6 +12,7 @@ from halfstep.amp import _checkpoint
 from halfstep.amp._cpu_mode import cpu_mode
 from halfstep.amp._distributed import broadcast_masters, check_not_replaced
 from halfstep.amp._masters import FusedMasters, attach_masters, check_swappable
+from halfstep.amp._measure import moved
 from halfstep.amp._model import device_types_of, prepare_model
 from halfstep.amp._scale import check_scale
 from halfstep.amp._scaler import LossScaler, params_of, scaled, static_scaler
@@ -101,6 +103,7 @@ class MixedPrecision:
         if opt_level in ("O2", "O3"):
             check_swappable(optimizer)
         self._scaler = _make_scaler(loss_scale, opt_level != "O0" and dtype == torch.float16)
+        self._has_own_limits = isinstance(loss_scale, LossScaler)
         self._max_grad_norm = max_grad_norm
         self._dtype = None if opt_level == "O0" else dtype
 
@@ -118,6 +121,7 @@ class MixedPrecision:
         self._steps = 0
         self._has_started = False
         self._observers: list[Observer] = []
+        self._last_scale: Tensor | None = None
         # Both for the step under way. Its scale is fixed by its first backward, because a scaler
         # that is shared with another model may move in the meantime.
         self._scale_in_use: Tensor | None = None
@@ -141,6 +145,7 @@ class MixedPrecision:
             if self._scaler._scale.value.is_cpu:
                 self._scaler._scale.move_to(loss.device)
             self._scale_in_use = self._scaler._scale.value.clone()
+        self._scaler._applied = self._scale_in_use
         with cpu_mode(self._dtype if loss.is_cpu or self._spans_cpu else None):
             scaled(loss, self._scale_in_use).backward(**kwargs)
 
@@ -216,7 +221,7 @@ class MixedPrecision:
         _checkpoint.load_optimizer(self._masters, state_dict, self._descriptions(params))
         # A static scale goes with a run's dtype and arguments, and a resumed run may change those.
         if loaded.rules == scale.rules or not (loaded.rules.is_static or scale.rules.is_static):
-            scale.assign(loaded)
+            scale.assign(loaded, keep_limits=self._has_own_limits)
         self._steps = steps
         self._end_step(params)
 
@@ -244,10 +249,27 @@ class MixedPrecision:
                 broadcast_masters(params, self._masters.current)
             self._has_started = True
         gradients = gradients_of(params)
-        scale = self._scaler._scale.value if self._scale_in_use is None else self._scale_in_use
+        scale = self._scale_of(gradients)
         for observer in self._observers:
             observer._see_gradients(self._steps + 1, gradients)
         return gradients, scale
+
+    def _scale_of(self, gradients: Mapping[Tensor, Tensor]) -> Tensor:
+        """That of this step's backward, which may have gone through a sharer of the scaler."""
+        scaler = self._scaler
+        scale = scaler._applied if self._scale_in_use is None else self._scale_in_use
+        if scale is not None and (scale is self._scale_in_use or scale is not self._last_scale):
+            self._last_scale = scale
+            return moved(scale, scaler._scale.value.device)
+        if gradients and not scaler._scale.rules.is_static:
+            warnings.warn(
+                "these gradients are being divided by the loss scale, but no loss was multiplied "
+                "by it: call mp.backward(loss), not loss.backward(). Two MixedPrecision objects "
+                "on one loss must share a LossScaler",
+                RuntimeWarning,
+                stacklevel=4,
+            )
+        return scaler._scale.value
 
     def _unscale(self, params: list[Tensor]) -> tuple[Verdict, dict[Tensor, Tensor]]:
         gradients, scale = self._scaled_gradients(params)

@@ -1,11 +1,12 @@
 """Puts a model into an opt level: casts its parameters and wraps its forward."""
 
 import fnmatch
+import inspect
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.batchnorm import _NormBase
 
 from halfstep.amp._distributed import check_order
 from halfstep.amp._wrap import Precision, check_wrappable, set_precision
@@ -18,14 +19,14 @@ def prepare_model(
     """Check, then change the model in place. Returns the values that the cast rounded."""
     halves = opt_level in ("O2", "O3")
     check_order(model, halves)
-    kept = _find_modules(model, keep_fp32)
+    entries, kept = entry_points(model), _find_modules(model, keep_fp32)
     if opt_level != "O0":
-        for name, module in {"the model": model, **kept}.items():
-            check_wrappable(name, module)
+        for name, module in {**entries, **kept}.items():
+            check_wrappable(name or "the model", module)
 
     if halves:
-        batch_norms = [module for module in model.modules() if isinstance(module, _BatchNorm)]
-        unrounded = cast_parameters(model, dtype, [*kept.values(), *batch_norms])
+        norms = [module for module in model.modules() if isinstance(module, _NormBase)]
+        unrounded = cast_parameters(model, dtype, [*kept.values(), *norms])
     else:
         unrounded = cast_parameters(model, dtype, [model])
 
@@ -37,7 +38,8 @@ def prepare_model(
         types = device_types_of(model)
         spanned = types if len(types) > 1 else ()
         inputs = dtype if halves and cast_inputs else None
-        set_precision(model, Precision(dtype, autocast or None, inputs, device_types=spanned))
+        for module in entries.values():
+            set_precision(module, Precision(dtype, autocast or None, inputs, device_types=spanned))
         for module in kept.values():
             set_precision(module, Precision(None, False, torch.float32, device_types=spanned))
     return unrounded
@@ -74,13 +76,24 @@ def cast_parameters(
 
 
 def holds_fp32_values(model: nn.Module) -> bool:
-    """Whether there are floating buffers or tensor attributes, apart from BatchNorm's."""
+    """Whether there are floating buffers or tensor attributes, apart from the norms' statistics."""
     return any(
         isinstance(value, Tensor) and value.is_floating_point() and value.dtype not in HALF_DTYPES
         for module in model.modules()
-        if not isinstance(module, _BatchNorm)
+        if not isinstance(module, _NormBase)
         for value in (*module.buffers(recurse=False), *vars(module).values())
     )
+
+
+def entry_points(module: nn.Module, name: str = "") -> dict[str, nn.Module]:
+    """By name. A container such as ModuleList is never called, so its members stand in for it."""
+    # On an instance, forward may have been replaced; on a ScriptModule's class, it cannot be read.
+    if inspect.unwrap(getattr(module.forward, "__func__", module.forward)) is not nn.Module.forward:
+        return {name: module}
+    parts: dict[str, nn.Module] = {}
+    for child_name, child in module.named_children():
+        parts |= entry_points(child, f"{name}.{child_name}".lstrip("."))
+    return parts
 
 
 def device_types_of(model: nn.Module) -> tuple[str, ...]:
@@ -101,7 +114,7 @@ def _check_castable(name: str, param: Tensor, dtype: torch.dtype) -> None:
 def _find_modules(model: nn.Module, patterns: list[str]) -> dict[str, nn.Module]:
     modules = dict(model.named_modules(remove_duplicate=False))
     del modules[""]
-    found = {}
+    found: dict[str, nn.Module] = {}
     for pattern in patterns:
         if not isinstance(pattern, str):
             raise TypeError(f"keep_fp32 takes the names of modules, got {type(pattern).__name__}")
@@ -109,14 +122,5 @@ def _find_modules(model: nn.Module, patterns: list[str]) -> dict[str, nn.Module]
         if not names:
             raise ValueError(f"keep_fp32 names {pattern!r}, which is not in model.named_modules()")
         for name in names:
-            # A ModuleList is never called, so its members are wrapped instead.
-            found.update(_callable_parts(name, modules[name]))
+            found |= {name: modules[name], **entry_points(modules[name], name)}
     return found
-
-
-def _callable_parts(name: str, module: nn.Module) -> dict[str, nn.Module]:
-    parts = {name: module}
-    if type(module).forward is nn.Module.forward:
-        for child_name, child in module.named_children():
-            parts.update(_callable_parts(f"{name}.{child_name}", child))
-    return parts

@@ -177,9 +177,12 @@ class Scale:
         loaded.stalled_steps.fill_(stalled)
         return loaded
 
-    def assign(self, loaded: "Scale") -> None:
-        self.rules = loaded.rules
-        self.value.fill_(loaded.value.item())
+    def assign(self, loaded: "Scale", keep_limits: bool = False) -> None:
+        """A run that diverged is resumed with other limits, so those can be kept."""
+        limits = ("min_scale", "max_scale", "max_skipped_steps") if keep_limits else ()
+        kept = {name: getattr(self.rules, name) for name in limits}
+        self.rules = dataclasses.replace(loaded.rules, **kept)
+        self.value.fill_(loaded.value.item()).clamp_(self.rules.min_scale, self.rules.max_scale)
         self.good_steps.fill_(loaded.good_steps.item())
         self.stalled_steps.fill_(loaded.stalled_steps.item())
         self._reading = None

@@ -64,6 +64,7 @@ class LossScaler:
         rules.check_allows("init_scale", init_scale)
         self._scale = Scale(init_scale, rules)
         self._process_group = process_group
+        self._applied: Tensor | None = None  # what the latest loss was multiplied by
         # Both since the last update.
         self._verdicts: dict[Optimizer, Verdict] = {}
         self._stepped: set[Optimizer] = set()
@@ -78,7 +79,8 @@ class LossScaler:
             )
         if self._scale.value.is_cpu:
             self._scale.move_to(outputs.device)
-        return scaled(outputs, self._scale.value)  # type: ignore[return-value]
+        self._applied = self._scale.value.detach()
+        return scaled(outputs, self._applied)  # type: ignore[return-value]
 
     def unscale_(self, optimizer: Optimizer) -> None:
         """Divide the optimizer's gradients by the scale, in place; at most once a step."""

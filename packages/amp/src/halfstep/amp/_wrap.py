@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from halfstep.amp._cpu_mode import cpu_mode
 from halfstep.amp._inputs import LABELS, cast_nested
@@ -60,7 +61,7 @@ def _run_in_precision(base: type[nn.Module]) -> dict[str, Any]:
                 for index, value in enumerate(args)
             )
             kwargs = cast_nested(kwargs, precision.inputs)
-        device_types = precision.device_types or (_device_type(self, args),)
+        device_types = precision.device_types or (_device_type(self, (args, kwargs)),)
         with (
             _autocast(precision, device_types[0]),
             _autocast(precision if len(device_types) > 1 else Precision(), device_types[-1]),
@@ -77,10 +78,10 @@ def _position_of_labels(base: type[nn.Module]) -> int | None:
     return names.index(LABELS) if LABELS in names else None
 
 
-def _device_type(module: nn.Module, args: tuple[Any, ...]) -> str:
+def _device_type(module: nn.Module, inputs: object) -> str:
     for param in module.parameters():
         return param.device.type
-    for value in args:
+    for value in tree_leaves(inputs):  # DataParallel's replicas list no parameters
         if isinstance(value, Tensor):
             return value.device.type
     return "cpu"

@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from apex.amp._amp_state import _amp_state
 from apex.amp._options import Options
-from halfstep.amp._model import cast_parameters, device_types_of, holds_fp32_values
+from halfstep.amp._model import cast_parameters, device_types_of, entry_points, holds_fp32_values
 from halfstep.amp._wrap import Precision, check_wrappable, set_precision
 from halfstep.core._tensor_lists import HALF_DTYPES
 
@@ -35,7 +35,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
             f"the model is already wrapped in {type(model).__name__}; call amp.initialize first"
         )
     inner: nn.Module = getattr(model, "_orig_mod", model)
-    for module in _entry_points(inner):
+    for module in entry_points(inner).values():
         if "forward" in vars(module) and not isinstance(module, torch.jit.ScriptModule):
             raise ValueError(
                 "the model's forward has been replaced on the instance; "
@@ -53,7 +53,7 @@ def cast_models(models: list[nn.Module], options: Options) -> None:
     if not options.has_half_weights:
         together.float()
         return
-    norms = [module for module in together.modules() if isinstance(module, _BatchNorm)]
+    norms = [module for module in together.modules() if isinstance(module, _NormBase)]
     cast_parameters(together, dtype, norms if options.keep_batchnorm_fp32 else [])
     if not options.keep_batchnorm_fp32:
         for norm in norms:
@@ -73,17 +73,10 @@ def wrap_forward(model: nn.Module, options: Options, outputs: torch.dtype | None
         outputs=outputs or torch.float32,
         device_types=types if len(types) > 1 else (),
     )
-    for module in _entry_points(model):
+    for module in entry_points(model).values():
         set_precision(module, precision)
     if options.has_half_weights and _widen_state not in model._state_dict_hooks.values():
         model.register_state_dict_post_hook(_widen_state)
-
-
-def _entry_points(model: nn.Module) -> list[nn.Module]:
-    """A container such as ModuleList is never called, so its members are wrapped instead."""
-    if type(model).forward is not nn.Module.forward:
-        return [model]
-    return [module for child in model.children() for module in _entry_points(child)]
 
 
 def _widen_state(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:

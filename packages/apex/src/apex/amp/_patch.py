@@ -37,17 +37,18 @@ def patch_optimizer(optimizer: Optimizer, master_weights: bool) -> None:
 
     def state_dict(original: Any) -> Any:
         stash.refresh_masters()
-        masters = [master.detach() for master in stash.masters().values()]
+        pairs = stash.pairs().items()
+        masters = [None if master is param else master.detach() for param, master in pairs]
         return {**original(), _MASTERS_KEY: masters}
 
     def load_state_dict(original: Any, state_dict: Mapping[str, Any]) -> None:
-        state, masters = dict(state_dict), list(stash.masters().values())
-        saved = state.pop(_MASTERS_KEY, None)  # Apex did not save them
-        if saved is not None:
-            check_masters(f"the saved {_MASTERS_KEY}", saved, masters)
+        state, params = dict(state_dict), list(stash.pairs())
+        saved = state.pop(_MASTERS_KEY, [None] * len(params))  # Apex did not save them
+        check_masters(f"the saved {_MASTERS_KEY}", saved, params)
+        values = {p: value for p, value in zip(params, saved, strict=True) if value is not None}
+        stash.adopt(values)  # some may be frozen now
         original(state)
-        if saved is not None:
-            load_masters(saved, masters)
+        load_masters(list(values.values()), list(map(stash.pairs().__getitem__, values)))
 
     _wrap_methods(optimizer, step, zero_grad)
     if master_weights:

@@ -1,6 +1,6 @@
 """One optimizer's gradients and masters between a scaled backward pass and its step."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import TypeVar
 
 import torch
@@ -40,6 +40,10 @@ class Stash:
 
     def masters(self) -> dict[Tensor, Tensor]:
         return {param: master for param, master in self.pairs().items() if master is not param}
+
+    def adopt(self, frozen: Iterable[Tensor]) -> None:
+        if self._masters is not None:
+            self._masters.adopt(frozen)
 
     @property
     def all_fp32_from_fp16_params(self) -> list[Tensor]:
@@ -158,11 +162,12 @@ class Stash:
         return self.pairs() if is_scaled else self.masters()
 
 
-def check_masters(name: str, saved: Sequence[Tensor], masters: Sequence[Tensor]) -> None:
+def check_masters(name: str, saved: Sequence[Tensor | None], masters: Sequence[Tensor]) -> None:
     if len(saved) != len(masters):
         raise ValueError(f"{name} has {len(saved)} tensors, but needs {len(masters)}")
     for index, (values, master) in enumerate(zip(saved, masters, strict=True)):
-        check_fits(f"{name}[{index}]", values, master)
+        if values is not None:
+            check_fits(f"{name}[{index}]", values, master)
 
 
 @torch.no_grad()

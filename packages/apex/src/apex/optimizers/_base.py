@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from halfstep.core._checks import check_float
+from halfstep.core._checks import check_float, check_number
 from halfstep.core._chunks import sum_dtype
 from halfstep.core._saved_state import check_fits, check_keys, saved_number
 
@@ -22,6 +22,8 @@ class WideStateOptimizer(Optimizer):
 
     def __init__(self, params: ParamsT, defaults: Group, set_grad_none: bool) -> None:
         self._check_options(defaults)
+        if not isinstance(defaults["lr"], Tensor):  # later, a schedule may end a little below 0
+            check_number("lr", defaults["lr"], 0)
         super().__init__(params, defaults)
         self.set_grad_none = set_grad_none
 

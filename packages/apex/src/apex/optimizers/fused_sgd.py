@@ -80,7 +80,7 @@ class FusedSGD(WideStateOptimizer):
 
     def _check_options(self, group: Group) -> None:
         if not isinstance(group["lr"], Tensor):
-            check_number("lr", group["lr"], 0)
+            check_number("lr", group["lr"], -float("inf"))
         for name in ("momentum", "dampening", "weight_decay"):
             check_number(name, group[name], 0)
         if group["nesterov"] and (group["momentum"] == 0 or group["dampening"] != 0):

@@ -1,5 +1,7 @@
 """Argument checks that name the argument, shared by the ops."""
 
+import numbers
+
 import torch
 from torch import Tensor
 
@@ -31,9 +33,10 @@ def check_float(
 
 
 def check_number(name: str, value: float, low: float, high: float = float("inf")) -> None:
-    """Require a Python number in ``[low, high]``; NaN is outside every range."""
-    if not isinstance(value, (int, float)):
+    """Require a number in ``[low, high]``; NaN is outside every range."""
+    if not isinstance(value, (float, int, numbers.Real)):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
     if not low <= value <= high:
         bounds = f"at least {low}" if high == float("inf") else f"between {low} and {high}"
+        bounds = "a number" if low == -high == -float("inf") else bounds
         raise ValueError(f"{name} must be {bounds}, got {value}")

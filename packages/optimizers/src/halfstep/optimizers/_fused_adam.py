@@ -67,7 +67,7 @@ class FusedAdam(Optimizer):
             "adam_w_mode": adam_w_mode,
             "bias_correction": bias_correction,
         }
-        _state.check_options(defaults)
+        _state.check_options(defaults, least_lr=0)
         self._master_weights = master_weights
         super().__init__(params, defaults)
 
@@ -77,7 +77,7 @@ class FusedAdam(Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         try:
-            _state.check_options(param_group)
+            _state.check_options(param_group, least_lr=0)
             for param in param_group["params"]:
                 if param.requires_grad and not torch.nn.parameter.is_lazy(param):
                     check_float("each parameter", param)

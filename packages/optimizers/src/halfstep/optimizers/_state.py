@@ -32,10 +32,11 @@ _FOREIGN_KEYS = (
 )
 
 
-def check_options(group: Mapping[str, Any]) -> None:
+def check_options(group: Mapping[str, Any], least_lr: float = -math.inf) -> None:
+    """Only a new lr must be at least 0: some schedules end a little below that."""
     lr, betas = group["lr"], group["betas"]
     if not isinstance(lr, Tensor):
-        check_number("lr", lr, 0)
+        check_number("lr", lr, least_lr)
     elif lr.numel() != 1 or not lr.is_floating_point():
         raise ValueError(f"a tensor lr must be one float, got {lr.dtype} of {tuple(lr.shape)}")
     if not isinstance(betas, (tuple, list)) or len(betas) != 2:

@@ -184,7 +184,7 @@ def _on_device(settings: Settings, device: torch.device) -> Settings:
 
     def number(value: float | Tensor) -> float | Tensor:
         if not isinstance(value, Tensor):
-            return value
+            return float(value)
         return value.item() if value.is_cpu and device.type != "cpu" else scalar(value)
 
     return settings._replace(

@@ -8,11 +8,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import bfloat16, float16, nn
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves
 
 from halfstep.amp import MixedPrecision, _cpu_mode, _cpu_products
 from halfstep.amp._cpu_mode import cpu_mode
+from halfstep.normalization import _torch as norm_backend
+from halfstep.normalization import layer_norm
 from tests.support.compare import assert_close
 from tests.support.layouts import LAYOUTS, leaves
 
@@ -214,3 +216,16 @@ def test_mean_loss_over_many_targets_is_finite(matrix_hardware, has_hardware, we
     assert loss.dtype == float16
     assert_close(loss, expected.detach())
     assert_close(input.grad, twin.grad, roundings=2)  # the total weight is rounded too
+
+
+def test_halfstep_s_own_ops_run_outside_the_mode(monkeypatch):
+    def forward(operands):
+        modes.append(_get_current_dispatch_mode())
+        return original(operands)
+
+    modes, original = [], norm_backend.forward
+    monkeypatch.setattr(norm_backend, "forward", forward)
+    with cpu_mode(torch.float16) as mode:
+        layer_norm(torch.randn(2, 8).half(), 8)
+        assert _get_current_dispatch_mode() is mode
+    assert modes == [None]

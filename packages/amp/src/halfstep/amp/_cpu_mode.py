@@ -51,6 +51,7 @@ def has_matrix_hardware(dtype: torch.dtype) -> bool:
 
 class _CpuMode(TorchDispatchMode):
     supports_higher_order_operators = True
+    _halfstep_avoidable = True
 
     def __init__(self, handlers: dict[Op, Handler]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]

@@ -5,10 +5,15 @@ from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import (
+    _disable_current_modes,
+    _get_current_dispatch_mode,
+    _pop_mode_temporarily,
+)
 
 from halfstep.core._backend import Backend, backend_for, fall_back, kernels_can_read
 from halfstep.core._errors import KernelsUnavailableError
+from halfstep.core._protocol import is_avoidable
 from halfstep.core.cuda._gpu import gpu_of
 
 Module = TypeVar("Module")
@@ -47,6 +52,9 @@ class Family(Generic[Module]):
 
     def run(self, backend: Backend, call: Callable[[Module], Result]) -> Result:
         """Call into a backend, or into PyTorch if a kernel that it needs will not load."""
+        if torch._C._len_torch_dispatch_stack() and is_avoidable(_get_current_dispatch_mode()):
+            with _pop_mode_temporarily():
+                return self.run(backend, call)
         try:
             return call(self.modules[backend])
         except KernelsUnavailableError as error:

@@ -1,4 +1,4 @@
-"""How halfstep.amp drives halfstep.optimizers, without either importing the other."""
+"""How halfstep.amp works with the other op packages, without any importing another."""
 
 from collections.abc import Mapping
 from typing import NamedTuple, Protocol
@@ -30,3 +30,8 @@ def is_fused(optimizer: object) -> bool:
     """Whether this is a FusedOptimizer."""
     # Of the class: a wrapper that forwards attribute reads would swallow the handover.
     return hasattr(type(optimizer), "_handover")
+
+
+def is_avoidable(mode: object) -> bool:
+    """Whether this is amp's dispatch mode, which would only slow down ops that widen themselves."""
+    return hasattr(mode, "_halfstep_avoidable")

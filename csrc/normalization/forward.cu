@@ -59,7 +59,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kLeastBlocks)
   mean += correction;
   if (!stores) return;
 
-  if (threadIdx.x % kRowThreads == 0) {
+  if (params.stats && threadIdx.x % kRowThreads == 0) {
     params.stats[row] = mean;
     params.stats[params.rows + row] = rstd;
   }

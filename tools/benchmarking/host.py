@@ -35,6 +35,9 @@ def layer_norm_overhead(quick: bool) -> dict[str, float]:
     with emulate(check=False) as gpu, contextlib.ExitStack() as stack:
         stack.callback(halfstep.set_backend, previous)
         layer_norm(input, (768,), weight, bias)
+        # As on a thread where torch has used this GPU.
+        gpu.driver.call("cuCtxPushCurrent_v2", gpu._context)
+        stack.callback(gpu.driver.handle, "cuCtxPopCurrent_v2")
         # Leave out the emulator's own bookkeeping, which wraps the shipped launch.
         stack.enter_context(mock.patch.object(type(gpu), "launch", Gpu.launch))
         stack.enter_context(mock.patch.object(gpu.driver.library, "cuLaunchKernel", lambda *_: 0))

@@ -12,7 +12,7 @@ def check_dense(name: str, value: object, device: torch.device | None = None) ->
     """Require a dense tensor; with ``device``, one that is where the input is."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a Tensor, got {type(value).__name__}")
-    if value.layout != torch.strided or value.is_nested:
+    if value.layout is not torch.strided or value.is_nested:
         raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
     if device is not None and value.device != device:
         raise ValueError(f"{name} is on {value.device}, but input is on {device}")

@@ -8,19 +8,28 @@ from torch import Tensor
 
 from halfstep.core._backend import is_plain
 
+_is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
+
 
 def needs_composite(*tensors: Tensor | None) -> bool:
     """Wrapper subclasses, ``torch.func``, forward AD and the JIT tracer see only torch's ops."""
     if torch.compiler.is_compiling():
         return any(t is not None and hasattr(t, "__tensor_flatten__") for t in tensors)
     for tensor in tensors:
-        if tensor is not None and not is_plain(tensor):
+        # A tensor may outlive the transform that wrapped it.
+        if tensor is not None and (not is_plain(tensor) or _is_transformed(tensor)):
             return True
     return (
         torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
         or torch._C._is_tracing()
     )
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
+    """``function.apply`` without its search for what ``needs_composite`` has ruled out."""
+    apply: Callable[..., Tensor] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return apply
 
 
 def needs_composite_backward(grad: Tensor) -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor
 from halfstep.core._backend import Backend
 from halfstep.core._composite import (
     differentiate,
+    direct_apply,
     needs_composite,
     needs_composite_backward,
     needs_grad,
@@ -25,9 +26,8 @@ def norm(operands: Operands) -> Tensor:
         return _registered.norm(operands)
     backend = FAMILY.choose(*tensors)
     if needs_grad(*tensors):
-        output: Tensor = Norm.apply(*tensors, operands, backend)  # type: ignore[no-untyped-call]
-        return output
-    return FAMILY.run(backend, lambda module: module.forward(operands))[0]
+        return _apply_norm(*tensors, operands, backend)
+    return FAMILY.run(backend, lambda module: module.infer(operands))
 
 
 class Norm(torch.autograd.Function):
@@ -64,3 +64,6 @@ class Norm(torch.autograd.Function):
         if residual_grad and result.residual is None:
             result = result._replace(residual=result.input)
         return *result, None, None
+
+
+_apply_norm = direct_apply(Norm)

@@ -14,6 +14,9 @@ class NormBackend(Protocol):
     def forward(self, operands: Operands) -> tuple[Tensor, Tensor]:
         """Return the output and the stats, as ``empty_outputs`` lays them out."""
 
+    def infer(self, operands: Operands) -> Tensor:
+        """Return the output alone. On a GPU, allocating stats is a tenth of a small call."""
+
     def backward(
         self, operands: Operands, stats: Tensor, grad: Tensor, weight_grad: bool, bias_grad: bool
     ) -> Gradients:

@@ -69,17 +69,27 @@ _Signature = tuple[torch.dtype, _Dtype, _Dtype, _Dtype, int, bool, bool, bool]
 
 
 def forward(operands: Operands) -> tuple[Tensor, Tensor]:
-    input, residual, weight, bias, seed, _, eps, p, _ = operands
     output, stats = empty_outputs(operands, torch.float32)
+    _launch_forward(operands, output, stats)
+    return output, stats
+
+
+def infer(operands: Operands) -> Tensor:
+    output = torch.empty_like(operands.input, dtype=operands.output_dtype)
+    _launch_forward(operands, output, None)
+    return output
+
+
+def _launch_forward(operands: Operands, output: Tensor, stats: Tensor | None) -> None:
+    input, residual, weight, bias, seed, width, eps, p, _ = operands
     variant, block_rows = _plan_forward(_signature(operands, bias))
-    rows = operands.rows
+    rows = input.numel() // width
     gpu_of(input).launch(
         variant,
         -(-rows // block_rows),
         (input, residual, weight, bias, seed, output, stats),
         (rows, eps, keep_threshold(p), keep_scale(p)),
     )
-    return output, stats
 
 
 def backward(

@@ -36,6 +36,10 @@ def forward(operands: Operands) -> tuple[Tensor, Tensor]:
     return output, stats
 
 
+def infer(operands: Operands) -> Tensor:
+    return forward(operands)[0]
+
+
 def backward(
     operands: Operands, stats: Tensor, grad: Tensor, weight_grad: bool, bias_grad: bool
 ) -> Gradients:

@@ -8,6 +8,7 @@ from torch import Tensor
 from halfstep.core._backend import Backend
 from halfstep.core._composite import (
     differentiate,
+    direct_apply,
     needs_composite,
     needs_composite_backward,
     needs_grad,
@@ -24,8 +25,7 @@ def cross_entropy(logits: Tensor, labels: Labels) -> Tensor:
     if torch.compiler.is_compiling():
         return _registered.cross_entropy(logits, labels)
     backend = FAMILY.choose(logits)
-    loss: Tensor = CrossEntropy.apply(logits, labels, backend)  # type: ignore[no-untyped-call]
-    return loss
+    return _apply_cross_entropy(logits, labels, backend)
 
 
 def linear_cross_entropy(layer: Layer, labels: Labels) -> Tensor:
@@ -35,9 +35,7 @@ def linear_cross_entropy(layer: Layer, labels: Labels) -> Tensor:
     early = [labels.reduction != "none" and needs_grad(tensor) for tensor in layer]
     if torch.compiler.is_compiling():
         return _registered.linear_cross_entropy(layer, labels, dtype, early)
-    arguments = (*layer, labels, dtype, early, FAMILY.choose(*layer))
-    loss: Tensor = LinearCrossEntropy.apply(*arguments)  # type: ignore[no-untyped-call]
-    return loss
+    return _apply_linear(*layer, labels, dtype, early, FAMILY.choose(*layer))
 
 
 class CrossEntropy(torch.autograd.Function):
@@ -98,3 +96,7 @@ class LinearCrossEntropy(torch.autograd.Function):
         else:
             grads = _linear.scale_and_round(grads, factor * grad, layer)
         return *grads, None, None, None, None
+
+
+_apply_cross_entropy = direct_apply(CrossEntropy)
+_apply_linear = direct_apply(LinearCrossEntropy)

@@ -22,9 +22,14 @@ template <class Input, class Residual, class Output>
 HALFSTEP_LOOPS void differentiate(const SourceRow<Input, Residual> row, const Output* grad_output,
                                   const Workspace space, float mean, float rstd, i64 width,
                                   bool centered, Input* grad_input, Residual* grad_residual) {
-  // The two row sums, and this row's terms of the column sums.
+  // The two row sums, and this row's terms of the column sums. This is the longer pass, so it
+  // hides the wait for this row's outputs and the next row's inputs.
   const auto sums = sum_vectors<2>(0, width, [&](auto lanes, Floats* sums) {
     const i64 at = lanes.at;
+    prefetch(grad_input, at);
+    if (grad_residual) prefetch(grad_residual, at);
+    row.prefetch(width + at);
+    prefetch(grad_output, width + at);
     const Floats n = lanes.only((row.load(lanes) - mean) * rstd);
     const Floats grad = lanes.load(grad_output);
     const Floats g = lanes.only(grad * load(space.weight + at));
@@ -41,8 +46,6 @@ HALFSTEP_LOOPS void differentiate(const SourceRow<Input, Residual> row, const Ou
   // The gradient of the sum is the residual's, and through the mask the input's.
   for_each_vector(0, width, [&](auto lanes) {
     const i64 at = lanes.at;
-    row.prefetch(width + at);
-    prefetch(grad_output, width + at);
     const Floats centered_g = load(space.g + at) - offset;
     Floats grad = multiply_add(load(space.n + at), broadcast(minus_slope), centered_g) * rstd;
     if constexpr (SourceRow<Input, Residual>::kResidual) {

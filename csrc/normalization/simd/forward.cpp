@@ -12,9 +12,12 @@ struct Stats {
 };
 
 // Widens the row into x. Returns the sum of its values if centered, or else of their squares.
+// The output's lines are fetched meanwhile, so that the last pass does not wait to store.
 template <class Row>
-HALFSTEP_LOOPS double gather(const Row row, float* x, i64 width, bool centered) {
+HALFSTEP_LOOPS double gather(const Row row, float* x, i64 width, bool centered,
+                             const typename Row::Output* output) {
   return sum_vectors<1>(0, width, [&](auto lanes, Floats* sums) {
+    prefetch(output, lanes.at);
     const Floats values = row.load(lanes);
     store(x + lanes.at, values);
     sums[0] += centered ? values : values * values;
@@ -63,13 +66,13 @@ void forward(Team team, Array input, Array residual, Array weight, Array bias, A
       const Range own = part_of(rows, parts, part);
       for (i64 index = own.begin; index < own.end; ++index) {
         const auto row = source.row<decltype(input_type), decltype(residual_type)>(index, part);
-        const float average = gather(row, x, width, centered) * (1.0 / width);
+        auto* outputs = output.as<typename decltype(row)::Output>() + index * width;
+        const float average = gather(row, x, width, centered, outputs) * (1.0 / width);
         const Stats found =
             centered ? center(x, width, average, eps) : Stats{0, 1 / std::sqrt(average + eps)};
         stats.as<float>()[index] = found.mean;
         stats.as<float>()[rows + index] = found.rstd;
-        auto* outputs = output.as<typename decltype(row)::Output>();
-        normalise(row, x, affine[0], affine[1], found, width, outputs + index * width);
+        normalise(row, x, affine[0], affine[1], found, width, outputs);
       }
     });
   });

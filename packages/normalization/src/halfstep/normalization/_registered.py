@@ -6,8 +6,11 @@ import torch
 from torch import Tensor
 
 from halfstep.core._chunks import sum_dtype
+from halfstep.core._registration import note_source
 from halfstep.normalization._backends import FAMILY
 from halfstep.normalization._operands import Gradients, Operands, empty_gradients, empty_outputs
+
+note_source(__file__, __name__)
 
 _OPERANDS = (
     "Tensor input, Tensor? residual, Tensor? weight, Tensor? bias, Tensor? seed, "

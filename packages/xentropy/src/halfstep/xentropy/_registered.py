@@ -10,10 +10,13 @@ import torch
 from torch import Tensor
 
 from halfstep.core._chunks import sum_dtype
+from halfstep.core._registration import note_source
 from halfstep.xentropy import _linear
 from halfstep.xentropy._backends import FAMILY, losses_of
 from halfstep.xentropy._linear import Layer
 from halfstep.xentropy._operands import Labels, with_adjacent_classes
+
+note_source(__file__, __name__)
 
 _LABELS = "Tensor target, Tensor? weight, SymInt ignore_index, float smoothing, str reduction"
 _LAYER = "Tensor input, Tensor linear_weight, Tensor? linear_bias, ScalarType dtype, bool[] wanted"

@@ -53,7 +53,8 @@ def draw_chart(report: dict[str, Any], path: Path) -> None:
             if name in row["contenders"]
         }
         drawn = axes.barh(list(bars), list(bars.values()), 0.38, color=colour, label=name)
-        axes.bar_label(drawn, fmt="%.1fx", padding=3, fontsize=8)
+        backing = {"facecolor": "white", "linewidth": 0, "pad": 0.5}  # over the line at 1
+        axes.bar_label(drawn, fmt="%.2fx", padding=3, fontsize=8, bbox=backing)
     axes.set_yticks(range(len(rows)), [f"{row['name']}, {row['size']}" for row in rows], fontsize=9)
     axes.set_ylim(len(rows) - 0.4, -0.6)
     axes.axvline(1, color="black", linewidth=0.8)

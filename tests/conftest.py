@@ -3,6 +3,7 @@ import contextlib
 import pytest
 import torch
 
+from halfstep.core import _products
 from tests.support.backends import AVAILABLE, use_backend
 
 with contextlib.suppress(ImportError):  # the GPU check runs with pytest alone
@@ -48,3 +49,18 @@ def backend(request):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def onednn_calls(monkeypatch):
+    """Takes oneDNN on any CPU and for small sizes. Lists its weights."""
+    monkeypatch.setattr(_products, "_mkl_ignores_avx512", lambda: True)
+    monkeypatch.setattr(_products, "_LEAST_MULTIPLICATIONS", 0)
+    weights, linear = [], torch.ops.mkldnn._linear_pointwise
+
+    def record(input, weight, *others):
+        weights.append(weight)
+        return linear(input, weight, *others)
+
+    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", record)
+    return weights

@@ -96,6 +96,24 @@ def test_product_of_many_tiles(layout, bias_shape):
     assert_close(out, left.double() @ right.double() + (0 if bias is None else bias.double()))
 
 
+@pytest.mark.parametrize("layout", [None, *LAYOUTS])
+@pytest.mark.parametrize("bias_shape", [None, (), (23,), (19, 23)])
+@pytest.mark.parametrize(("beta", "alpha"), [(1, 1), (0, 1), (1, -2)])
+def test_product_on_onednn(onednn_calls, layout, bias_shape, beta, alpha):
+    arrange = LAYOUTS.get(layout, lambda tensor: tensor)
+    left, right = arrange(torch.randn(19, 17).half()), arrange(torch.randn(17, 23).half())
+    expected = left.double() @ right.double()
+    with cpu_mode(float16):
+        if bias_shape is None:
+            product = left @ right
+        else:
+            bias = torch.randn(*bias_shape, 2).half()[..., 0]
+            product = torch.addmm(bias, left, right, beta=beta, alpha=alpha)
+            expected = alpha * expected + beta * bias.double()
+    assert_close(product, expected)
+    assert len(onednn_calls) == 1
+
+
 def test_empty_products_and_mistakes_are_left_to_torch():
     half = torch.ones(3, 4).half()
     with cpu_mode(float16):

@@ -8,25 +8,10 @@ from tests.support.compare import assert_close
 from tests.support.layouts import LAYOUTS
 
 
-@pytest.fixture
-def onednn_calls(monkeypatch):
-    """Takes oneDNN on any CPU and for small sizes, in several blocks. Lists its weights."""
-    monkeypatch.setattr(_products, "_mkl_ignores_avx512", lambda: True)
-    monkeypatch.setattr(_products, "_LEAST_MULTIPLICATIONS", 0)
-    monkeypatch.setattr(_products, "_MOST_BLOCK_ELEMENTS", 0)
-    weights, linear = [], torch.ops.mkldnn._linear_pointwise
-
-    def record(input, weight, *others):
-        weights.append(weight)
-        return linear(input, weight, *others)
-
-    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", record)
-    return weights
-
-
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(("beta", "alpha"), [(0, 1), (1, 1), (0, -2), (0.5, 3)])
-def test_onednn_matches_float64(onednn_calls, layout, beta, alpha):
+def test_onednn_matches_float64(onednn_calls, monkeypatch, layout, beta, alpha):
+    monkeypatch.setattr(_products, "MOST_BLOCK_ELEMENTS", 0)  # several blocks
     total, left, right = (LAYOUTS[layout](torch.randn(s)) for s in [(33, 19), (33, 21), (21, 19)])
     expected = total.double().addmm(left.double(), right.double(), beta=beta, alpha=alpha)
     if beta == 0:

@@ -6,7 +6,12 @@ import threading
 import torch
 from torch import Tensor
 
-from halfstep.core._products import add_product_
+from halfstep.core._products import (
+    MOST_BLOCK_ELEMENTS,
+    add_product_,
+    onednn_product,
+    prefers_onednn,
+)
 
 # Operands are widened in tiles of at most this many rows and columns. That bounds the scratch
 # memory at 108 MiB a thread, and a tile is still used thousands of times for each conversion.
@@ -44,6 +49,12 @@ def addmm(
     """Store ``beta * bias + alpha * left @ right`` in ``out``. No dimension may be empty."""
     (rows, depth), columns = left.shape, right.shape[1]
     if max(rows, depth, columns) <= _TILE:
+        is_layer = alpha == 1 and (bias is None or (beta == 1 and bias.shape == (columns,)))
+        if is_layer and out.numel() <= MOST_BLOCK_ELEMENTS and prefers_onednn(rows, depth, columns):
+            # oneDNN needs whole rows here, and would transpose on one thread to get them.
+            left = _scratch.matrix("left", rows, depth).copy_(left)
+            bias = None if bias is None else bias.float().contiguous()
+            return out.copy_(onednn_product(left, _scratch.widened("right", right), bias))
         total = _start(bias, rows, columns)
         wide = _scratch.widened("left", left), _scratch.widened("right", right)
         return out.copy_(add_product_(total, *wide, 0 if bias is None else beta, alpha))

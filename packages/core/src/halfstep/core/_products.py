@@ -8,20 +8,20 @@ from torch import Tensor
 # oneDNN generates code for each new shape, which takes about as long as this many multiplications.
 _LEAST_MULTIPLICATIONS = 1 << 25
 _LEAST_SIDE = 16
-_MOST_BLOCK_ELEMENTS = 1 << 22  # it allocates its result
+MOST_BLOCK_ELEMENTS = 1 << 22  # it allocates its result
 
 
 def add_product_(
     total: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1
 ) -> Tensor:
     """``total.addmm_(left, right, beta=beta, alpha=alpha)``, outside autograd."""
-    if not _suits_onednn(total, left, right):
+    is_fp32 = total.dtype == left.dtype == right.dtype == torch.float32
+    if not (is_fp32 and total.is_cpu and prefers_onednn(*left.shape, right.shape[1])):
         return total.addmm_(left, right, beta=beta, alpha=alpha)
-    # With gaps in this operand, oneDNN takes a reference loop that is a thousand times slower.
-    weight = right.t() if right.t().is_contiguous() else right.contiguous().t()
-    rows = max(_LEAST_SIDE, _MOST_BLOCK_ELEMENTS // total.shape[1])
+    right = _without_gaps(right)
+    rows = max(_LEAST_SIDE, MOST_BLOCK_ELEMENTS // total.shape[1])
     for block, operand in zip(total.split(rows), left.split(rows), strict=True):
-        product = torch.ops.mkldnn._linear_pointwise(operand, weight, None, "none", [], "")
+        product = onednn_product(operand, right)
         if beta == 0:
             torch.mul(product, alpha, out=block)
         else:
@@ -29,12 +29,22 @@ def add_product_(
     return total
 
 
-def _suits_onednn(total: Tensor, left: Tensor, right: Tensor) -> bool:
+def onednn_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """``left @ right + bias``, with one bias for each column."""
+    weight = _without_gaps(right).t()
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(left, weight, bias, "none", [], "")
+    return product
+
+
+def _without_gaps(right: Tensor) -> Tensor:
+    """With gaps in this operand, oneDNN takes a reference loop that is a thousand times slower."""
+    return right if right.t().is_contiguous() else right.contiguous()
+
+
+def prefers_onednn(rows: int, depth: int, columns: int) -> bool:
     return (
-        total.numel() * len(right) >= _LEAST_MULTIPLICATIONS
-        and min(*total.shape, len(right)) >= _LEAST_SIDE
-        and total.is_cpu
-        and total.dtype == left.dtype == right.dtype == torch.float32
+        rows * depth * columns >= _LEAST_MULTIPLICATIONS
+        and min(rows, depth, columns) >= _LEAST_SIDE
         and _mkl_ignores_avx512()
         and torch._C._get_mkldnn_enabled()
     )

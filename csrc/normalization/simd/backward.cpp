@@ -15,13 +15,16 @@ constexpr i64 kColumnsPerTask = 4096;
 // A thread's rows of scratch. The column sums are null where that gradient is not wanted.
 struct Workspace {
   const float* weight;
-  float *n, *g, *weight_sums, *bias_sums;
+  float *n, *weight_sums, *bias_sums;
 };
 
 template <class Input, class Residual, class Output>
 HALFSTEP_LOOPS void differentiate(const SourceRow<Input, Residual> row, const Output* grad_output,
                                   const Workspace space, float mean, float rstd, i64 width,
                                   bool centered, Input* grad_input, Residual* grad_residual) {
+  // Working a value out again beats storing it, unless that means a mask and a sum.
+  constexpr bool kResidual = SourceRow<Input, Residual>::kResidual;
+
   // The two row sums, and this row's terms of the column sums. This is the longer pass, so it
   // hides the wait for this row's outputs and the next row's inputs.
   const auto sums = sum_vectors<2>(0, width, [&](auto lanes, Floats* sums) {
@@ -33,8 +36,7 @@ HALFSTEP_LOOPS void differentiate(const SourceRow<Input, Residual> row, const Ou
     const Floats n = lanes.only((row.load(lanes) - mean) * rstd);
     const Floats grad = lanes.load(grad_output);
     const Floats g = lanes.only(grad * load(space.weight + at));
-    store(space.n + at, n);
-    store(space.g + at, g);
+    if constexpr (kResidual) store(space.n + at, n);
     sums[0] = multiply_add(g, n, sums[0]);
     sums[1] += g;
     if (float* sum = space.weight_sums) store(sum + at, multiply_add(grad, n, load(sum + at)));
@@ -46,9 +48,10 @@ HALFSTEP_LOOPS void differentiate(const SourceRow<Input, Residual> row, const Ou
   // The gradient of the sum is the residual's, and through the mask the input's.
   for_each_vector(0, width, [&](auto lanes) {
     const i64 at = lanes.at;
-    const Floats centered_g = load(space.g + at) - offset;
-    Floats grad = multiply_add(load(space.n + at), broadcast(minus_slope), centered_g) * rstd;
-    if constexpr (SourceRow<Input, Residual>::kResidual) {
+    const Floats centered_g = lanes.load(grad_output) * load(space.weight + at) - offset;
+    const Floats n = kResidual ? load(space.n + at) : (row.load(lanes) - mean) * rstd;
+    Floats grad = multiply_add(n, broadcast(minus_slope), centered_g) * rstd;
+    if constexpr (kResidual) {
       if (grad_residual) lanes.store(grad_residual, grad);
       grad = row.mask.apply(at, grad);
     }
@@ -78,7 +81,7 @@ void backward(Team team, Array input, Array residual, Array weight, Array seed, 
               bool centered) {
   const i64 rows = input.size / width;
   const Source source(input, residual, seed, width, parts, keep_threshold, keep_scale);
-  const Scratch<float> widened(1, width), scratch(4 * parts, width);
+  const Scratch<float> widened(1, width), scratch(3 * parts, width);
   widen_or_fill(weight, 1.0f, width, widened[0]);
   prefer_huge_pages(grad_input);
   prefer_huge_pages(grad_residual);
@@ -88,9 +91,9 @@ void backward(Team team, Array input, Array residual, Array weight, Array seed, 
     using Residual = decltype(residual_type);
     using Output = typename SourceRow<Input, Residual>::Output;
     team.run(parts, [&](i64 part) {
-      const Workspace space = {widened[0], scratch[4 * part], scratch[4 * part + 1],
-                               weight_partial ? zeroed(scratch[4 * part + 2], width) : nullptr,
-                               bias_partial ? zeroed(scratch[4 * part + 3], width) : nullptr};
+      const Workspace space = {widened[0], scratch[3 * part],
+                               weight_partial ? zeroed(scratch[3 * part + 1], width) : nullptr,
+                               bias_partial ? zeroed(scratch[3 * part + 2], width) : nullptr};
       const Range own = part_of(rows, parts, part);
       for (i64 index = own.begin; index < own.end; ++index) {
         const i64 start = index * width, done = index + 1 - own.begin;

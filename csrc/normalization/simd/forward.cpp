@@ -11,17 +11,18 @@ struct Stats {
   float mean, rstd;
 };
 
-// Widens the row into x. Returns the sum of its values if centered, or else of their squares.
+// Widens the row into x, and returns the sums of its values and of their squares.
 // The output's lines are fetched meanwhile, so that the last pass does not wait to store.
 template <class Row>
-HALFSTEP_LOOPS double gather(const Row row, float* x, i64 width, bool centered,
-                             const typename Row::Output* output) {
-  return sum_vectors<1>(0, width, [&](auto lanes, Floats* sums) {
+HALFSTEP_LOOPS std::array<double, 2> gather(const Row row, float* x, i64 width,
+                                            const typename Row::Output* output) {
+  return sum_vectors<2>(0, width, [&](auto lanes, Floats* sums) {
     prefetch(output, lanes.at);
     const Floats values = row.load(lanes);
     store(x + lanes.at, values);
-    sums[0] += centered ? values : values * values;
-  })[0];
+    sums[0] += values;
+    sums[1] = multiply_add(values, values, sums[1]);
+  });
 }
 
 // The deviations' own sum corrects the rounding of the estimated mean, which keeps constant rows
@@ -35,6 +36,16 @@ HALFSTEP_LOOPS Stats center(const float* x, i64 width, float estimate, float eps
   const double share = 1.0 / width, correction = sums[0] * share;
   const float variance = sums[1] * share - correction * correction;
   return {float(estimate + correction), 1 / std::sqrt((variance < 0 ? 0 : variance) + eps)};
+}
+
+// Where the mean is small beside the spread, as in most rows, subtracting its square loses less
+// than a bit, and the pass that centres the row is not needed.
+Stats stats_of(const float* x, i64 width, std::array<double, 2> sums, float eps, bool centered) {
+  const double share = 1.0 / width, mean = centered ? sums[0] * share : 0;
+  const float variance = sums[1] * share - mean * mean;
+  const bool is_sound = 4 * mean * mean <= variance && std::isfinite(variance);
+  if (centered && !is_sound) return center(x, width, mean, eps);
+  return {float(mean), 1 / std::sqrt(variance + eps)};
 }
 
 template <class Row>
@@ -67,9 +78,7 @@ void forward(Team team, Array input, Array residual, Array weight, Array bias, A
       for (i64 index = own.begin; index < own.end; ++index) {
         const auto row = source.row<decltype(input_type), decltype(residual_type)>(index, part);
         auto* outputs = output.as<typename decltype(row)::Output>() + index * width;
-        const float average = gather(row, x, width, centered, outputs) * (1.0 / width);
-        const Stats found =
-            centered ? center(x, width, average, eps) : Stats{0, 1 / std::sqrt(average + eps)};
+        const Stats found = stats_of(x, width, gather(row, x, width, outputs), eps, centered);
         stats.as<float>()[index] = found.mean;
         stats.as<float>()[rows + index] = found.rstd;
         normalise(row, x, affine[0], affine[1], found, width, outputs);

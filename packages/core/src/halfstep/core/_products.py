@@ -16,7 +16,7 @@ def add_product_(
 ) -> Tensor:
     """``total.addmm_(left, right, beta=beta, alpha=alpha)``, outside autograd."""
     is_fp32 = total.dtype == left.dtype == right.dtype == torch.float32
-    if not (is_fp32 and total.is_cpu and prefers_onednn(*left.shape, right.shape[1])):
+    if not (is_fp32 and total.is_cpu and prefers_onednn(len(left), len(right), total.shape[1])):
         return total.addmm_(left, right, beta=beta, alpha=alpha)
     right = _without_gaps(right)
     rows = max(_LEAST_SIDE, MOST_BLOCK_ELEMENTS // total.shape[1])

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from collections.abc import Iterable
 from importlib import metadata
-from importlib.util import find_spec
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -16,7 +16,9 @@ from halfstep._extras import EXTRAS
 
 
 def pip(verb: str, *arguments: str) -> str:
-    if find_spec("pip") is None:  # uv's environments have none
+    # uv's environments have no pip. Asking every finder would make setuptools drop its distutils,
+    # and break torch.compile in this process.
+    if PathFinder.find_spec("pip") is None:
         return uv_pip(verb, *arguments)
     confirm = ["--yes"] if verb == "uninstall" else []
     return _join([sys.executable, "-m", "pip", verb, *confirm, *arguments])

@@ -20,8 +20,11 @@ __forceinline__ void sum_columns(const Params& params, const float* partial, T* 
   if (threadIdx.x < kColumnThreads && column < params.width) store(grad + column, sums);
 }
 
+// Room for 64 registers. Left alone, the compiler spills on sm_70 to stay within 32.
+constexpr int kLeastBlocks = 1024 / kThreads;
+
 // The first `weight_blocks` blocks take the weight, the others the bias.
-extern "C" __global__ void __launch_bounds__(kThreads)
+extern "C" __global__ void __launch_bounds__(kThreads, kLeastBlocks)
     norm_weight_grad(const GRID_CONSTANT Params params) {
   const i64 bias_block = i64(blockIdx.x) - params.weight_blocks;
   if (bias_block < 0) {

@@ -69,7 +69,16 @@ __forceinline__ void update(const Params& params, const Operands& tile, int begi
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads) adam(const GRID_CONSTANT Params params) {
+// Left alone, the compiler spills on sm_70 to stay within 64 registers. Elsewhere they suffice, and
+// room for 80 would cost occupancy.
+#if __CUDA_ARCH__ == 700
+constexpr int kLeastBlocks = 768 / kThreads;
+#else
+constexpr int kLeastBlocks = 0;
+#endif
+
+extern "C" __global__ void __launch_bounds__(kThreads, kLeastBlocks)
+    adam(const GRID_CONSTANT Params params) {
   if (params.found_inf && *params.found_inf != 0.0f) return;
 
   // Find this block's elements, and their tensor's factors.

@@ -143,5 +143,7 @@ def _first_state(optimizer: Optimizer, group: State, param: Tensor) -> State | N
         state=collections.defaultdict(dict),
         param_groups=[{**optimizer.defaults, **group, "params": [stand_in]}],
     )
+    if isinstance(optimizer, torch.optim.Adagrad):  # in torch 2.11 only its constructor makes state
+        twin.state = torch.optim.Adagrad([stand_in], fused=twin.param_groups[0]["fused"]).state
     type(optimizer).step.__wrapped__(twin)  # type: ignore[attr-defined]  # without its hooks
     return dict(twin.state[stand_in])

@@ -81,9 +81,9 @@ def infer(operands: Operands) -> Tensor:
 
 
 def _launch_forward(operands: Operands, output: Tensor, stats: Tensor | None) -> None:
-    input, residual, weight, bias, seed, width, eps, p, _ = operands
+    input, residual, weight, bias, seed, _, eps, p, _ = operands
     variant, block_rows = _plan_forward(_signature(operands, bias))
-    rows = input.numel() // width
+    rows = operands.rows
     gpu_of(input).launch(
         variant,
         -(-rows // block_rows),

@@ -19,7 +19,7 @@ def draw_seed(device: torch.device) -> Tensor:
 
 
 def keep_threshold(p: float) -> int:
-    return (min(round(p * 2**16), 2**16 - 1) if p else 0) - 2**15
+    return min(round(p * 2**16), 2**16 - 1) - 2**15
 
 
 def keep_scale(p: float) -> float:

@@ -69,8 +69,8 @@ __forceinline__ void update(const Params& params, const Operands& tile, int begi
   }
 }
 
-// Left alone, the compiler spills on sm_70 to stay within 64 registers. Elsewhere they suffice, and
-// room for 80 would cost occupancy.
+// Left alone, the compiler spills on sm_70 to stay within 64 registers. Elsewhere it does not
+// spill, and a bound would cost occupancy.
 #if __CUDA_ARCH__ == 700
 constexpr int kLeastBlocks = 768 / kThreads;
 #else

@@ -21,7 +21,8 @@ NORMS = "halfstep.normalization"
 def test_the_self_test_runs_on_the_backend_that_it_names(backend, package):
     (finding,) = check_op(package, backend.device)
     assert finding.status == "ok", finding.detail
-    assert finding.facts == {"backend": "cuda" if backend.is_cuda else backend.name, "passed": True}
+    name = {"emulator": "cuda", "cuda-torch": "torch"}.get(backend.name, backend.name)
+    assert finding.facts == {"backend": name, "passed": True}
     name = package.partition(".")[2]
     backend.assert_ran(
         {"amp": "amp/measure", "optimizers": "optimizers/adam"}.get(name, f"{name}/backward")

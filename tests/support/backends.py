@@ -10,11 +10,13 @@ import torch
 import halfstep
 from tools.launches import count_launches
 
+ON_CUDA_DEVICE = ["cuda", "cuda-torch"]
 AVAILABLE = [
     "torch",
     "emulator",
     *(["simd"] if find_spec("ninja") and find_spec("pybind11") else []),
-    *(["cuda"] if torch.cuda.is_available() else []),
+    # On a GPU or the simulated device: the kernels, and the PyTorch path.
+    *(ON_CUDA_DEVICE if torch.cuda.is_available() else []),
 ]
 
 
@@ -26,7 +28,7 @@ class Backend:
 
     @property
     def has_kernels(self):
-        return self.name != "torch"
+        return self.name not in ("torch", "cuda-torch")
 
     @property
     def is_cuda(self):
@@ -53,8 +55,9 @@ def use_backend(name):
             from tools.emulator import emulate
 
             stack.enter_context(emulate())
+        device = torch.device("cuda:0" if name in ON_CUDA_DEVICE else "cpu")
+        backend = Backend(name, device, stack.enter_context(count_launches()))
         # Native mode turns every fallback into an error.
-        previous = halfstep.set_backend("torch" if name == "torch" else "native")
+        previous = halfstep.set_backend("native" if backend.has_kernels else "torch")
         stack.callback(halfstep.set_backend, previous)
-        device = torch.device("cuda:0" if name == "cuda" else "cpu")
-        yield Backend(name, device, stack.enter_context(count_launches()))
+        yield backend

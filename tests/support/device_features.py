@@ -1,15 +1,14 @@
 """Side streams, graphs and the detection of host syncs: the real ones, and emulated likenesses."""
 
 import contextlib
-import functools
 import gc
 from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from halfstep.core.cuda._gpu import gpu_of
+from tools.emulator import Recording
 
 
 class CudaFeatures:
@@ -52,18 +51,7 @@ class EmulatedFeatures:
         """Emulated launches end before they return, so nothing can overtake them."""
 
     def capture(self, work):
-        recording = _Recording()
-
-        def launch_later(variant, *arguments, launch=self.gpu.launch, **keywords):
-            self.gpu.load(variant)
-            recording.steps.append(functools.partial(launch, variant, *arguments, **keywords))
-
-        with (
-            mock.patch.object(self.gpu, "capturing", True),
-            mock.patch.object(self.gpu, "launch", launch_later),
-            self.forbid_syncs(),
-            recording,
-        ):
+        with self.forbid_syncs(), Recording("cpu") as recording:
             return work(), recording.replay
 
     @contextlib.contextmanager
@@ -80,34 +68,3 @@ class _NoSyncs(TorchDispatchMode):
         if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags):
             raise RuntimeError(f"{op} is a synchronizing operation")
         return op(*args, **kwargs or {})
-
-
-class _Recording(TorchDispatchMode):
-    """As in a CUDA graph, a replay reuses the same memory and the same Python numbers."""
-
-    def __init__(self):
-        super().__init__()
-        self.steps = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
-        call = functools.partial(op, *args, **kwargs)
-        if op.namespace != "aten" or op.is_view or torch.Tag.inplace_view in op.tags:
-            return call()
-        if op._schema.is_mutable:
-            self.steps.append(call)
-            return kwargs.get("out", args[0]) if op._schema.returns else None
-        result = call()
-
-        def refill():
-            for old, new in zip(tree_leaves(result), tree_leaves(call()), strict=True):
-                if isinstance(old, torch.Tensor):
-                    old.copy_(new)
-
-        self.steps.append(refill)
-        return result
-
-    def replay(self):
-        with torch.no_grad():
-            for step in self.steps:
-                step()

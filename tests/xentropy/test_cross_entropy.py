@@ -119,7 +119,7 @@ def test_target_out_of_range(backend, stray):
     logits, target = case(backend, ignored=0.0)
     weight = backend.randn(1001).abs()
     target[4] = stray
-    if not backend.is_cuda:
+    if backend.device.type == "cpu" and not backend.is_cuda:
         with pytest.raises(IndexError, match=f"target {stray} is out of range"):
             cross_entropy(logits, target, weight)
         return

@@ -15,8 +15,9 @@ import torch
 
 from halfstep.core.cuda import _gpu as shipped
 from tools.emulator._gpu import EmulatedGpu, KernelFaultError, pointer_names
+from tools.emulator._recording import Recording
 
-__all__ = ["EmulatedGpu", "KernelFaultError", "emulate", "plug_in", "pointer_names"]
+__all__ = ["EmulatedGpu", "KernelFaultError", "Recording", "emulate", "plug_in", "pointer_names"]
 
 # Loaded variants and first-use verdicts outlive one `emulate`, as a real GPU's do.
 _shared_gpu = functools.cache(EmulatedGpu)

@@ -15,6 +15,7 @@ from halfstep.core.cuda._driver import Driver, DriverError
 from halfstep.core.cuda._gpu import Gpu
 from halfstep.core.cuda._kernel import Kernel, Variant
 from tools.emulator._build import build_driver, build_variant, source_lines
+from tools.emulator._recording import Recording
 
 
 class KernelFaultError(RuntimeError):
@@ -54,7 +55,7 @@ class EmulatedGpu(Gpu):
         driver = StandInDriver(build_driver(portable_fibers))
         super().__init__(driver.library.emulator_add_device(capability, multiprocessors), driver)
         self.check = check
-        self.capturing = False  # what is_capturing reports; launches still run at once
+        self.capturing = False  # makes is_capturing true while launches still run at once
         self._libraries: dict[Variant, Path] = {}
         self.reseed(0)
 
@@ -73,7 +74,7 @@ class EmulatedGpu(Gpu):
         return int(self.driver.library.emulator_stream(self._context))
 
     def is_capturing(self) -> bool:
-        return self.capturing
+        return self.capturing or Recording.under_way is not None
 
     @contextlib.contextmanager
     def allow_sync(self) -> Iterator[None]:
@@ -86,6 +87,13 @@ class EmulatedGpu(Gpu):
         tensors: Sequence[Tensor | None],
         scalars: Sequence[float] = (),
     ) -> None:
+        if Recording.under_way is not None:
+            self.load(variant)
+            later = functools.partial(self.launch, variant, blocks, tensors, scalars)
+            Recording.under_way.steps.append(later)
+            return
+        if any(tensor is not None and tensor.is_neg() for tensor in tensors):
+            raise KernelFaultError(f"{variant} was given a tensor whose sign is not in its memory")
         library = self.driver.library
         spans = [
             _TensorSpan(tensor.data_ptr(), tensor.data_ptr() + _extent(tensor), name)

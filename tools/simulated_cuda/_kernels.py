@@ -1,0 +1,108 @@
+"""The ops whose CUDA kernels take, refuse or compute something other than the CPU's do."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Kernel = Callable[..., Any]
+
+_HALF_DTYPES = (torch.float16, torch.bfloat16)
+_LIBRARY = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+
+
+def _widened(value: Any) -> Any:
+    return value.float() if isinstance(value, Tensor) and value.dtype in _HALF_DTYPES else value
+
+
+def _one_dtype(*tensors: Any) -> torch.dtype:
+    first, *others = (t.dtype for t in tensors if isinstance(t, Tensor) and t.is_floating_point())
+    for other in others:
+        if other != first:
+            raise RuntimeError(f"expected scalar type {first} but found {other}")
+    return first
+
+
+def _rounded(results: Any, dtype: torch.dtype) -> Any:
+    if isinstance(results, tuple):
+        return tuple(_rounded(result, dtype) for result in results)
+    return None if results is None else results.to(dtype)
+
+
+def _sums_in_fp32(on_host: Kernel, *args: Any, **kwargs: Any) -> Any:
+    """CUDA adds up 16-bit terms in fp32, and rounds once."""
+    return _rounded(on_host(*map(_widened, args), **kwargs), _one_dtype(*args))
+
+
+def _layer_norm(on_host: Kernel, input: Tensor, shape: list[int], *others: Any) -> Any:
+    """CUDA takes only one dtype, keeps fp32 statistics, and subtracts the mean before it scales."""
+    dtype, wide = _one_dtype(input, *others), _widened(input)
+    rough_mean = wide.mean(tuple(range(-len(shape), 0)), keepdim=True)
+    output, rest, rstd = on_host(wide - rough_mean, shape, *map(_widened, others))
+    return output.to(dtype), rough_mean + rest, rstd
+
+
+def _layer_norm_backward(
+    on_host: Kernel, grad: Tensor, input: Tensor, shape: list[int], mean: Tensor, *others: Any
+) -> Any:
+    dtype = _one_dtype(grad, input, *others[1:])
+    arguments = (grad, _widened(input) - mean, shape, torch.zeros_like(mean), *others)
+    return _rounded(on_host(*map(_widened, arguments)), dtype)
+
+
+def _vector_norm(on_host: Kernel, input: Tensor, *args: Any, dtype: Any = None) -> Any:
+    """CUDA adds in a tree. The CPU's long chains lose digits, unless they are in float64."""
+    if not input.is_floating_point():
+        return on_host(input, *args, dtype=dtype)
+    return on_host(input.double(), *args).to(dtype or input.dtype)
+
+
+def _softmax(on_host: Kernel, input: Tensor, dim: int, half_to_float: bool) -> Any:
+    return on_host(input.float() if half_to_float else input, dim, False)
+
+
+def _softmax_backward(
+    on_host: Kernel, grad: Tensor, output: Tensor, dim: int, input_dtype: torch.dtype
+) -> Any:
+    return on_host(grad, output, dim, output.dtype).to(input_dtype)
+
+
+def _product_into(op: Kernel, *args: Any, out: Tensor, **kwargs: Any) -> Tensor:
+    """With ``out_dtype``, which only CUDA has: 16-bit matrices, and an fp32 result."""
+    *operands, out_dtype = args
+    if out_dtype not in (_one_dtype(*operands[-2:]), torch.float32) or out.dtype != out_dtype:
+        raise RuntimeError("out_dtype must be the same as the matrices' dtype, or fp32")
+    return out.copy_(op(*map(_widened, operands), **kwargs))
+
+
+_AROUND_THE_CPUS: dict[Kernel, list[str]] = {
+    _sums_in_fp32: [
+        *("mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward"),
+        *("nll_loss_forward", "nll_loss2d_forward"),
+        *("native_group_norm", "native_group_norm_backward"),
+    ],
+    _layer_norm: ["native_layer_norm"],
+    _layer_norm_backward: ["native_layer_norm_backward"],
+    _vector_norm: ["linalg_vector_norm"],
+    _softmax: ["_softmax", "_log_softmax"],
+    _softmax_backward: ["_softmax_backward_data", "_log_softmax_backward_data"],
+}
+
+
+def install() -> None:
+    keys = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
+    kernels = {
+        "mm.dtype_out": functools.partial(_product_into, torch.mm),
+        "addmm.dtype_out": functools.partial(_product_into, torch.addmm),
+    }
+    for kernel, names in _AROUND_THE_CPUS.items():
+        for name in names:
+            on_host = torch.library.get_kernel(f"aten::{name}", "CUDA").call_boxed
+            kernels[name] = functools.partial(kernel, functools.partial(on_host, keys))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # replacing kernels is the purpose
+        for name, kernel in kernels.items():
+            _LIBRARY.impl(name, kernel, "CUDA")

@@ -1,0 +1,63 @@
+// Puts the simulated device behind torch's CUDA dispatch key. _library.py calls these functions.
+#include <torch/library.h>
+
+#include <map>
+
+#include "host_call.h"
+#include "runtime.h"
+
+using namespace simulated;
+
+namespace {
+
+// Gives every op that has a kernel for `host` the same one for `device`, and these `others` too.
+void forward_ops(DispatchKey host, DispatchKey device, const std::set<std::string>& others) {
+  auto& dispatcher = c10::Dispatcher::singleton();
+  std::map<std::string, torch::Library*> libraries;  // never freed, which would undo their work
+  for (const char* space : {"aten", "c10d"}) {
+    libraries[space] = new torch::Library(torch::Library::IMPL, space, device, __FILE__, __LINE__);
+  }
+  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+    const auto library = libraries.find(std::string(name.getNamespace().value_or("")));
+    const auto op = dispatcher.findSchema(name);
+    if (library == libraries.end() || !op) continue;
+    if (op->hasKernelForDispatchKey(host) || others.count(c10::toString(name))) {
+      library->second->impl(c10::toString(name).c_str(),
+                            torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
+    }
+  }
+}
+
+}  // namespace
+
+extern "C" {
+
+// torch looks its hooks up once, while it is being imported.
+void simulated_before_import() {
+  const auto make = [](at::CUDAHooksArgs) { return std::make_unique<Hooks>(); };
+  at::CUDAHooksRegistry()->Register("CUDAHooks", make, c10::REGISTRY_PREFERRED);
+}
+
+void simulated_after_import() {
+  c10::WarningHandler* const handler = c10::WarningUtils::get_warning_handler();
+  struct Silent : c10::WarningHandler {
+    void process(const c10::Warning&) override {}
+  } silent;  // replacing kernels is the purpose
+  c10::WarningUtils::set_warning_handler(&silent);
+  c10::impl::DeviceGuardImplRegistrar(c10::kCUDA, new Guard);
+  c10::SetAllocator(c10::kCUDA, &allocator, /*priority=*/1);
+  // These few are shared by all devices, and choose the device's code themselves.
+  forward_ops(DispatchKey::CPU, DispatchKey::CUDA,
+              {"aten::copy_", "aten::convolution", "aten::convolution_backward"});
+  forward_ops(DispatchKey::SparseCPU, DispatchKey::SparseCUDA, {});
+  c10::WarningUtils::set_warning_handler(handler);
+}
+
+int simulated_sync_debug_mode() { return sync_debug_mode; }
+void simulated_set_sync_debug_mode(int mode) { sync_debug_mode = mode; }
+
+int64_t simulated_allocated_bytes() { return allocated_bytes; }
+int64_t simulated_peak_bytes() { return peak_bytes; }
+void simulated_reset_peak() { peak_bytes = allocated_bytes.load(); }
+
+}  // extern "C"

@@ -11,13 +11,10 @@ from halfstep.core.cuda._gpu import Gpu
 from halfstep.core.cuda._kernel import Variant
 from halfstep.core.simd._library import Library
 
-# Counted under the CUDA kernels' names: on a CPU, one call does the work of both launches.
-_ALSO_DOES = {"amp/measure": "amp/finish", "optimizers/adam": "optimizers/advance"}
-
 
 @contextlib.contextmanager
 def count_launches() -> Iterator[Counter[str]]:
-    """Count by source file, such as ``normalization/forward.cu``, leaving out first-use checks."""
+    """Count by kernel, such as ``normalization/forward.cu``, leaving out first-use checks."""
     counts: Counter[str] = Counter()
     launch, call, self_check = Gpu.launch, Library.call, Family._self_check
 
@@ -28,8 +25,7 @@ def count_launches() -> Iterator[Counter[str]]:
 
     def counted_call(library: Library, kernel: str, *args: object) -> Any:
         result = call(library, kernel, *args)
-        name = f"{library.package}/{kernel}"
-        counts.update(f"{done}.cpp" for done in (name, _ALSO_DOES.get(name)) if done)
+        counts[f"{library.package}/{kernel}.cpp"] += 1
         return result
 
     def uncounted_self_check(*args: Any) -> str | None:

@@ -1,4 +1,4 @@
-// The gradient of the logits, from them and each row's log-sum-exp.
+// The gradient of the logits, from them and each row's normaliser.
 //
 // With d the weighted, smoothed target distribution: grad = upstream * (sum(d) * softmax - d).
 // For kVector > 1, each row of the gradient lies as its row of logits does, modulo 16 bytes.
@@ -34,7 +34,8 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   const float at_target = upstream * (1.0f - params.smoothing) * target_weight;
   const float per_weight = upstream * params.smoothing / params.classes;
   const float mass = kSmoothed ? at_target + per_weight * total_weight(params) : at_target;
-  const float log_sum_exp = params.log_sum_exp[row];
+  const float maximum = params.normalisers[row];
+  const float log2_sum = params.normalisers[params.rows + row] * kLog2E;
 
   const Logit* logits = params.logits + row * params.row_stride;
   for_each_logit(logits, params.classes, [&](auto length, int column, auto x) {
@@ -43,7 +44,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     float values[kLength];
 #pragma unroll
     for (int i = 0; i < kLength; ++i) {
-      values[i] = mass * exp_of(x[i] - log_sum_exp);
+      values[i] = mass * approximate_exp2(fmaf(x[i] - maximum, kLog2E, -log2_sum));
       if constexpr (kSmoothed) values[i] -= per_weight * class_weight(params, column + i);
       if (i == target_offset) values[i] -= at_target;
     }

@@ -1,4 +1,5 @@
-// Each row's loss and log-sum-exp, from one read of its logits.
+// Each row's loss and normaliser, from one read of its logits. Every sum is of distances from the
+// row's maximum, so an offset that all logits share costs no digits.
 #include "common/reduce.cuh"
 #include "xentropy/row.cuh"
 
@@ -20,33 +21,44 @@ extern "C" __global__ void __launch_bounds__(kThreads, kLeastBlocks)
   // Online softmax: a running maximum, and the sum of exponentials relative to it. Starting from a
   // finite maximum keeps logits of -inf from making NaN.
   float maximum = kLowestFloat;
-  float sums[kSmoothed ? 2 : 1] = {};
+  float sums[kSmoothed ? 2 : 1] = {};  // with smoothing, also the weighted distances below it
+  float weight_seen = 0.0f;
+  const auto raise_distances = [&](float from, float to) {
+    if (weight_seen != 0.0f) sums[kSmoothed] = fmaf(to - from, weight_seen, sums[kSmoothed]);
+  };
   for_each_logit(logits, ignored ? 0 : params.classes, [&](auto length, int column, auto x) {
     constexpr int kLength = decltype(length)::kValue;
     const float before = maximum;
 #pragma unroll
     for (int i = 0; i < kLength; ++i) maximum = fmaxf(maximum, x[i]);
+    if constexpr (kSmoothed) raise_distances(before, maximum);
     float exponentials = 0.0f;
 #pragma unroll
     for (int i = 0; i < kLength; ++i) {
       exponentials += exp_of(x[i] - maximum);
-      if constexpr (kSmoothed) sums[kSmoothed] += class_weight(params, column + i) * x[i];
+      if constexpr (kSmoothed) {
+        sums[kSmoothed] -= class_weight(params, column + i) * (x[i] - maximum);
+        if constexpr (kWeighted) weight_seen += class_weight(params, column + i);
+      }
     }
+    if constexpr (kSmoothed && !kWeighted) weight_seen += kLength;
     sums[0] = fmaf(sums[0], exp_of(before - maximum), exponentials);
   });
 
   // Merge the threads.
   const float row_maximum = reduce<kRowThreads>(maximum, Max{});
   sums[0] *= exp_of(maximum - row_maximum);
+  if constexpr (kSmoothed) raise_distances(maximum, row_maximum);
   reduce<kRowThreads>(sums, Add{});
   if (threadIdx.x % kRowThreads != 0 || row >= params.rows) return;
 
   const float log_sum = logf(sums[0]);
   float loss = (row_maximum - chosen + log_sum) * (in_range ? class_weight(params, target) : 1.0f);
   if constexpr (kSmoothed) {
-    const float uniform = (row_maximum + log_sum) * total_weight(params) - sums[kSmoothed];
+    const float uniform = log_sum * total_weight(params) + sums[kSmoothed];
     loss = (1.0f - params.smoothing) * loss + params.smoothing / params.classes * uniform;
   }
   params.losses[row] = ignored ? 0.0f : loss;
-  params.log_sum_exp[row] = ignored ? 0.0f : row_maximum + log_sum;
+  params.normalisers[row] = ignored ? 0.0f : row_maximum;
+  params.normalisers[params.rows + row] = ignored ? 0.0f : log_sum;
 }

@@ -11,7 +11,7 @@ from tests.support.compare import assert_close
 def check_measure(sources, targets, multiplier):
     """Compare the norms and every product. A source that is not a target must stay as it is."""
     before = [wide(source) for source in sources]
-    factor = None if multiplier is None else sources[0].new_tensor(multiplier, dtype=torch.float32)
+    factor = None if multiplier is None else torch.tensor(float(multiplier)).to(sources[0].device)
     products = [values * (1 if factor is None else factor.item()) for values in before]
 
     norms = measure(sources, targets, factor).in_order()

@@ -114,6 +114,27 @@ def test_product_on_onednn(onednn_calls, layout, bias_shape, beta, alpha):
     assert len(onednn_calls) == 1
 
 
+@pytest.mark.parametrize("tile", [3072, 32])
+def test_onednn_meets_few_shapes_whatever_the_rows(onednn_calls, monkeypatch, tile):
+    """It keeps code for each shape. What an earlier product left in the padding must not show."""
+    monkeypatch.setattr(_cpu_products, "_TILE", tile)
+    with cpu_mode(float16):
+        poisoned = torch.full((96, 96), torch.nan).half()
+        poisoned @ poisoned
+    onednn_calls.clear()
+    for rows in range(33, 80):
+        tensors = leaves(*(torch.randn(shape).half() for shape in [(rows, 40), (20, 40), (20,)]))
+        exact, grad = leaves(*tensors, dtype=torch.float64), torch.randn(rows, 20).half()
+        F.linear(*exact).backward(grad.double())
+        with cpu_mode(float16):
+            output = F.linear(*tensors)
+            output.backward(grad)
+        assert_close(output, F.linear(*exact))
+        for tensor, twin in zip(tensors, exact, strict=True):
+            assert_close(tensor.grad, twin.grad)
+    assert 0 < len({weight.shape for weight in onednn_calls}) <= 5
+
+
 def test_empty_products_and_mistakes_are_left_to_torch():
     half = torch.ones(3, 4).half()
     with cpu_mode(float16):

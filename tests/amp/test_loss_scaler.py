@@ -81,7 +81,6 @@ def test_unscale_then_clip_then_step_divides_once(model, kind):
 
 
 @pytest.mark.parametrize("kind", ADAMS)
-@pytest.mark.usefixtures("skips_read_at_once")
 def test_endless_nan_stops_at_the_floor_and_names_a_parameter(model, kind):
     optimizer, scaler = kind(model.named_parameters()), LossScaler()
     before, raised = snapshot(optimizer), []
@@ -96,7 +95,6 @@ def test_endless_nan_stops_at_the_floor_and_names_a_parameter(model, kind):
     assert_identical(snapshot(optimizer), before)
 
 
-@pytest.mark.usefixtures("skips_read_at_once")
 def test_a_good_step_restarts_the_count_and_none_never_raises(model):
     optimizer = FusedAdam(model.parameters())
     limited, unlimited = (LossScaler(1.0, max_skipped_steps=limit) for limit in (3, None))
@@ -121,7 +119,6 @@ def test_gradient_that_overflows_once_unscaled_is_skipped(model, kind):
     assert scaler.get_scale() == 0.125
 
 
-@pytest.mark.usefixtures("skips_read_at_once")
 def test_floor_that_fp32_rounds_is_still_a_floor(model):
     optimizer = FusedAdam(model.parameters())
     scaler = LossScaler(1.5e-4, min_scale=1e-4, max_skipped_steps=1)

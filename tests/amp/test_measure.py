@@ -22,12 +22,26 @@ def test_matches_float64(backend, dtype, multiplier, stores):
     sources = [backend.randn(*shape, dtype=dtype) for shape in SHAPES]
     targets = [backend.randn(*shape) for shape in SHAPES] if stores else None
     check_measure(sources, targets, multiplier)
-    backend.assert_ran("amp/measure", "amp/finish")
+    backend.assert_ran("amp/measure", *(["amp/finish"] if backend.is_cuda else []))
 
 
 def test_in_place(backend):
     sources = [backend.randn(*shape) for shape in SHAPES]
     check_measure(sources, sources, 0.3)
+
+
+def test_values_whose_squares_are_subnormal(backend):
+    norms = measure([torch.full((4,), 1e-20, device=backend.device)]).values
+    assert norms.item() == pytest.approx(2e-20, rel=1e-4, abs=0)
+
+
+def test_lazy_signs_and_conjugates(backend):
+    source = torch.view_as_complex(backend.randn(9, 2))
+    target, multiplier = torch.zeros_like(source).conj(), torch._neg_view(backend.randn())
+    for given in (source, source.conj()):
+        assert torch.equal(measure([given]).values, measure([source]).values)
+        measure([given], [target], multiplier)
+        torch.testing.assert_close(target, given * multiplier, rtol=0, atol=0)
 
 
 def test_many_tensors_share_a_launch(backend):

@@ -23,4 +23,4 @@ def test_any_list_matches_float64(backend, tensors, multiplier, spread, stores):
         sources.append(layout((backend.randn(*shape) * spread).to(dtype)))
         targets.append(target_layout(backend.randn(*shape)))
     check_measure(sources, targets if stores else None, multiplier)
-    backend.assert_ran("amp/finish")
+    backend.assert_ran("amp/finish" if backend.is_cuda else "amp/measure")

@@ -3,10 +3,14 @@
 import gc
 import resource
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
+from halfstep.amp import MixedPrecision
+from halfstep.core import _products
+from halfstep.optimizers import FusedAdam
 from tests.amp.models import ADAMS, Run
 
 
@@ -37,3 +41,19 @@ def test_memory_is_flat_over_5000_steps(backend, kind):
     assert tensors <= 0
     assert objects < 500  # a leak of one object in ten steps would show
     assert kib < 2048
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_memory_is_flat_over_varying_row_counts_on_onednn(monkeypatch):
+    def resident_mib_after(steps):
+        for rows in torch.randint(200, 1500, (steps,)).tolist():
+            mp.backward(model(torch.randn(rows, 256)).float().square().mean())
+            mp.step()
+        return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() >> 20
+
+    monkeypatch.setattr(_products, "_mkl_ignores_avx512", lambda: True)
+    model = torch.nn.Sequential(torch.nn.Linear(256, 1024), torch.nn.Linear(1024, 256))
+    mp = MixedPrecision(model, FusedAdam(model.parameters()), "O2", loss_scale=8)
+    settled = resident_mib_after(100)
+    assert resident_mib_after(500) - settled < 50  # with code for every shape, over 500

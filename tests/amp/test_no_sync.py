@@ -1,4 +1,4 @@
-"""With FusedAdam on the CUDA path, a step reads no value back; divergence is found by polling."""
+"""With FusedAdam on a cuda device, a step reads no value back, even to watch for divergence."""
 
 import contextlib
 import math
@@ -8,57 +8,49 @@ import pytest
 import torch
 from torch import nn
 
-from halfstep.amp import DivergenceError, LossScaler
+from halfstep.amp import DivergenceError, LossScaler, _scale
 from tests.amp.models import LEVELS, Run
 from tests.optimizers.reference import assert_identical
-from tests.support.backends import AVAILABLE
+from tests.support.backends import AVAILABLE, ON_CUDA_DEVICE
 from tests.support.device_features import CudaFeatures, EmulatedFeatures
 
 pytestmark = pytest.mark.parametrize(
-    "backend", [name for name in AVAILABLE if name in ("emulator", "cuda")], indirect=True
+    "backend", [name for name in AVAILABLE if name in ("emulator", *ON_CUDA_DEVICE)], indirect=True
 )
 
 
-class Pinned:
-    """Stands for pinned memory and its event: a copy arrives at the third query after it."""
+class LateReading:
+    """Stands for a copy of the count of skips, which arrives at the third step after it began."""
 
-    def __init__(self):
-        self.value, self.under_way, self.delay = 0, 0, 0
+    def __init__(self, counter):
+        self.counter, self.copy, self.steps = counter, counter.clone(), 0
 
-    def copy_(self, source, non_blocking):
-        assert non_blocking
-        self.under_way = source.clone()
-
-    def record(self):
-        self.delay = 3
-
-    def query(self):
-        self.delay -= 1
-        return self.delay <= 0
-
-    def __int__(self):
-        assert self.delay <= 0, "read before the copy had arrived"
-        return int(self.under_way.tolist()) if torch.is_tensor(self.under_way) else 0
+    def after_step(self):
+        self.steps += 1
+        if self.steps < 3:
+            return None
+        bound = self.copy.tolist() + self.steps
+        self.copy, self.steps = self.counter.clone(), 0
+        return bound
 
 
 @contextlib.contextmanager
-def scale_on_a_gpu(backend, scaler, capturing=False):
+def scale_on_a_gpu(backend, scaler):
     """On the emulator, have the scale take its CUDA branch."""
-    if backend.name == "cuda":
+    if backend.device.type == "cuda":
         yield
         return
-    pinned, value = Pinned(), scaler._scale.value
-    scaler._scale._reading = pinned, pinned
+    value = scaler._scale.value
     with (
         mock.patch.object(torch.Tensor, "is_cuda", property(lambda tensor: tensor is value)),
-        mock.patch("torch.cuda.device", lambda device: contextlib.nullcontext()),
-        mock.patch("torch.cuda.is_current_stream_capturing", return_value=capturing),
+        mock.patch.object(_scale, "_Reading", LateReading),
+        mock.patch.object(_scale.Scale, "is_capturing", return_value=False),
     ):
         yield
 
 
 def forbid_syncs(backend):
-    return (CudaFeatures() if backend.name == "cuda" else EmulatedFeatures()).forbid_syncs()
+    return (CudaFeatures() if backend.device.type == "cuda" else EmulatedFeatures()).forbid_syncs()
 
 
 @pytest.mark.parametrize("level", LEVELS)
@@ -95,10 +87,28 @@ def test_loss_scaler_reads_nothing_back(backend):
     assert run.optimizer.state[run.model.last.bias]["step"] == 2
 
 
-def test_divergence_is_found_a_few_steps_late(backend):
-    scaler = LossScaler(1.0, max_skipped_steps=5)
-    run = Run(backend.device, loss_scale=scaler)
-    with scale_on_a_gpu(backend, scaler), pytest.raises(DivergenceError, match=r"first\.weight"):
-        for _ in range(20):
-            run.train([0], overflow_at=0)
-    assert run.state()["mp"]["steps"] > 5
+def test_only_skips_that_come_near_the_limit_make_the_host_wait(backend):
+    scaler = LossScaler(1.0, max_skipped_steps=10)
+    run = Run(backend.device, loss_scale=scaler).train([0])
+
+    def step(factor):
+        run.mp.backward(run.model.last.bias.float().sum() * factor)
+        run.mp.step()
+
+    with scale_on_a_gpu(backend, scaler):
+        with forbid_syncs(backend):
+            for factor in ([math.inf] * 3 + [1]) * 8:
+                step(factor)
+                wait_for_the_device(backend)
+        with pytest.raises(DivergenceError, match=r"last\.bias"):
+            for _ in range(20):
+                step(math.inf)
+    assert run.state()["mp"]["steps"] == 1 + 32 + 10
+
+
+def wait_for_the_device(backend):
+    """So that a busy GPU cannot fall ten steps behind. The sync debug mode lets this through."""
+    if backend.device.type == "cuda":
+        event = torch.cuda.Event()
+        event.record()
+        event.synchronize()

@@ -12,7 +12,9 @@ def test_only_edited_elements_change(backend, dtype):
     shapes = [(), (3, 0, 5), (2, 16387), *((number % 23,) for number in range(200))]
     masters = [backend.randn(*shape) for shape in shapes]
     masters += [backend.randn(41)[1:], backend.randn(5, 9).t()]  # misaligned; not contiguous
+    masters += [torch._neg_view(backend.randn(8)), backend.randn(8)]
     weights, expected = [master.to(dtype) for master in masters], []
+    weights[-1] = torch._neg_view(-weights[-1])
     for weight, master in zip(weights, masters, strict=True):
         edited = backend.randn(*weight.shape) > 1
         weight.copy_(torch.where(edited, weight.abs() + 1, weight))

@@ -116,7 +116,6 @@ def test_skipped_step_changes_nothing(backend, kind, level, options, scale_after
 
 
 @pytest.mark.parametrize("kind", ADAMS)
-@pytest.mark.usefixtures("skips_read_at_once")
 def test_divergence_names_the_parameter_and_keeps_the_weights(backend, kind):
     run = Run(backend.device, "O2", kind, loss_scale="dynamic")
     before = run.state()
@@ -358,3 +357,13 @@ def test_scheduler_does_not_warn_after_a_skipped_first_step(backend, kind, built
     assert mp.step().skipped
     scheduler.step()
     assert optimizer.param_groups[0]["lr"] == 0.5
+
+
+def test_parameters_on_one_storage_are_refused_masters_that_would_lose_updates(backend):
+    base = torch.ones(8, dtype=torch.float16, device=backend.device)
+    model = nn.ParameterList([base, base[2:]])
+    with pytest.raises(ValueError, match=r"share memory.*b\.weight = a\.weight"):
+        MixedPrecision(model, torch.optim.AdamW(model.parameters()), "O2")
+    for views in ([base[:4], base[4:]], [base[::2], base[1::2]]):
+        model = nn.ParameterList(views)
+        MixedPrecision(model, torch.optim.AdamW(model.parameters()), "O2")

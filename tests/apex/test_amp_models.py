@@ -242,3 +242,20 @@ def test_calls_in_the_wrong_order_are_refused():
     model.forward = model.forward
     with pytest.raises(ValueError, match=r"call amp\.initialize before"):
         amp.initialize(model)
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_binary_cross_entropy_on_fp32_inputs_inside_forward(backend, level):
+    class Scores(nn.Linear):
+        def forward(self, input):
+            scores = super().forward(input).float().sigmoid()
+            return F.binary_cross_entropy(scores, self.target)
+
+    model, input = Scores(4, 3), backend.randn(5, 4)
+    model.register_buffer("target", torch.rand(5, 3))
+    expected = model.to(backend.device)(input).item()
+    model, optimizer = amp.initialize(model, sgd(model), opt_level=level, loss_scale=8.0)
+    loss = model(input)
+    backward(loss, optimizer)
+    assert loss.item() == pytest.approx(expected, rel=2**-9)
+    assert all(param.grad.any() for param in amp.master_params(optimizer))

@@ -49,6 +49,15 @@ def test_extension(backend, dtype):
     backend.assert_ran("xentropy/forward", "xentropy/backward")
 
 
+def test_extension_under_large_logits(backend):
+    logits = torch.full((1, 4), -1e9, device=backend.device)
+    labels = torch.zeros(1, dtype=torch.long, device=backend.device)
+    losses, log_sum_exp = xentropy_cuda.forward(logits, labels, 0.0, True)
+    grad = xentropy_cuda.backward(torch.ones_like(losses), logits, log_sum_exp, labels, 0.0)
+    assert_close(grad, torch.tensor([[-0.75, 0.25, 0.25, 0.25]], dtype=torch.float64))
+    backend.assert_ran("xentropy/backward")
+
+
 def test_extension_refuses_bad_arguments():
     logits, labels = torch.ones(3, 5), torch.tensor([0, 1, 2])
     with pytest.raises(IndexError, match="target 5"):

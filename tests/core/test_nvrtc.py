@@ -18,6 +18,24 @@ def test_choose_target(capability, target):
     assert choose_target(capability, ARCHITECTURES) == target
 
 
+@pytest.mark.parametrize(
+    ("capability", "known", "target"),
+    [
+        (103, [90, 100, 101, 120], "sm_100"),
+        (89, [80, 86, 87], "sm_86"),
+        (75, [70, 72], "sm_70"),
+        (70, [60, 62], "compute_60"),
+        (60, [52, 53], "compute_52"),
+        (110, [100, 101, 120], "compute_100"),
+        (87, [80, 86, 87], "sm_87"),
+        (87, [80, 86], "compute_86"),
+        (101, [100, 120], "compute_100"),
+    ],
+)
+def test_tegra_gpus_share_machine_code_with_no_other(capability, known, target):
+    assert choose_target(capability, known) == target
+
+
 def test_a_gpu_older_than_nvrtc_names_the_cure():
     with pytest.raises(KernelsUnavailableError, match=r"sm_61.*earlier CUDA"):
         choose_target(61, ARCHITECTURES)

@@ -28,3 +28,10 @@ def test_turning_onednn_off_is_honoured(onednn_calls):
         _products.add_product_(total, left, right, 0)
     assert_close(total, left.double() @ right.double())
     assert not onednn_calls
+
+
+def test_padded_sizes_are_few_and_near():
+    sizes = {size: _products.padded_size(size) for size in range(1, 3073)}
+    assert all(size <= padded < size + max(16, size / 8) for size, padded in sizes.items())
+    assert len(set(sizes.values())) <= 44
+    assert all(sizes[width] == width for width in (128, 384, 768, 1024, 1280, 2304, 3072))

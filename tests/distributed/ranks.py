@@ -14,7 +14,9 @@ import torch.distributed as dist
 from tests.support.backends import AVAILABLE, ON_CUDA_DEVICE, use_backend
 
 # Gloo carries these tests, so they run where tensors are on the CPU. `backend` is then a name.
-on_cpu_backends = pytest.mark.parametrize("backend", [name for name in AVAILABLE if name not in ON_CUDA_DEVICE])
+on_cpu_backends = pytest.mark.parametrize(
+    "backend", [name for name in AVAILABLE if name not in ON_CUDA_DEVICE]
+)
 
 # Ranks are forked from one server that has done these imports, which take seconds.
 _PRELOAD = ["torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp", "pytest"]

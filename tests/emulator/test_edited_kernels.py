@@ -35,7 +35,7 @@ class EditingGpu(EmulatedGpu):
     def __init__(self, path, old, new):
         super().__init__()
         self.change = (path, old, new)
-        self.faults["normalization", torch.float16] = None  # so that the test's own call faults
+        self.capturing = True  # puts off the first-use check, so that the test's own call faults
 
     def launch(self, variant, *arguments):
         super().launch(edit(variant, *self.change), *arguments)

@@ -14,4 +14,4 @@ def backend(request):
 
 @pytest.fixture
 def features(backend):
-    return CudaFeatures() if backend.name == "cuda" else EmulatedFeatures()
+    return CudaFeatures() if backend.device.type == "cuda" else EmulatedFeatures()

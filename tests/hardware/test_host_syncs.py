@@ -2,7 +2,12 @@
 
 import pytest
 
+from tests.support.backends import AVAILABLE, ON_CUDA_DEVICE
 from tests.support.training import KERNELS, Training, assert_same_history, make_batches
+
+pytestmark = pytest.mark.parametrize(
+    "backend", [name for name in AVAILABLE if name in ("emulator", *ON_CUDA_DEVICE)], indirect=True
+)
 
 
 def test_a_sync_would_be_noticed(backend, features):

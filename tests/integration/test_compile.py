@@ -89,8 +89,8 @@ def test_the_losses_pass_opcheck(backend, reduction):
     labels = (target, backend.randn(51).abs(), -100, 0.1, reduction)
     logits = backend.randn(5, 51, dtype=torch.float16)
     opcheck("cross_entropy", *leaves(logits), *labels)
-    loss, log_sum_exp, share = torch.ops.halfstep.cross_entropy(logits, *labels)
-    opcheck("cross_entropy_backward", logits, log_sum_exp, loss, share, *labels)
+    loss, normalisers, share = torch.ops.halfstep.cross_entropy(logits, *labels)
+    opcheck("cross_entropy_backward", logits, normalisers, loss, share, *labels)
 
     layer = [backend.randn(*shape) for shape in [(5, 8), (51, 8), (51,)]]
     early = [reduction != "none"] * 3

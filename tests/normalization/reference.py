@@ -25,7 +25,9 @@ def check_norm(
     before = [t.clone() for t in given]
     factor = 1.0
     if p:
-        factor = mask_for(input.device, input.shape, shape.numel(), p, seed=7).double() / (1 - p)
+        p_used = min(round(p * 2**16), 2**16 - 1) / 2**16  # as documented
+        mask = mask_for(input.device, input.shape, shape.numel(), p, seed=7)
+        factor = mask.double() / (1 - p_used)
 
     x, r, w, b = actual = leaves(input, residual, weight, bias)
     torch.manual_seed(7)

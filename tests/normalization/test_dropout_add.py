@@ -67,6 +67,19 @@ def test_statistics(backend, p):
         assert abs(scores.square().mean() - 1) < 5 * math.sqrt(2 / len(scores))
 
 
+@pytest.mark.parametrize("p", [1e-7, 0.1, 1 - 1e-4, 1 - 1e-7])
+def test_the_scale_is_that_of_the_share_really_kept(backend, p):
+    """The input's gradient is the residual's times the mask and the scale."""
+    input, residual = leaves(
+        torch.zeros(2048, 512, device=backend.device), backend.randn(2048, 512)
+    )
+    dropout_add_layer_norm(input, residual, 512, p=p).backward(backend.randn(2048, 512))
+    factors = (input.grad / residual.grad).double().nan_to_num(1)
+    kept = int(factors.count_nonzero())
+    assert abs(factors.mean() - 1) < 4 * math.sqrt(1 / kept - 1 / factors.numel()) + 1e-6
+    backend.assert_ran("normalization/backward")
+
+
 def test_mask_follows_manual_seed(backend):
     masks = []
     for seed in (1, 1, 2):

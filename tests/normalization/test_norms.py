@@ -106,6 +106,33 @@ def test_constant_rows_give_zeros(backend, dtype, value, width, eps):
     backend.assert_ran("normalization/forward")
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("form", ["affine", "no weight", "residual", "torch.func"])
+def test_a_constant_row_far_from_zero_gives_the_bias(backend, dtype, form):
+    input = backend.randn(3, 760, dtype=dtype)
+    input[1] = 1e4
+    weight, bias = backend.randn(760, dtype=dtype), torch.full_like(input[0], 0.1)
+    output = {
+        "affine": lambda: layer_norm(input, 760, weight, bias),
+        "no weight": lambda: layer_norm(input, 760, None, bias),
+        "residual": lambda: dropout_add_layer_norm(input, input, 760, weight, bias),
+        "torch.func": lambda: torch.vmap(lambda row: layer_norm(row, 760, weight, bias))(input),
+    }[form]()
+    assert torch.equal(output[1], bias)
+
+
+def test_gradients_of_a_constant_row_far_from_zero(backend):
+    def gradients(value):
+        tensors = leaves(torch.full_like(grad, value), weight, bias)
+        layer_norm(tensors[0], 760, *tensors[1:]).backward(grad)
+        return [tensor.grad for tensor in tensors]
+
+    grad, weight, bias = operands(backend, (2, 760), float16)
+    for far, centred in zip(gradients(1e4), gradients(0), strict=True):
+        assert_close(far, centred.double(), roundings=2)
+    backend.assert_ran("normalization/backward")
+
+
 def test_bias_gradient_is_summed_in_fp32(backend):
     input, weight, bias = leaves(*operands(backend, (4096, 8), bfloat16))
     layer_norm(input, 8, weight, bias).sum().backward()

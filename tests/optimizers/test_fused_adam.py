@@ -18,7 +18,6 @@ from tests.optimizers.reference import (
     under_way,
     wide,
 )
-from tests.support.backends import AVAILABLE
 from tests.support.compare import DTYPES, assert_close
 from tests.support.layouts import LAYOUTS
 
@@ -44,7 +43,7 @@ SHAPES = [(), (3, 0, 5), (3,), (19, 40), (2, 8195)]
 def test_step_matches_float64(backend, dtype, options):
     optimizer = under_way(make_params(backend, SHAPES, dtype), **options)
     check_step(optimizer)
-    backend.assert_ran("optimizers/adam", "optimizers/advance")
+    backend.assert_ran("optimizers/adam", *(["optimizers/advance"] if backend.is_cuda else []))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -138,14 +137,40 @@ def test_small_fp16_gradients_follow_fp32_adam(backend):
         assert_close(param, twin.detach())
 
 
-@pytest.mark.parametrize("backend", [name for name in AVAILABLE if name != "simd"], indirect=True)
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("options", [{"weight_decay": 0.1}, {"adam_w_mode": False}], ids=str)
-def test_weight_of_minus_infinity_stays_a_mask(backend, dtype, options):
+@pytest.mark.parametrize("decay", [0.0, 0.1])
+@pytest.mark.parametrize("decoupled", [False, True])
+def test_weight_of_minus_infinity_stays_a_mask(backend, dtype, decay, decoupled):
     (param,) = make_params(backend, [(37,)], dtype)
-    param.data[::5] = -math.inf
-    FusedAdam([param], **options).step()
+    twin = nn.Parameter(param.detach().clone())
+    param.data[::5], param.grad[::10] = -math.inf, 0
+    twin.grad = param.grad
+    optimizer = FusedAdam([param, twin], lr=0.1, weight_decay=decay, adam_w_mode=decoupled)
+    for _ in range(2):
+        optimizer.step()
     assert param[::5].eq(-math.inf).all() and not param.isnan().any()
+    assert torch.equal(param[1::5], twin[1::5])
+    backend.assert_ran("optimizers/adam")
+
+
+def test_a_second_moment_that_is_subnormal_counts_beside_a_tiny_eps(backend):
+    param = nn.Parameter(torch.zeros(37, device=backend.device))
+    param.grad = torch.full_like(param, 1e-19)
+    FusedAdam([param], lr=1e-3, eps=1e-30).step()
+    assert param.tolist() == pytest.approx([-1e-3] * 37, rel=1e-3)  # 1e-41 has four digits
+    backend.assert_ran("optimizers/adam")
+
+
+@pytest.mark.parametrize("key", ["step", "exp_avg", "exp_avg_sq", "master", "lr", "grad_scale"])
+def test_state_and_scalars_with_a_lazy_sign(backend, key):
+    (param,) = make_params(backend, [(37,)], float16)
+    optimizer = under_way([param], lr=torch.tensor(0.05, device=backend.device))
+    optimizer.grad_scale = torch.tensor(2.0, device=backend.device)
+    places = {"lr": optimizer.param_groups[0], "grad_scale": vars(optimizer)}
+    place = places.get(key, optimizer.state[param])
+    place[key] = LAYOUTS["negated lazily"](place[key])
+    check_step(optimizer, divisor=2.0)
+    backend.assert_ran("optimizers/adam")
 
 
 @pytest.mark.parametrize("dtype", HALVES)

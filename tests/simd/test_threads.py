@@ -158,13 +158,20 @@ def test_the_gil_is_released(meeting):
         assert met.result()
 
 
-def test_subnormals_are_flushed_only_inside_a_kernel(each_kind_of_team):
+def test_subnormals_are_flushed_only_where_eps_hides_them(each_kind_of_team):
+    def decayed_moment(eps):
+        param = torch.nn.Parameter(torch.zeros(2**18))
+        param.grad, optimizer = torch.zeros_like(param), FusedAdam([param], eps=eps)
+        optimizer.state[param]["exp_avg_sq"].copy_(values)
+        with use_backend("simd"):
+            optimizer.step()
+        return optimizer.state[param]["exp_avg_sq"].view(torch.int32)
+
     torch.set_num_threads(2)
     values = torch.full((2**18,), 1e-40)
-    flushed = torch.ones_like(values)
-    measure([values], [flushed], None)
-    assert not flushed.view(torch.int32).any()
+    assert not decayed_moment(1e-8).any()
     assert (values * 2).view(torch.int32).all()  # on the same two threads
+    assert decayed_moment(1e-30).all()
 
 
 def test_the_binding_refuses_what_it_cannot_read():

@@ -143,10 +143,7 @@ def test_measure(program):
 
 @pytest.mark.parametrize("dtype", [float16, bfloat16])
 def test_conversions_are_exact(program, dtype):
-    """Apart from what is subnormal in fp32, which the kernels take for zero."""
-
     def check(values, dtype):
-        values = values[~(values.double().abs() < torch.finfo(float32).tiny) | (values == 0)]
         converted = torch.empty_like(values, dtype=dtype)
         measure([values], [converted], None)
         torch.testing.assert_close(converted, values.to(dtype), rtol=0, atol=0, equal_nan=True)

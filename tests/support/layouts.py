@@ -13,6 +13,7 @@ LAYOUTS = {
     "offset": lambda t: _inside(t, (t.numel() + 1,), lambda b: b[1:].view(t.shape)),
     "padded": lambda t: _inside(t, (*t.shape[:-1], t.shape[-1] + 3), lambda b: b[..., :-3]),
     "strided": lambda t: _inside(t, (*t.shape[:-1], 2 * t.shape[-1]), lambda b: b[..., ::2]),
+    "negated lazily": lambda t: torch._neg_view(-t),
     "transposed": lambda t: t.transpose(0, -1).contiguous().transpose(0, -1),
 }
 

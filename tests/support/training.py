@@ -45,11 +45,14 @@ class Training:
         for place, value in zip((self.input, self.target, self.lr), batch, strict=True):
             place.copy_(value)
 
-    def step(self):
-        """Return the loss, skip flag, gradient norm and scale, then the weights, as one vector."""
+    def update(self):
         loss = cross_entropy(self.model(self.input), self.target, label_smoothing=0.1)
         self.mp.backward(loss)
-        result = self.mp.step()
+        return loss, self.mp.step()
+
+    def step(self):
+        """Return the loss, skip flag, gradient norm and scale, then the weights, as one vector."""
+        loss, result = self.update()
         parts = (loss, result.skipped, result.grad_norm, result.loss_scale)
         return torch.cat([p.detach().float().flatten() for p in (*parts, *self.model.parameters())])
 

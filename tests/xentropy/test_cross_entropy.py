@@ -53,6 +53,38 @@ def test_any_layout(backend, layout, which):
     check_cross_entropy(backend, **tensors, reduction="none", label_smoothing=0.1)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+@pytest.mark.parametrize("value", [-1e9, 1e9, -math.inf, math.inf], ids=str)
+def test_equal_logits_of_any_size(backend, dtype, smoothing, value):
+    limits = torch.finfo(dtype)
+    logits = torch.full((1, 4), min(max(value, limits.min), limits.max), dtype=dtype)
+    (logits,) = leaves(logits.to(backend.device))
+    loss = cross_entropy(logits, logits.new_zeros(1, dtype=torch.long), label_smoothing=smoothing)
+    loss.backward()
+    grad = torch.tensor([[-0.75, 0.25, 0.25, 0.25]], dtype=torch.float64) * (1 - smoothing)
+    assert_close(loss, torch.tensor(math.log(4), dtype=torch.float64))
+    assert_close(logits.grad, grad)
+    backend.assert_ran("xentropy/forward", "xentropy/backward")
+
+
+@pytest.mark.parametrize("offset", [-(2.0**20), 2.0**20])
+@pytest.mark.parametrize("classes", [7, 5003])
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("twice", [False, True], ids=["first order", "create_graph"])
+def test_an_offset_that_a_row_shares_changes_nothing(backend, offset, classes, weighted, twice):
+    def results(values):
+        (logits,) = leaves(values)
+        losses = cross_entropy(logits, target, weight, reduction="none", label_smoothing=0.1)
+        return losses, *torch.autograd.grad(losses.sum(), logits, create_graph=twice)
+
+    logits, target = case(backend, classes=classes, dtype=torch.float32)
+    logits = (logits * 4).round() / 4  # so that adding the offset rounds nothing
+    weight = backend.randn(classes).abs() if weighted else None
+    assert all(map(torch.equal, results(logits + offset), results(logits)))
+    backend.assert_ran("xentropy/forward")
+
+
 def test_expanded_logits_and_gradient(backend):
     logits, target = case(backend)
     grad = torch.ones((), device=backend.device).expand(9)
@@ -131,11 +163,11 @@ def test_target_out_of_range(backend, stray):
     backend.assert_ran("xentropy/forward", "xentropy/backward", "xentropy/total")
 
 
-def test_saves_the_logits_and_one_float_per_row(backend):
+def test_saves_the_logits_and_two_floats_per_row(backend):
     logits, target = case(backend)
     saved = saved_for_backward(lambda: cross_entropy(logits.requires_grad_(), target))
     new = [t for t in saved if t.data_ptr() not in (logits.data_ptr(), target.data_ptr())]
-    assert sorted(t.numel() for t in new) == [1, 9]  # the 1 is the mean's divisor
+    assert sorted(t.numel() for t in new) == [1, 2 * 9]  # the 1 is the mean's divisor
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])

@@ -185,3 +185,14 @@ def test_bad_arguments_are_named(change, error, named):
     good = {"input": torch.ones(2, 4), "linear_weight": torch.ones(8, 4), "target": torch.arange(2)}
     with pytest.raises(error, match=named):
         linear_cross_entropy(**good | change)
+
+
+@pytest.mark.parametrize("backend", ["torch", "emulator"], indirect=True)
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_onednn_meets_few_shapes_whatever_the_rows(backend, onednn_calls, monkeypatch, reduction):
+    monkeypatch.setattr(_linear, "_CPU_LEAST_ROWS", 64)
+    for rows, ignored in [(17, 0), (31, 0), (45, 0.4), (83, 0), (90, 0)]:
+        layer = [backend.randn(*shape) / 4 for shape in [(rows, 16), (48, 16), (48,)]]
+        target = targets(backend, (rows,), 48, ignored)
+        check(backend, layer, target, reduction=reduction)
+    assert {weight.shape[1] for weight in onednn_calls} == {16, 48, 32, 64}

@@ -11,7 +11,7 @@ from torch import Tensor
 Kernel = Callable[..., Any]
 
 _HALF_DTYPES = (torch.float16, torch.bfloat16)
-_LIBRARY = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+_LIBRARY = torch.library.Library("aten", "IMPL")
 
 
 def _widened(value: Any) -> Any:
@@ -70,6 +70,18 @@ def _softmax_backward(
     return on_host(grad, output, dim, output.dtype).to(input_dtype)
 
 
+def _fused_adamw(
+    on_host: Kernel, weights: list[Tensor], *args: Any, weight_decay: float, **options: Any
+) -> None:
+    """CUDA subtracts the decay where a CPU multiplies, which differs for an infinite weight."""
+    if weight_decay:
+        found_inf = options.get("found_inf")
+        for weight in weights:
+            decayed = weight - options["lr"] * weight_decay * weight
+            weight.copy_(decayed if found_inf is None else decayed.where(found_inf != 1, weight))
+    on_host(weights, *args, weight_decay=0.0, **options)
+
+
 def _product_into(op: Kernel, *args: Any, out: Tensor, **kwargs: Any) -> Tensor:
     """With ``out_dtype``, which only CUDA has: 16-bit matrices, and an fp32 result."""
     *operands, out_dtype = args
@@ -87,6 +99,7 @@ _AROUND_THE_CPUS: dict[Kernel, list[str]] = {
     _layer_norm: ["native_layer_norm"],
     _layer_norm_backward: ["native_layer_norm_backward"],
     _vector_norm: ["linalg_vector_norm"],
+    _fused_adamw: ["_fused_adamw_", "_fused_adamw_.tensor_lr"],
     _softmax: ["_softmax", "_log_softmax"],
     _softmax_backward: ["_softmax_backward_data", "_log_softmax_backward_data"],
 }

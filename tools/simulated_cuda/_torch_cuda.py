@@ -29,7 +29,7 @@ class Stream(torch.Stream):
     cuda_stream = 0
 
     def __new__(cls, device: object = None, priority: int = 0) -> "Stream":
-        return super().__new__(cls, "cuda")  # type: ignore[call-arg]
+        return super().__new__(cls, "cuda")
 
     wait_event = wait_stream = _returning()
 

@@ -34,15 +34,15 @@ struct Job {
   i64 tasks;
   void (*call)(const void*, i64);
   const void* work;
+  bool flushes;
   std::atomic<i64> next{0};
 };
 
-// An operation on a subnormal fp32 value costs some CPUs over a hundred cycles, and Adam's moments
-// decay into that range. Conversions ignore these bits, so fp16 keeps its subnormals.
+// Conversions ignore the flush bits, so fp16 always keeps its subnormals.
 void take_tasks(void* shared) {
   Job& job = *static_cast<Job*>(shared);
   const u64 callers_control = float_control();
-  set_float_control(callers_control | kFlushBits);
+  set_float_control(job.flushes ? callers_control | kFlushBits : callers_control & ~kFlushBits);
   for (i64 task; (task = job.next.fetch_add(1, std::memory_order_relaxed)) < job.tasks;) {
     job.call(job.work, task);
   }
@@ -64,7 +64,7 @@ void run_on_new_threads(Job& job, i64 threads) {
 }  // namespace
 
 void Team::run(i64 tasks, void (*call)(const void*, i64), const void* work) const {
-  Job job{tasks, call, work};
+  Job job{tasks, call, work, flushes_};
   if (tasks <= 1 || threads_ <= 1) return take_tasks(&job);
   if (!gomp_parallel_) return run_on_new_threads(job, tasks < threads_ ? tasks : threads_);
 

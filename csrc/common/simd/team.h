@@ -17,11 +17,22 @@ class Team {
   int threads() const { return threads_; }
 
   // This team, or only the calling thread where waking the others would take longer than the work.
-  Team sized_for(i64 elements) const { return elements < 2 * kElementsPerThread ? Team() : *this; }
+  Team sized_for(i64 elements) const {
+    Team team = *this;
+    if (elements < 2 * kElementsPerThread) team.threads_ = 1;
+    return team;
+  }
 
-  // Calls work(task) for each task in [0, tasks), with subnormal floats taken as zero. Any thread
-  // may take any task, so a result that is to repeat must depend on the task's number alone.
-  // work must not throw.
+  // An operation on a subnormal fp32 value costs some CPUs over a hundred cycles. A kernel that
+  // meets many, and whose results they cannot change, may have them taken as zero.
+  Team flushing_subnormals(bool flushes) const {
+    Team team = *this;
+    team.flushes_ = flushes;
+    return team;
+  }
+
+  // Calls work(task) for each task in [0, tasks). Any thread may take any task, so a result that is
+  // to repeat must depend on the task's number alone. work must not throw.
   template <class Work>
   void run(i64 tasks, const Work& work) const {
     const auto call = [](const void* work, i64 task) { (*static_cast<const Work*>(work))(task); };
@@ -32,6 +43,7 @@ class Team {
   void run(i64 tasks, void (*call)(const void*, i64), const void* work) const;
 
   int threads_ = 1;
+  bool flushes_ = false;
   std::uintptr_t gomp_parallel_ = 0;
 };
 

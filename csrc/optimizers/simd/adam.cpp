@@ -1,5 +1,6 @@
 // Adam on many tensors: unscale and clip, update, and write the rounded copy, in one pass.
 #include <cmath>
+#include <limits>
 #include <type_traits>
 
 #include "common/simd/loops.h"
@@ -29,20 +30,29 @@ HALFSTEP_LOOPS void update(Weight* weights, const Grad* grads, float* exp_avgs, 
         weight = rounded_to<Copy>(weight) == copy ? weight : copy;
       }
     }
-    const Floats grad = lanes.load(grads) * factors.inverse_scale + factors.l2_decay * weight;
+    // A mask of -inf must not become NaN.
+    const Floats decaying = weight - weight == 0 ? weight : Floats{};
+    const Floats grad = lanes.load(grads) * factors.inverse_scale + factors.l2_decay * decaying;
     Floats exp_avg = lanes.load(exp_avgs);
     exp_avg = multiply_add(broadcast(factors.one_minus_beta1), grad - exp_avg, exp_avg);
     const Floats exp_avg_sq =
         multiply_add(factors.one_minus_beta2 * grad, grad, factors.beta2 * lanes.load(exp_avg_sqs));
     const Floats root = square_root(exp_avg_sq + factors.inner_eps);
     const Floats direction = exp_avg / (root * factors.inverse_root_correction + factors.eps);
-    weight -= multiply_add(broadcast(factors.rate), direction, factors.decay * weight);
+    weight -= multiply_add(broadcast(factors.rate), direction, factors.decay * decaying);
 
     lanes.store(weights, weight);
     lanes.store(exp_avgs, exp_avg);
     lanes.store(exp_avg_sqs, exp_avg_sq);
     if constexpr (kHasCopy) lanes.store(copies, weight);
   });
+}
+
+// Moments decay into the subnormal range wherever gradients stay zero. Taking them as zero is safe
+// only if what that can remove from the denominator is below the last digit of eps.
+bool eps_hides_subnormals(double eps, double beta2, bool eps_inside_root) {
+  const double lost_square = std::numeric_limits<float>::min() / (1 - beta2);
+  return (eps_inside_root ? lost_square : std::sqrt(lost_square)) < eps * 0x1p-24;
 }
 
 }  // namespace
@@ -74,6 +84,7 @@ void adam(Team team, const Arrays& weights, const Arrays& grads, const Arrays& e
     own.decay = decoupled ? (folds_corrections ? rate : lr) * weight_decay : 0;
   }
 
+  team = team.flushing_subnormals(eps_hides_subnormals(eps, beta2, eps_inside_root));
   team.sized_for(tiling.elements).run(tiling.tiles.size(), [&](i64 task) {
     const Tile tile = tiling.tiles[task];
     const i64 tensor = tile.tensor;

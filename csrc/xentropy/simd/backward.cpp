@@ -1,6 +1,8 @@
-// The gradient of the logits, from them and each row's log-sum-exp.
+// The gradient of the logits, from them and each row's normaliser.
 //
 // With d the weighted, smoothed target distribution: grad = upstream * (sum(d) * softmax - d).
+#include <cmath>
+
 #include "xentropy/simd/kernels.h"
 #include "xentropy/simd/rows.h"
 
@@ -10,16 +12,16 @@ namespace {
 constexpr i64 kPrefetchDistance = 1024;
 
 struct RowFactors {
-  float log_sum_exp, mass, per_weight, at_target;
+  float largest, per_exponential, per_weight, at_target;
 };
 
 template <class Logit>
 HALFSTEP_LOOPS void differentiate(const Logit* logits, const float* weight, i64 classes, i64 chosen,
                                   const RowFactors row, Logit* grad) {
   const auto gradient = [&](auto lanes) {
-    const Floats softmax = exp_of(lanes.load(logits) - row.log_sum_exp);
+    const Floats exponentials = exp_of(lanes.load(logits) - row.largest);
     const Floats uniform = broadcast(-row.per_weight);
-    return multiply_add(softmax, broadcast(row.mass),
+    return multiply_add(exponentials, broadcast(row.per_exponential),
                         weight ? uniform * lanes.load(weight) : uniform);
   };
   for_each_vector(0, classes, [&](auto lanes) {
@@ -33,7 +35,7 @@ HALFSTEP_LOOPS void differentiate(const Logit* logits, const float* weight, i64 
 
 }  // namespace
 
-bool backward(Team team, Array logits, Array target, Array weight, Array log_sum_exp,
+bool backward(Team team, Array logits, Array target, Array weight, Array normalisers,
               Array upstream, Array share, Array grad_logits, i64 classes, i64 row_stride,
               i64 ignore_index, double smoothing, i64 upstream_stride) {
   if (!targets_in_range(target, classes, ignore_index)) return false;
@@ -52,9 +54,10 @@ bool backward(Team team, Array logits, Array target, Array weight, Array log_sum
       const double scale = upstream.as<float>()[row * upstream_stride] * factor;
       const double at_target = scale * (1 - smoothing) * (weight ? weights[chosen] : 1);
       const double per_weight = scale * smoothing / classes;
-      const RowFactors factors = {log_sum_exp.as<float>()[row],
-                                  float(at_target + per_weight * all_weight), float(per_weight),
-                                  float(at_target)};
+      const double mass = at_target + per_weight * all_weight;
+      const double log_sum = normalisers.as<float>()[target.size + row];
+      const RowFactors factors = {normalisers.as<float>()[row], float(mass * std::exp(-log_sum)),
+                                  float(per_weight), float(at_target)};
       differentiate(logits.as<Logit>() + row * row_stride, smoothing > 0 ? weights : nullptr,
                     classes, chosen, factors, grad);
     });

@@ -1,4 +1,5 @@
-// Each row's loss and log-sum-exp, from one read of its logits; and the losses' total.
+// Each row's loss and normaliser, from one read of its logits; and the losses' total. Every sum is
+// of distances from the row's maximum, so an offset that all logits share costs no digits.
 #include <cmath>
 #include <limits>
 
@@ -15,42 +16,48 @@ constexpr float kLowest = std::numeric_limits<float>::lowest();
 struct RowSums {
   float largest = kLowest;  // finite, so that logits of -inf make no NaN
   double exponentials = 0;  // relative to the largest
-  double weighted_logits = 0;
+  double distances = 0;     // below the largest, weighted; only for smoothing
 };
 
 // Online softmax, a block at a time: one exponential for each logit.
-template <class Logit>
+template <bool kSmoothed, class Logit>
 HALFSTEP_LOOPS RowSums sum_row(const Logit* logits, const float* weight, i64 classes) {
-  struct Survey {
-    Floats largest = broadcast(kLowest), sum = {};
-  };
   RowSums row;
+  double weight_seen = 0;
   for (i64 begin = 0; begin < classes; begin += kBlock) {
     const i64 end = std::min(begin + kBlock, classes);
-    Survey even, odd;
-    fold_vectors(begin, end, even, odd, [&](auto lanes, Survey& survey) {
-      const Floats x = lanes.load(logits);
-      survey.largest = maximum(survey.largest, lanes.only(x, kLowest));
-      survey.sum += weight ? x * lanes.load(weight) : x;
+    Floats even = broadcast(kLowest), odd = even;
+    fold_vectors(begin, end, even, odd, [&](auto lanes, Floats& largest) {
+      largest = maximum(largest, lanes.only(lanes.load(logits), kLowest));
     });
-    row.weighted_logits += sum_of_lanes(even.sum + odd.sum);
-    const float largest = maximum_of_lanes(maximum(even.largest, odd.largest));
+    const float largest = maximum_of_lanes(maximum(even, odd));
     if (largest > row.largest) {
       if (begin > 0) row.exponentials *= std::exp(double(row.largest) - largest);
+      row.distances += (largest - double(row.largest)) * weight_seen;
       row.largest = largest;
     }
 
-    row.exponentials += sum_vectors<1>(begin, end, [&](auto lanes, Floats* sums) {
+    const auto block = sum_vectors<kSmoothed ? 3 : 1>(begin, end, [&](auto lanes, Floats* sums) {
       prefetch(logits, lanes.at + kBlock);
-      sums[0] += lanes.only(exp_of(lanes.load(logits) - row.largest));
-    })[0];
+      const Floats shifted = lanes.load(logits) - row.largest;
+      sums[0] += lanes.only(exp_of(shifted));
+      if constexpr (kSmoothed) {
+        sums[1] -= lanes.only(weight ? shifted * lanes.load(weight) : shifted);
+        if (weight) sums[2] += lanes.load(weight);
+      }
+    });
+    row.exponentials += block[0];
+    if constexpr (kSmoothed) {
+      row.distances += block[1];
+      weight_seen += weight ? block[2] : end - begin;
+    }
   }
   return row;
 }
 
 }  // namespace
 
-bool forward(Team team, Array logits, Array target, Array weight, Array losses, Array log_sum_exp,
+bool forward(Team team, Array logits, Array target, Array weight, Array losses, Array normalisers,
              i64 classes, i64 row_stride, i64 ignore_index, double smoothing) {
   if (!targets_in_range(target, classes, ignore_index)) return false;
   const float* weights = weight.as<float>();
@@ -59,21 +66,22 @@ bool forward(Team team, Array logits, Array target, Array weight, Array losses, 
   with_type(logits.dtype, [&](auto type) {
     for_each_row(team, target.size, classes, [&](i64 row) {
       const i64 chosen = target.as<i64>()[row];
-      double loss = 0, normaliser = 0;
+      double loss = 0, largest = 0, log_sum = 0;
       if (chosen != ignore_index) {
         const auto* x = logits.as<decltype(type)>() + row * row_stride;
-        const RowSums sums = sum_row(x, smoothing > 0 ? weights : nullptr, classes);
-        const double log_sum = std::log(sums.exponentials);
-        normaliser = sums.largest + log_sum;
-        const double margin = double(sums.largest) - FirstLanes{chosen, 1}.load(x)[0];
+        const RowSums sums = smoothing > 0 ? sum_row<true>(x, weights, classes)
+                                           : sum_row<false>(x, weights, classes);
+        largest = sums.largest, log_sum = std::log(sums.exponentials);
+        const double margin = largest - FirstLanes{chosen, 1}.load(x)[0];
         loss = (margin + log_sum) * (weight ? weights[chosen] : 1);
         if (smoothing > 0) {
-          const double uniform = normaliser * all_weight - sums.weighted_logits;
+          const double uniform = log_sum * all_weight + sums.distances;
           loss = (1 - smoothing) * loss + smoothing / classes * uniform;
         }
       }
       losses.as<float>()[row] = loss;
-      log_sum_exp.as<float>()[row] = normaliser;
+      normalisers.as<float>()[row] = largest;
+      normalisers.as<float>()[target.size + row] = log_sum;
     });
   });
   return true;

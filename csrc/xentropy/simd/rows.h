@@ -46,7 +46,8 @@ void for_each_row(Team team, i64 rows, i64 classes, Visit visit) {
   constexpr i64 kRunsPerThread = 8;
   const i64 worthwhile = std::max<i64>(1, rows * classes / kElementsPerThread);
   const i64 parts = std::min({rows, worthwhile, kRunsPerThread * team.threads()});
-  team.run(parts, [&](i64 part) {
+  // Unlikely classes have subnormal gradients, which are far too small to matter.
+  team.flushing_subnormals(true).run(parts, [&](i64 part) {
     const Range own = part_of(rows, parts, part);
     for (i64 row = own.begin; row < own.end; ++row) visit(row);
   });

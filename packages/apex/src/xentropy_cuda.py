@@ -8,7 +8,7 @@ from torch import Tensor
 
 from halfstep.core._checks import check_dense, check_float, check_number
 from halfstep.core._chunks import sum_dtype
-from halfstep.xentropy._backends import FAMILY
+from halfstep.xentropy._backends import FAMILY, choose
 from halfstep.xentropy._functional import _label_tensors
 from halfstep.xentropy._operands import Labels, with_adjacent_classes
 
@@ -22,8 +22,9 @@ def forward(
     logits: Tensor, labels: Tensor, smoothing: float, half_to_float: bool
 ) -> tuple[Tensor, Tensor]:
     """Return each row's loss and log-sum-exp: in fp32, whatever ``half_to_float`` is."""
-    arguments = _operands(logits, labels, smoothing)
-    return FAMILY.run(FAMILY.choose(logits), lambda module: module.forward(*arguments))
+    operands = _operands(logits, labels, smoothing)
+    losses, normalisers = FAMILY.run(choose(*operands), lambda module: module.forward(*operands))
+    return losses, normalisers.sum(0)
 
 
 @torch.no_grad()
@@ -34,9 +35,11 @@ def backward(
     operands = _operands(logits, labels, smoothing)
     check_float("grad", grad, logits.device, logits.shape[:1])
     check_float("log_sum_exp", log_sum_exp, logits.device, logits.shape[:1])
-    dtype = sum_dtype(logits)
-    arguments = (*operands, log_sum_exp.to(dtype).contiguous(), grad.to(dtype), None)
-    return FAMILY.run(FAMILY.choose(logits), lambda module: module.backward(*arguments))
+    backend = choose(*operands)
+    # Under large logits `log_sum_exp` has lost digits, so its two parts are worked out again.
+    _, normalisers = FAMILY.run(backend, lambda module: module.forward(*operands))
+    arguments = (*operands, normalisers, grad.to(normalisers.dtype).resolve_neg(), None)
+    return FAMILY.run(backend, lambda module: module.backward(*arguments))
 
 
 def _operands(logits: Tensor, labels: Tensor, smoothing: float) -> tuple[Tensor, Labels]:

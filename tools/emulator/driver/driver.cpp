@@ -253,6 +253,9 @@ CUresult cuModuleLoadData(CUmodule* loaded, const void* image) {
   return CUDA_SUCCESS;
 }
 
+// The library stays open: another module may have the same one.
+CUresult cuModuleUnload(CUmodule module) { return check_context(module->context); }
+
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
   if (CUresult status = check_context(module->context)) return status;
   const void* entry = dlsym(module->library, (std::string("emulated_") + name).c_str());

@@ -1,14 +1,13 @@
 """The backends of amp's ops on many tensors: unscaling with norms, and refreshing masters."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from halfstep.amp import _cuda, _simd, _torch
 from halfstep.core._family import Family, probe_values
-from halfstep.core._tensor_lists import HALF_DTYPES
 
 
 class AmpBackend(Protocol):
@@ -27,17 +26,21 @@ class AmpBackend(Protocol):
         """Copy each element of a 16-bit weight that differs from its rounded master into that."""
 
 
-def _probe(backend: AmpBackend, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
-    sources = [probe_values(size, seed=size, device=device, dtype=dtype) for size in (2053, 7)]
-    targets = [torch.zeros_like(source, dtype=torch.float32) for source in sources]
+def _probe(backend: AmpBackend, device: torch.device, use: tuple[Any, ...]) -> list[Tensor]:
+    """``use`` names a function, then the dtypes that it reads and writes."""
+    function, read, written = use
+    sources = [probe_values(size, seed=size, device=device, dtype=read) for size in (2053, 7)]
+    if function == "refresh":
+        master = sources[0].float() * (1 + 2**-14)  # it still rounds to its weight
+        master[5::7].zero_()
+        backend.refresh([master], sources[:1])
+        return [master]
+    targets = [torch.zeros_like(source, dtype=written) for source in sources if written]
     multiplier = torch.full((), 0.25, dtype=torch.float32, device=device)
     norms = backend.measure(sources, targets, multiplier)
-    master = sources[0].float() * (1 + 2**-14)  # it still rounds to its weight
-    master[5::7].zero_()
-    if dtype in HALF_DTYPES:
-        backend.refresh([master], sources[:1])
+    results = [norms, *(target.clone() for target in targets)]
     sources[1][3:4].fill_(float("inf"))
-    return [norms, *targets, master, backend.measure(sources, [], None).isfinite()]
+    return [*results, backend.measure(sources, targets, None).isfinite()]
 
 
 FAMILY: Family[AmpBackend] = Family("amp", {"torch": _torch, "cuda": _cuda, "simd": _simd}, _probe)

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from halfstep.amp import _cpu_products
 from halfstep.core._backend import is_plain
-from halfstep.core._tensor_lists import HALF_DTYPES
+from halfstep.core._tensor_lists import HALF_DTYPES, widened
 
 Op = Callable[..., Any]
 Handler = Callable[..., Any]  # takes the op, then its arguments
@@ -115,14 +115,10 @@ def _decompose(op: Any, *args: Any, **kwargs: Any) -> Any:
         return op._op_dk(_COMPOSITE, *args, **kwargs)
 
 
-def _widen(value: Any) -> Any:
-    return value.float() if isinstance(value, Tensor) and value.dtype in HALF_DTYPES else value
-
-
 def _in_fp32(op: Op, *args: Any, **kwargs: Any) -> Any:
     """Run in fp32, and round the results to the dtype of the first argument."""
     dtype = args[0].dtype
-    results = op(*map(_widen, args), **{key: _widen(value) for key, value in kwargs.items()})
+    results = op(*map(widened, args), **{key: widened(value) for key, value in kwargs.items()})
     if isinstance(results, Tensor):
         return results.to(dtype)
     return tuple(r if r is None or not r.is_floating_point() else r.to(dtype) for r in results)
@@ -156,7 +152,7 @@ def _is_uniform(args: tuple[Any, ...], dtype: torch.dtype) -> bool:
 def _attention(op: Op, *args: Any, **kwargs: Any) -> Any:
     if not _is_uniform(args[:3], args[0].dtype):
         return op(*args, **kwargs)
-    output, log_sum_exp = op(*map(_widen, args), **{k: _widen(v) for k, v in kwargs.items()})
+    output, log_sum_exp = op(*map(widened, args), **{k: widened(v) for k, v in kwargs.items()})
     return output.to(args[0].dtype), log_sum_exp
 
 
@@ -193,6 +189,7 @@ def _nll_loss(
     losses, total_weight = op(input, target, weight, 0, ignore_index)
     if reduction == 0:
         return losses, total_weight
+    target = target.long()  # uint8 would wrap ignore_index, and index as a mask
     counted = target[target != ignore_index]
     total_weight = torch.as_tensor(
         counted.numel() if weight is None else weight.float()[counted].sum()
@@ -218,7 +215,7 @@ def _norm(op: Op, *args: Any) -> Any:
     """Layer and group norm of fp32 values with 16-bit weights, which torch refuses on a CPU."""
     if args[0].dtype in HALF_DTYPES:
         return op(*args)
-    return op(*map(_widen, args))  # autograd rounds the weights' gradients
+    return op(*map(widened, args))  # autograd rounds the weights' gradients
 
 
 @functools.cache

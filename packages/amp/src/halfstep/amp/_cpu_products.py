@@ -2,6 +2,7 @@
 
 import math
 import threading
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -10,12 +11,15 @@ from halfstep.core._products import (
     MOST_BLOCK_ELEMENTS,
     add_product_,
     onednn_product,
+    padded_size,
     prefers_onednn,
 )
 
 # Operands are widened in tiles of at most this many rows and columns. That bounds the scratch
 # memory at 108 MiB a thread, and a tile is still used thousands of times for each conversion.
 _TILE = 3072
+
+Padding = Callable[[int], int]  # from the length of a side to that of its copy
 
 
 class _Scratch(threading.local):
@@ -32,12 +36,18 @@ class _Scratch(threading.local):
             self._buffers[role] = buffer
         return buffer.as_strided((rows, columns), (columns, 1))
 
-    def widened(self, role: str, matrix: Tensor) -> Tensor:
-        """A copy in the order that the matrix has in memory: transposing would be slow."""
+    def widened(self, role: str, matrix: Tensor, pad: Padding, keep_order: bool = True) -> Tensor:
+        """A copy, filled up with zeros. Transposing is slow, so it keeps the order in memory."""
+        if keep_order and matrix.stride(0) == 1 and matrix.stride(1) != 1:
+            return self.widened(role, matrix.t(), pad, keep_order=False).t()
         rows, columns = matrix.shape
-        if matrix.stride(0) == 1 and matrix.stride(1) != 1:
-            return self.matrix(role, columns, rows).t().copy_(matrix)
-        return self.matrix(role, rows, columns).copy_(matrix)
+        copy = self.matrix(role, pad(rows), pad(columns))
+        if len(copy) > rows:
+            copy[rows:].zero_()
+        if copy.shape[1] > columns:
+            copy[:, columns:].zero_()
+        _corner(copy, matrix.shape).copy_(matrix)
+        return copy
 
 
 _scratch = _Scratch()
@@ -48,16 +58,21 @@ def addmm(
 ) -> Tensor:
     """Store ``beta * bias + alpha * left @ right`` in ``out``. No dimension may be empty."""
     (rows, depth), columns = left.shape, right.shape[1]
+    on_onednn = prefers_onednn(rows, depth, columns)
+    pad: Padding = padded_size if on_onednn else int
     if max(rows, depth, columns) <= _TILE:
         is_layer = alpha == 1 and (bias is None or (beta == 1 and bias.shape == (columns,)))
-        if is_layer and out.numel() <= MOST_BLOCK_ELEMENTS and prefers_onednn(rows, depth, columns):
+        wide_right = _scratch.widened("right", right, pad)
+        if is_layer and on_onednn and out.numel() <= MOST_BLOCK_ELEMENTS:
             # oneDNN needs whole rows here, and would transpose on one thread to get them.
-            left = _scratch.matrix("left", rows, depth).copy_(left)
-            bias = None if bias is None else bias.float().contiguous()
-            return out.copy_(onednn_product(left, _scratch.widened("right", right), bias))
-        total = _start(bias, rows, columns)
-        wide = _scratch.widened("left", left), _scratch.widened("right", right)
-        return out.copy_(add_product_(total, *wide, 0 if bias is None else beta, alpha))
+            wide_left = _scratch.widened("left", left, pad, keep_order=False)
+            if bias is not None:
+                bias = torch.nn.functional.pad(bias.float(), (0, pad(columns) - columns))
+            total = onednn_product(wide_left, wide_right, bias)
+        else:
+            total, keep = _start(bias, out.shape, pad), 0 if bias is None else beta
+            add_product_(total, _scratch.widened("left", left, pad), wide_right, keep, alpha)
+        return out.copy_(_corner(total, out.shape))
 
     if bias is not None:
         bias = bias.expand(rows, columns)
@@ -65,29 +80,33 @@ def addmm(
 
     def tile(role: str, matrix: Tensor, first: slice, second: slice) -> Tensor:
         if role not in held or held[role][0] != (first, second):
-            held[role] = (first, second), _scratch.widened(role, matrix[first, second])
+            held[role] = (first, second), _scratch.widened(role, matrix[first, second], pad)
         return held[role][1]
 
     for row in _tiles(rows):
         for column in _tiles(columns):
             part = out[row, column]
-            total = _start(None if bias is None else bias[row, column], *part.shape)
+            total = _start(None if bias is None else bias[row, column], part.shape, pad)
             keep = 0 if bias is None else beta
             for inner in _tiles(depth):
                 wide = tile("left", left, row, inner), tile("right", right, inner, column)
                 add_product_(total, *wide, keep, alpha)
                 keep = 1
-            part.copy_(total)
+            part.copy_(_corner(total, part.shape))
     return out
 
 
-def _start(bias: Tensor | None, rows: int, columns: int) -> Tensor:
-    total = _scratch.matrix("total", rows, columns)
-    if bias is None:
-        return total
-    if bias.dim() == 2 and bias.stride(0) == 0:
-        bias = bias[0]
-    return total.copy_(bias.float() if bias.dim() == 1 else bias)
+def _start(bias: Tensor | None, shape: torch.Size, pad: Padding) -> Tensor:
+    total = _scratch.matrix("total", *map(pad, shape))
+    if bias is not None:
+        if bias.dim() == 2 and bias.stride(0) == 0:
+            bias = bias[0]
+        _corner(total, shape).copy_(bias.float() if bias.dim() == 1 else bias)
+    return total
+
+
+def _corner(padded: Tensor, shape: torch.Size) -> Tensor:
+    return padded if padded.shape == shape else padded[: shape[0], : shape[1]]
 
 
 def _tiles(size: int) -> list[slice]:

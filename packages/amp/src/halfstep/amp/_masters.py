@@ -6,13 +6,15 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from halfstep.amp._measure import moved
 from halfstep.amp._refresh import refresh
 from halfstep.amp._scaler import params_of, step_unless
+from halfstep.core._overlap import overlapping
 from halfstep.core._protocol import FusedOptimizer, Handover, is_fused
-from halfstep.core._tensor_lists import HALF_DTYPES, local_shard
+from halfstep.core._tensor_lists import HALF_DTYPES, local_shard, memory_order
 
 
 def check_swappable(optimizer: Optimizer) -> None:
@@ -23,6 +25,24 @@ def check_swappable(optimizer: Optimizer) -> None:
                 f"{type(optimizer).__name__} steps an inner optimizer with its own parameter "
                 'groups, which fp32 masters cannot enter; use opt_level="O1"'
             )
+    if not is_fused(optimizer):
+        _check_unshared(params_of(optimizer))
+
+
+def _check_unshared(params: list[Tensor]) -> None:
+    """Each would get a master of its own, and the last to be copied back would undo the others."""
+    dense = [
+        param
+        for param in dict.fromkeys(params)
+        if param.dtype in HALF_DTYPES and param.requires_grad and not is_lazy(param)
+        if param.permute(memory_order(param)).is_contiguous()  # interleaved views share no element
+    ]
+    for indices in overlapping(dense):
+        shapes = " and ".join(str(tuple(dense[index].shape)) for index in indices[:2])
+        raise ValueError(
+            f"two 16-bit parameters, of shapes {shapes}, share memory; tie weights by using one "
+            "Parameter for both, as in b.weight = a.weight, or use halfstep's FusedAdam"
+        )
 
 
 def attach_masters(

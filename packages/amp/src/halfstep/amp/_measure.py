@@ -9,7 +9,7 @@ from torch import Tensor
 from halfstep.amp._backends import FAMILY
 from halfstep.core._backend import is_plain
 from halfstep.core._checks import check_float
-from halfstep.core._tensor_lists import ORDINARY_TYPES, local_shard, memory_order
+from halfstep.core._tensor_lists import ORDINARY_TYPES, in_memory, local_shard, memory_order
 
 
 class Norms(NamedTuple):
@@ -60,14 +60,16 @@ def measure(
             outputs.append(target)
 
     backends = []
-    for (plain, *_), (_, inputs, outputs) in kinds.items():  # type: ignore[assignment]
+    for (plain, _, *dtypes), (_, inputs, outputs) in kinds.items():  # type: ignore[assignment]
         for tensor in (inputs[0], *outputs[:1]):
             check_float("each gradient", tensor)
-        backends.append(FAMILY.choose(inputs[0], *outputs[:1]) if plain else "torch")
+        use = ("measure", *dtypes)
+        backends.append(FAMILY.choose(inputs[0], *outputs[:1], use=use) if plain else "torch")
 
     order, parts = [], []
     for backend, (indices, inputs, outputs) in zip(backends, kinds.values(), strict=True):
-        factor = None if multiplier is None else moved(multiplier, inputs[0].device).float()
+        device = inputs[0].device
+        factor = None if multiplier is None else in_memory(moved(multiplier, device).float())
         norms = FAMILY.run(backend, lambda module: module.measure(inputs, outputs, factor))  # noqa: B023
         order += indices
         parts.append(moved(norms, sources[0].device))
@@ -83,7 +85,7 @@ def is_ready(tensor: Tensor) -> bool:
         type(tensor) in ORDINARY_TYPES
         and tensor.layout is torch.strided
         and tensor.is_contiguous()
-        and not tensor.is_complex()
+        and not (tensor.is_complex() or tensor.is_neg())
     )
 
 
@@ -96,13 +98,15 @@ def _make_ready(
 ) -> tuple[Tensor, Tensor | None]:
     """Make both contiguous, in one order of elements: by a view where possible, else by a copy."""
     if target is None:
-        source = _real_values(source.coalesce() if source.is_sparse else source)
-        return source.permute(memory_order(source)).contiguous(), None
-    source, target = _real_values(source), _real_values(target)
+        source = _real_values(source.coalesce() if source.is_sparse else source.resolve_conj())
+        return in_memory(source.permute(memory_order(source))), None
+    if target.is_conj():  # the multiplier is real, so it may as well scale the conjugates
+        source, target = source.conj(), target.conj()
+    source, target = _real_values(source.resolve_conj()), _real_values(target)
     check_float("each target", target, source.device, source.shape)
     order = memory_order(target)
-    source, target = source.permute(order).contiguous(), target.permute(order)
-    if not target.is_contiguous():
+    source, target = in_memory(source.permute(order)), target.permute(order)
+    if not target.is_contiguous() or target.is_neg():
         write_backs.append((target, target.new_empty(target.shape)))
         target = write_backs[-1][1]
     return source, target

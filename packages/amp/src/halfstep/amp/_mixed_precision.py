@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from halfstep.amp import _checkpoint
-from halfstep.amp._cpu_mode import cpu_mode
 from halfstep.amp._distributed import broadcast_masters, check_not_replaced
 from halfstep.amp._masters import FusedMasters, attach_masters, check_swappable
 from halfstep.amp._measure import moved
@@ -17,6 +16,7 @@ from halfstep.amp._model import device_types_of, prepare_model
 from halfstep.amp._scale import check_scale
 from halfstep.amp._scaler import LossScaler, params_of, scaled, static_scaler
 from halfstep.amp._verdict import Verdict, gradients_of
+from halfstep.amp._wrap import backward_in
 from halfstep.core._checks import check_number
 from halfstep.core._saved_state import check_keys, check_version, saved_number
 from halfstep.core._tensor_lists import HALF_DTYPES, local_shard, refresh_master
@@ -146,7 +146,7 @@ class MixedPrecision:
                 self._scaler._scale.move_to(loss.device)
             self._scale_in_use = self._scaler._scale.value.clone()
         self._scaler._applied = self._scale_in_use
-        with cpu_mode(self._dtype if loss.is_cpu or self._spans_cpu else None):
+        with backward_in(self._dtype, loss.is_cpu or self._spans_cpu):
             scaled(loss, self._scale_in_use).backward(**kwargs)
 
     def unscale_(self) -> None:
@@ -187,14 +187,32 @@ class MixedPrecision:
         self._masters.step(gradients, divisor, skipped)
 
         self._end_step(params)
-        self._steps += 1
         try:
             self._scaler._conclude(verdicts, self._describe)
         finally:
             result = StepResult(skipped, norm, self._scaler._scale.value.clone())
-            for observer in self._observers:
-                observer._see_result(self._steps, result)
+            if not self._scaler._scale.is_capturing():
+                self._count_step(result)
         return result
+
+    def after_replay(self, result: StepResult) -> None:
+        """Do the host's part of a step that a CUDA graph has just replayed.
+
+        That counts the step, logs it, and raises DivergenceError when it is due. ``result`` is
+        what ``step`` returned during the capture::
+
+            with torch.cuda.graph(graph):
+                mp.backward(model(batch))
+                result = mp.step()
+            graph.replay()
+            mp.after_replay(result)
+        """
+        if not isinstance(result, StepResult):
+            raise TypeError(f"result must be what step() returned, got {type(result).__name__}")
+        if self._scaler._captured is not None:  # otherwise the scaler refuses
+            # The next replay overwrites the result, and a logger reads it later.
+            self._count_step(StepResult(*map(Tensor.clone, result)) if self._observers else result)
+        self._scaler.after_replay()
 
     def state_dict(self) -> dict[str, Any]:
         """Optimizer, masters and scale: with ``model.state_dict()``, a whole checkpoint."""
@@ -241,6 +259,11 @@ class MixedPrecision:
                 refresh_master(local_shard(exported[value]), local_shard(value))
             state[key] = exported[value] if value in exported else value.detach()
         return state
+
+    def _count_step(self, result: StepResult) -> None:
+        self._steps += 1
+        for observer in self._observers:
+            observer._see_result(self._steps, result)
 
     def _scaled_gradients(self, params: list[Tensor]) -> tuple[dict[Tensor, Tensor], Tensor]:
         if not self._has_started:  # by now the model has been wrapped or sharded

@@ -20,6 +20,7 @@ def refresh(masters: Mapping[Tensor, Tensor]) -> None:
             kinds.setdefault((param.device, param.dtype), {})[param] = master
         else:
             refresh_master(local_shard(master), local_shard(param))
-    for alike in kinds.values():
+    for (_, dtype), alike in kinds.items():
         lists = list(alike.values()), list(alike)
-        FAMILY.run(FAMILY.choose(lists[1][0]), lambda module: module.refresh(*lists))  # noqa: B023
+        backend = FAMILY.choose(lists[1][0], use=("refresh", dtype, torch.float32))
+        FAMILY.run(backend, lambda module: module.refresh(*lists))  # noqa: B023

@@ -1,6 +1,7 @@
 """The loss scale as it moves: a few scalars that live on the device."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -77,28 +78,56 @@ def _check_count(name: str, count: int) -> None:
         raise ValueError(f"{name} must be a whole number from 1 to 2**31 - 1, got {count!r}")
 
 
+class _Reading:
+    """Keeps a copy of a counter on its way from a GPU to the host, and never waits for it."""
+
+    def __init__(self, counter: Tensor) -> None:
+        self._counter = counter
+        with torch.inference_mode(False):
+            self._host = torch.zeros((), dtype=counter.dtype, device="cpu", pin_memory=True)
+        self._copied = torch.cuda.Event()
+        self._start_copy()
+
+    def after_step(self) -> int | None:
+        """If the copy has arrived, the most that the counter can be now."""
+        self._steps_since += 1
+        if not self._copied.query():
+            return None
+        bound = int(self._host) + self._steps_since
+        self._start_copy()
+        return bound
+
+    def _start_copy(self) -> None:
+        self._host.copy_(self._counter, non_blocking=True)
+        self._copied.record(torch.cuda.current_stream(self._counter.device))
+        self._steps_since = 0
+
+
 class Scale:
     """The scale and its counters. They are updated in place, so a CUDA graph can replay that."""
+
+    _most_stalled = math.inf  # what the host knows of `stalled_steps`; older pickles lack it
 
     def __init__(self, initial: float, rules: Rules) -> None:
         self.rules = rules
         self.value = torch.full((), initial, dtype=torch.float32, device="cpu")
         self.good_steps = torch.zeros((), dtype=torch.int32, device="cpu")  # since the last change
         self.stalled_steps = torch.zeros_like(self.good_steps)  # skipped in a row at the floor
-        self._reading: tuple[Tensor, torch.cuda.Event] | None = None
+        self._reading: _Reading | None = None
+        self._most_stalled = 0
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_reading": None}
 
     def move_to(self, device: torch.device) -> None:
         if self.value.device != device and device.type != "meta":
+            self._know_stalled(int(self.stalled_steps))
             # Filling from host numbers, unlike a copy, does not wait for the device.
             with torch.inference_mode(False):
                 self.value, self.good_steps, self.stalled_steps = (
                     torch.full((), scalar.item(), dtype=scalar.dtype, device=device)
                     for scalar in (self.value, self.good_steps, self.stalled_steps)
                 )
-            self._reading = None
 
     def update(self, skipped: Tensor) -> None:
         """Back off or grow after a step. ``skipped`` is a bool scalar on the same device."""
@@ -116,31 +145,38 @@ class Scale:
             self.value.clamp_(rules.min_scale, rules.max_scale)
 
     def has_diverged(self) -> bool:
-        """Whether the limit on skips is reached; if so, counting starts again."""
-        limit = self.rules.max_skipped_steps
-        if limit is None or (self.value.is_cuda and self._stalled_lately() < limit):
-            return False
-        if self.stalled_steps.item() < limit:
-            return False
-        self.stalled_steps.zero_()
-        self._reading = None
-        return True
+        """Ask once after each step. At the limit on skips it is true, and counting starts again.
 
-    def _stalled_lately(self) -> int:
-        """The count as it was some steps ago, or 0 if no copy of it has arrived."""
+        The answer never depends on timing, so all ranks get it on the same step. On a GPU, the host
+        waits only if the steps that it has not heard of yet could have reached the limit.
+        """
+        limit = self.rules.max_skipped_steps
+        if limit is None or (self.value.is_cuda and self._bound_stalled() < limit):
+            return False
+        stalled = int(self.stalled_steps)
+        if stalled >= limit:
+            self.stalled_steps.zero_()
+        self._know_stalled(stalled if stalled < limit else 0)
+        return stalled >= limit
+
+    def is_capturing(self) -> bool:
+        """Whether this step is being recorded into a CUDA graph, and not run."""
+        if not self.value.is_cuda:
+            return False
         with torch.cuda.device(self.value.device):
-            if torch.cuda.is_current_stream_capturing():
-                return 0
-            if self._reading is None:
-                host = torch.zeros((), dtype=torch.int32, device="cpu", pin_memory=True)
-                self._reading = host, torch.cuda.Event()
-            host, copied = self._reading
-            if not copied.query():
-                return 0
-            count = int(host)
-            host.copy_(self.stalled_steps, non_blocking=True)
-            copied.record()
-            return count
+            return torch.cuda.is_current_stream_capturing()
+
+    def _bound_stalled(self) -> float:
+        """The latest count to reach the host, as if every step since had been skipped."""
+        self._most_stalled += 1
+        if self._reading is None:
+            self._reading = _Reading(self.stalled_steps)
+        elif (bound := self._reading.after_step()) is not None:
+            self._most_stalled = bound
+        return self._most_stalled
+
+    def _know_stalled(self, count: int) -> None:
+        self._most_stalled, self._reading = count, None
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -185,4 +221,4 @@ class Scale:
         self.value.fill_(loaded.value.item()).clamp_(self.rules.min_scale, self.rules.max_scale)
         self.good_steps.fill_(loaded.good_steps.item())
         self.stalled_steps.fill_(loaded.stalled_steps.item())
-        self._reading = None
+        self._know_stalled(int(loaded.stalled_steps))

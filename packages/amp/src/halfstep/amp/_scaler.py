@@ -46,6 +46,9 @@ class LossScaler:
         optimizer.zero_grad()
     """
 
+    # The arguments of `_check_divergence` for the step last recorded into a CUDA graph.
+    _captured: tuple[list[Verdict], Callable[[Tensor], str]] | None = None
+
     def __init__(
         self,
         init_scale: float = 2.0**16,
@@ -68,6 +71,9 @@ class LossScaler:
         # Both since the last update.
         self._verdicts: dict[Optimizer, Verdict] = {}
         self._stepped: set[Optimizer] = set()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_captured": None}
 
     def scale(self, outputs: Outputs) -> Outputs:
         """Multiply a loss, or each of a list or tuple of them, by the scale, in at least fp32."""
@@ -131,6 +137,12 @@ class LossScaler:
         if new_scale is None:
             self._conclude(list(verdicts.values()), functools.partial(_describe, list(verdicts)))
 
+    def after_replay(self) -> None:
+        """Call after each replay of a CUDA graph that holds ``update``, to get DivergenceError."""
+        if self._captured is None:
+            raise RuntimeError("after_replay() needs a step that was captured in a CUDA graph")
+        self._check_divergence(*self._captured)
+
     def get_scale(self) -> float:
         """The current scale. This waits for the device."""
         return self._scale.value.item()
@@ -156,6 +168,12 @@ class LossScaler:
     def _conclude(self, verdicts: list[Verdict], describe: Callable[[Tensor], str]) -> None:
         """Move the scale, and raise if training has diverged."""
         self._scale.update(functools.reduce(torch.logical_or, (v.skipped for v in verdicts)))
+        if self._scale.is_capturing():
+            self._captured = verdicts, describe
+        else:
+            self._check_divergence(verdicts, describe)
+
+    def _check_divergence(self, verdicts: list[Verdict], describe: Callable[[Tensor], str]) -> None:
         if self._scale.has_diverged():
             culprits = [param for verdict in verdicts for param in verdict.culprits()]
             raise DivergenceError(_explain(self._scale.rules, list(map(describe, culprits))))

@@ -14,6 +14,7 @@ from torch import Tensor
 from halfstep.amp._mixed_precision import MixedPrecision, StepResult
 from halfstep.core._chunks import chunk_elements
 from halfstep.core._tensor_lists import local_shard
+from halfstep.core.cuda._gpu import is_capturing
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
@@ -80,7 +81,7 @@ class TensorBoardLogger:
                 self._writer.close()
 
     def _see_gradients(self, step: int, gradients: Mapping[Tensor, Tensor]) -> None:
-        if step % self._every or _is_capturing() or (model := self._model()) is None:
+        if step % self._every or is_capturing() or (model := self._model()) is None:
             return
         layers: dict[Tensor, str] = {
             param: name.rpartition(".")[0] or name for name, param in model.named_parameters()
@@ -92,7 +93,7 @@ class TensorBoardLogger:
             self._write_layer(step, layer, *_count_exponents(grads))
 
     def _see_result(self, step: int, result: StepResult) -> None:
-        if _is_capturing():
+        if is_capturing():
             return
         self._held_back.append((step, result))
         if step % self._every == 0:
@@ -168,7 +169,3 @@ def _count_exponents(grads: list[Tensor]) -> tuple[dict[int, int], int, int]:
         zeros,
         size,
     )
-
-
-def _is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

@@ -1,9 +1,10 @@
-"""Makes a module's forward run in a chosen precision."""
+"""Makes a module's forward, and its backward, run in a chosen precision."""
 
 import contextlib
 import dataclasses
 import functools
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from halfstep.amp._cpu_mode import cpu_mode
+from halfstep.amp._function_mode import backward_mode, forward_mode
 from halfstep.amp._inputs import LABELS, cast_nested
 from halfstep.core._subclass import add_override
 
@@ -47,6 +49,13 @@ def set_precision(module: nn.Module, precision: Precision | None) -> None:
         setattr(module, _ATTRIBUTE, precision)
 
 
+@contextlib.contextmanager
+def backward_in(dtype: torch.dtype | None, on_cpu: bool) -> Iterator[None]:
+    """The context for the backward pass of a model that computes in ``dtype``."""
+    with cpu_mode(dtype if on_cpu else None), backward_mode():
+        yield
+
+
 def _run_in_precision(base: type[nn.Module]) -> dict[str, Any]:
     labels_at = _position_of_labels(base)
 
@@ -66,6 +75,7 @@ def _run_in_precision(base: type[nn.Module]) -> dict[str, Any]:
             _autocast(precision, device_types[0]),
             _autocast(precision if len(device_types) > 1 else Precision(), device_types[-1]),
             cpu_mode(precision.dtype if "cpu" in device_types else None, precision.autocast),
+            forward_mode(precision.dtype is not None),
         ):
             outputs = base.forward(self, *args, **kwargs)
         return outputs if precision.outputs is None else cast_nested(outputs, precision.outputs)

@@ -15,10 +15,10 @@ from apex.amp._options import DISABLED, Options, resolve_options
 from apex.amp._patch import patch_optimizer, stash_of
 from apex.amp._stash import Stash
 from apex.amp.scaler import LossScaler
-from halfstep.amp._cpu_mode import cpu_mode
 from halfstep.amp._masters import check_swappable
 from halfstep.amp._scale import check_scale
 from halfstep.amp._scaler import params_of
+from halfstep.amp._wrap import backward_in
 from halfstep.core._checks import check_float
 from halfstep.core._chunks import sum_dtype
 from halfstep.core._saved_state import check_keys, saved_number
@@ -132,7 +132,7 @@ def scale_loss(
         stash.set_aside(scaler)
 
     try:
-        with cpu_mode(options.half_dtype if loss.is_cpu else None):
+        with backward_in(options.half_dtype, loss.is_cpu):
             yield loss.to(sum_dtype(loss)) * scaler.loss_scale()
     except BaseException:
         for stash in stashes:

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from halfstep.core._checks import check_float, check_number
 from halfstep.core._chunks import sum_dtype
-from halfstep.normalization._backends import FAMILY
+from halfstep.core._tensor_lists import in_memory
+from halfstep.normalization._backends import FAMILY, choose
 from halfstep.normalization._functional import _check_shape
 from halfstep.normalization._operands import Operands
 
@@ -30,7 +31,7 @@ class Norm(NamedTuple):
 def forward(input: Tensor, norm: Norm) -> tuple[Tensor, Tensor, Tensor]:
     """The output, and each row's mean and reciprocal deviation."""
     operands = _operands(input, norm)
-    backend = FAMILY.choose(*operands[:4])
+    backend = choose(operands)
     output, stats = FAMILY.run(backend, lambda module: module.forward(operands))
     return output, stats[0], stats[1]
 
@@ -50,8 +51,8 @@ def backward(
         raise ValueError("mean may be None only with memory_efficient=True")
     check_float("mean", mean, saved.device, (operands.rows,))
     stats = torch.stack([mean, invvar]).to(sum_dtype(*operands[:4]))
-    arguments = (operands, stats, grad.to(operands.output_dtype).contiguous(), True, True)
-    result = FAMILY.run(FAMILY.choose(*operands[:4]), lambda module: module.backward(*arguments))
+    arguments = (operands, stats, in_memory(grad.to(operands.output_dtype)), True, True)
+    result = FAMILY.run(choose(operands), lambda module: module.backward(*arguments))
     return result.input.to(saved.dtype), result.weight, result.bias
 
 
@@ -64,11 +65,9 @@ def _operands(input: Tensor, norm: Norm) -> Operands:
     for name, tensor in (("weight", norm.weight), ("bias", norm.bias)):
         if tensor is not None:
             check_float(name, tensor, input.device, shape)
-    weight, bias = (None if t is None else t.contiguous() for t in (norm.weight, norm.bias))
+    weight, bias = (None if t is None else in_memory(t) for t in (norm.weight, norm.bias))
     width = math.prod(shape)
-    return Operands(
-        input.contiguous(), None, weight, bias, None, width, norm.eps, 0.0, norm.centered
-    )
+    return Operands(in_memory(input), None, weight, bias, None, width, norm.eps, 0.0, norm.centered)
 
 
 def _centered_input(operands: Operands, invvar: Tensor) -> Tensor:

@@ -10,9 +10,9 @@ from torch.optim import Optimizer
 from apex.amp._patch import stash_of
 from apex.amp._stash import Stash
 from apex.amp.scaler import LossScaler
-from halfstep.amp._cpu_mode import cpu_mode
 from halfstep.amp._masters import check_swappable
 from halfstep.amp._scaler import params_of
+from halfstep.amp._wrap import backward_in
 from halfstep.core._checks import check_float
 from halfstep.core._chunks import sum_dtype
 
@@ -81,7 +81,7 @@ class OptimizerWrapper:
 
     def _scaled_backward(self, loss: Tensor, retain_graph: bool) -> None:
         check_float("loss", loss)
-        with cpu_mode(torch.float16 if loss.is_cpu else None):
+        with backward_in(torch.float16, loss.is_cpu):
             scaled = loss.to(sum_dtype(loss)) * self.loss_scale
             scaled.backward(retain_graph=retain_graph)
 

@@ -1,4 +1,4 @@
-"""The error that sends an op to its PyTorch path."""
+"""The errors that send an op to its PyTorch path."""
 
 
 class KernelsUnavailableError(RuntimeError):
@@ -6,3 +6,7 @@ class KernelsUnavailableError(RuntimeError):
 
     Raised only before a caller's tensor is written, so the work can be done again elsewhere.
     """
+
+
+class PassingFailureError(KernelsUnavailableError):
+    """A cause that may be gone at the next call, such as full memory. It is never remembered."""

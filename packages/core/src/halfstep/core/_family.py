@@ -1,7 +1,7 @@
 """An op's backends, and the first-use check that guards its CUDA kernels."""
 
-from collections.abc import Callable, Sequence
-from typing import Generic, TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import (
 )
 
 from halfstep.core._backend import Backend, backend_for, fall_back, kernels_can_read
-from halfstep.core._errors import KernelsUnavailableError
+from halfstep.core._errors import KernelsUnavailableError, PassingFailureError
 from halfstep.core._protocol import is_avoidable
 from halfstep.core.cuda._gpu import gpu_of
 
@@ -23,29 +23,33 @@ Result = TypeVar("Result")
 class Family(Generic[Module]):
     """One module per backend, all with the same functions.
 
-    ``probe(module, device, dtype)`` runs those functions on a tiny input from ``probe_values``
-    and returns every result. It is how the CUDA module is compared with the PyTorch one.
+    ``probe(module, device, use)`` runs those functions on a tiny input from ``probe_values`` and
+    returns every result. It is how the CUDA module is compared with the PyTorch one, once for each
+    ``use`` that ``choose`` is given: the op and its dtypes, in a form that the probe understands.
     """
 
     def __init__(
         self,
         name: str,
         modules: dict[Backend, Module],
-        probe: Callable[[Module, torch.device, torch.dtype], Sequence[Tensor | None]],
+        probe: Callable[[Module, torch.device, Any], Sequence[Tensor | None]],
     ) -> None:
         self.name = name
         self.modules = modules
         self.probe = probe
 
-    def choose(self, tensor: Tensor, *others: Tensor | None) -> Backend:
-        """Pick the backend for a call on these floating-point tensors of one device."""
+    def choose(self, tensor: Tensor, *others: Tensor | None, use: Hashable = None) -> Backend:
+        """Pick the backend for a call on these floating-point tensors of one device.
+
+        By default, ``use`` is the first tensor's dtype.
+        """
         backend = backend_for(tensor)
         if backend == "torch":
             return backend
         for other in others:
             if other is not None and not kernels_can_read(other):
                 return "torch"
-        if backend == "cuda" and (fault := self._fault(tensor)) is not None:
+        if backend == "cuda" and (fault := self._fault(tensor, use or tensor.dtype)) is not None:
             fall_back(KernelsUnavailableError(fault))
             return "torch"
         return backend
@@ -61,27 +65,32 @@ class Family(Generic[Module]):
             fall_back(error)
         return call(self.modules["torch"])
 
-    def _fault(self, tensor: Tensor) -> str | None:
+    def _fault(self, tensor: Tensor, use: Hashable) -> str | None:
         gpu = gpu_of(tensor)
-        key = (self.name, tensor.dtype)
+        key = (self.name, use)
         if key not in gpu.faults:
             if gpu.is_capturing():  # reading the results back would end the capture
                 return None
-            with gpu.allow_sync():
-                gpu.faults[key] = self._self_check(tensor.device, tensor.dtype)
+            try:
+                with gpu.allow_sync():
+                    gpu.faults[key] = self._self_check(tensor.device, use)
+            except PassingFailureError as error:
+                return str(error)
         return gpu.faults[key]
 
-    def _self_check(self, device: torch.device, dtype: torch.dtype) -> str | None:
+    def _self_check(self, device: torch.device, use: Hashable) -> str | None:
         with _disable_current_modes(), torch.no_grad(), torch.autocast(device.type, enabled=False):
             try:
-                results = self.probe(self.modules["cuda"], device, dtype)
+                results = self.probe(self.modules["cuda"], device, use)
+            except PassingFailureError:
+                raise
             except KernelsUnavailableError as error:
                 return str(error)
-            expected = self.probe(self.modules["torch"], device, dtype)
+            expected = self.probe(self.modules["torch"], device, use)
             if all(_agree(*pair) for pair in zip(results, expected, strict=True)):
                 return None
         return (
-            f"the {self.name} kernels disagree with PyTorch for {dtype} on {device}; "
+            f"the {self.name} kernels disagree with PyTorch for {use} on {device}; "
             "please report this with the output of python tools/gpu_check.py"
         )
 

@@ -41,6 +41,15 @@ def _without_gaps(right: Tensor) -> Tensor:
     return right if right.t().is_contiguous() else right.contiguous()
 
 
+def padded_size(size: int) -> int:
+    """What to pad a side that may change between calls to: one of eight sizes for each doubling.
+
+    oneDNN keeps the code of its last thousand shapes, at about a megabyte each.
+    """
+    step = max(_LEAST_SIDE, 1 << size.bit_length() >> 4)
+    return -(-size // step) * step
+
+
 def prefers_onednn(rows: int, depth: int, columns: int) -> bool:
     return (
         rows * depth * columns >= _LEAST_MULTIPLICATIONS

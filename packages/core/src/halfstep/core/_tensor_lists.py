@@ -1,6 +1,7 @@
 """What the ops on whole lists of parameters share: shards, memory order, batches, masters."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,6 +29,16 @@ def placed_like(grad: Tensor, param: Tensor) -> Tensor:
     if is_distributed(param) and grad.placements != param.placements:  # type: ignore[attr-defined]
         grad = grad.redistribute(placements=param.placements)  # type: ignore[attr-defined]
     return grad
+
+
+def widened(value: Any) -> Any:
+    """A 16-bit tensor in fp32, and anything else as it is."""
+    return value.float() if isinstance(value, Tensor) and value.dtype in HALF_DTYPES else value
+
+
+def in_memory(tensor: Tensor) -> Tensor:
+    """The tensor as a kernel reads it: contiguous, and with a lazy sign applied."""
+    return tensor.contiguous().resolve_neg()
 
 
 def memory_order(tensor: Tensor) -> list[int]:
@@ -68,10 +79,12 @@ class Scratch:
     def __init__(self, tensors: Sequence[Tensor], dtype: torch.dtype) -> None:
         size = min(chunk_elements(tensors[0].device), sum(map(Tensor.numel, tensors)))
         self._buffer = torch.empty(size, dtype=dtype, device=tensors[0].device)
+        self.in_use = self._buffer  # the latest copies, end to end
 
     def copy_of(self, pieces: list[Tensor]) -> list[Tensor]:
         sizes = [piece.numel() for piece in pieces]
-        copies = list(self._buffer[: sum(sizes)].split_with_sizes(sizes))
+        self.in_use = self._buffer[: sum(sizes)]
+        copies = list(self.in_use.split_with_sizes(sizes))
         torch._foreach_copy_(copies, pieces)
         return copies
 
@@ -90,7 +103,9 @@ def refresh_master(master: Tensor, param: Tensor, rounded: Tensor | None = None)
 def _same_bits(first: Tensor, second: Tensor) -> bool:
     # torch.equal takes one element at a time, so it is given elements as wide as possible.
     if all(
-        tensor.is_contiguous() and (tensor.numel() | int(tensor.storage_offset())) % 4 == 0
+        tensor.is_contiguous()
+        and not tensor.is_neg()
+        and (tensor.numel() | int(tensor.storage_offset())) % 4 == 0
         for tensor in (first, second)
     ):
         first, second = first.view(-1).view(torch.int64), second.view(-1).view(torch.int64)

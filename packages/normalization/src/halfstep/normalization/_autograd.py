@@ -13,8 +13,9 @@ from halfstep.core._composite import (
     needs_composite_backward,
     needs_grad,
 )
+from halfstep.core._tensor_lists import in_memory
 from halfstep.normalization import _composite, _registered
-from halfstep.normalization._backends import FAMILY
+from halfstep.normalization._backends import FAMILY, choose
 from halfstep.normalization._operands import Operands
 
 
@@ -24,7 +25,7 @@ def norm(operands: Operands) -> Tensor:
         return _composite.norm(operands)
     if torch.compiler.is_compiling():
         return _registered.norm(operands)
-    backend = FAMILY.choose(*tensors)
+    backend = choose(operands)
     if needs_grad(*tensors):
         return _apply_norm(*tensors, operands, backend)
     return FAMILY.run(backend, lambda module: module.infer(operands))
@@ -59,7 +60,7 @@ class Norm(torch.autograd.Function):
             grads = differentiate(lambda *views: _composite.norm(operands(*views)), tensors, grad)
             return *grads, None, None
         _, residual_grad, weight_grad, bias_grad, *_ = ctx.needs_input_grad
-        arguments = (operands(*tensors), stats, grad.contiguous(), weight_grad, bias_grad)
+        arguments = (operands(*tensors), stats, in_memory(grad), weight_grad, bias_grad)
         result = FAMILY.run(ctx.backend, lambda module: module.backward(*arguments))
         if residual_grad and result.residual is None:
             result = result._replace(residual=result.input)

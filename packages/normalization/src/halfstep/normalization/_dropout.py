@@ -11,6 +11,7 @@ _ROUNDS = 7
 _MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 _KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
 _WORD = 0xFFFFFFFF
+_DRAWS = 2**16  # the values that a draw can have
 
 
 def draw_seed(device: torch.device) -> Tensor:
@@ -19,11 +20,16 @@ def draw_seed(device: torch.device) -> Tensor:
 
 
 def keep_threshold(p: float) -> int:
-    return min(round(p * 2**16), 2**16 - 1) - 2**15
+    return _dropped_draws(p) - _DRAWS // 2
 
 
 def keep_scale(p: float) -> float:
-    return 1 / (1 - p) if p < 1 else 0.0
+    """One over the share that the threshold really keeps, so that the mean stays as it is."""
+    return _DRAWS / (_DRAWS - _dropped_draws(p)) if p < 1 else 0.0
+
+
+def _dropped_draws(p: float) -> int:
+    return min(round(p * _DRAWS), _DRAWS - 1)
 
 
 def philox(counter: list[Tensor], key: Tensor) -> list[Tensor]:

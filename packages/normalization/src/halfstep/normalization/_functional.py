@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from halfstep.core._checks import check_float, check_number
+from halfstep.core._protocol import outside_function_mode
+from halfstep.core._tensor_lists import in_memory
 from halfstep.normalization import _autograd
 from halfstep.normalization._dropout import draw_seed
 from halfstep.normalization._operands import Operands
@@ -14,6 +16,7 @@ from halfstep.normalization._operands import Operands
 _FP32_EPSILON = torch.finfo(torch.float32).eps
 
 
+@outside_function_mode
 def layer_norm(
     input: Tensor,
     normalized_shape: int | Sequence[int],
@@ -31,6 +34,7 @@ def layer_norm(
     return _norm(input, None, normalized_shape, weight, bias, eps, 0.0, True)
 
 
+@outside_function_mode
 def rms_norm(
     input: Tensor,
     normalized_shape: int | Sequence[int],
@@ -45,6 +49,7 @@ def rms_norm(
     return _norm(input, None, normalized_shape, weight, None, eps, 0.0, False)
 
 
+@outside_function_mode
 def dropout_add_layer_norm(
     input: Tensor,
     residual: Tensor,
@@ -85,12 +90,12 @@ def _norm(
     device = input.device
     if weight is not None:
         check_float("weight", weight, device, shape)
-        weight = weight.contiguous()
+        weight = in_memory(weight)
     if bias is not None:
         check_float("bias", bias, device, shape)
-        bias = bias.contiguous()
+        bias = in_memory(bias)
     if residual is not None:
-        residual = residual.contiguous()
+        residual = in_memory(residual)
 
     width = math.prod(shape)
     if width == 0:  # nothing to normalise; the sum keeps every tensor in the graph
@@ -98,7 +103,7 @@ def _norm(
         return source + sum(t.sum().to(source.dtype) for t in (weight, bias) if t is not None)
     seed = draw_seed(device) if p > 0 else None
     return _autograd.norm(
-        Operands(input.contiguous(), residual, weight, bias, seed, width, eps, p, centered)
+        Operands(in_memory(input), residual, weight, bias, seed, width, eps, p, centered)
     )
 
 

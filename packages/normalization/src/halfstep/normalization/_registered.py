@@ -7,7 +7,7 @@ from torch import Tensor
 
 from halfstep.core._chunks import sum_dtype
 from halfstep.core._registration import note_source
-from halfstep.normalization._backends import FAMILY
+from halfstep.normalization._backends import FAMILY, choose
 from halfstep.normalization._operands import Gradients, Operands, empty_gradients, empty_outputs
 
 note_source(__file__, __name__)
@@ -28,7 +28,7 @@ def norm(operands: Operands) -> Tensor:
 )
 def _forward(*fields: Any) -> tuple[Tensor, Tensor]:
     operands = _operands(fields)
-    return FAMILY.run(FAMILY.choose(*operands[:4]), lambda module: module.forward(operands))
+    return FAMILY.run(choose(operands), lambda module: module.forward(operands))
 
 
 @torch.library.custom_op(
@@ -42,7 +42,7 @@ def _backward(
 ) -> list[Tensor]:
     operands = _operands(fields)
     arguments = (operands, stats, grad.contiguous(), weight_grad, bias_grad)
-    backend = FAMILY.choose(*operands[:4])
+    backend = choose(operands)
     return _present(FAMILY.run(backend, lambda module: module.backward(*arguments)))
 
 

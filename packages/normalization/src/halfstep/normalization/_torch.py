@@ -10,6 +10,8 @@ from halfstep.core._chunks import row_chunks, sum_dtype
 from halfstep.normalization import _dropout
 from halfstep.normalization._operands import Gradients, Operands, empty_gradients, empty_outputs
 
+_FAR_DEVIATIONS = 4  # a mean this far from zero costs two bits
+
 
 def forward(operands: Operands) -> tuple[Tensor, Tensor]:
     dtype = sum_dtype(*operands[:4])
@@ -17,7 +19,7 @@ def forward(operands: Operands) -> tuple[Tensor, Tensor]:
     weight, bias = _vector(operands.weight, dtype), _vector(operands.bias, dtype)
     if _torch_widens(operands):
         x = operands.input.view(-1, width)
-        y, *moments = torch.native_layer_norm(x, (width,), weight, bias, eps)
+        y, *moments = _layer_norm(x, weight, bias, eps)
         return _reshaped(y, operands.input), torch.stack(moments).view(2, -1)
 
     output, stats = empty_outputs(operands, dtype)
@@ -25,7 +27,7 @@ def forward(operands: Operands) -> tuple[Tensor, Tensor]:
     mean, rstd = stats.unsqueeze(-1)
     for rows, x, _, spare in _chunks(operands, dtype):
         if operands.centered:
-            x, mean[rows], rstd[rows] = torch.native_layer_norm(x, (width,), weight, bias, eps)
+            x, mean[rows], rstd[rows] = _layer_norm(x, weight, bias, eps)
         else:
             mean[rows] = 0
             rstd[rows] = torch.square(x, out=spare).mean(1, keepdim=True).add_(eps).rsqrt_()
@@ -34,6 +36,26 @@ def forward(operands: Operands) -> tuple[Tensor, Tensor]:
                 x *= weight
         outputs[rows] = x
     return output, stats
+
+
+def _layer_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """torch's CPU kernel scales before it subtracts the mean: rows far from zero are redone."""
+    y, mean, rstd = torch.native_layer_norm(x, x.shape[1:], weight, bias, eps)
+    if len(rows := _far_rows(mean, rstd)):
+        centred = x[rows] - mean[rows]
+        redone, rest, rstd[rows] = torch.native_layer_norm(centred, x.shape[1:], weight, bias, eps)
+        y[rows] = redone.to(y.dtype)
+        mean[rows] += rest
+    return y, mean, rstd
+
+
+def _far_rows(mean: Tensor, rstd: Tensor) -> Tensor:
+    """Empty on other devices, whose kernels subtract first and where looking would be a wait."""
+    if mean.device.type != "cpu":
+        return mean[:0]
+    return ((mean * rstd).abs_() > _FAR_DEVIATIONS).nonzero()[:, 0]
 
 
 def infer(operands: Operands) -> Tensor:
@@ -48,7 +70,7 @@ def backward(
     mean, rstd = stats.unsqueeze(-1)
     weight = _vector(operands.weight, dtype)
     # torch's 16-bit kernel is right for the input, but sums the weight's gradient in 16 bits.
-    direct = _torch_widens(operands)
+    direct = _torch_widens(operands) and not len(_far_rows(mean, rstd))
     result = empty_gradients(operands, weight_grad, bias_grad)
     weight_grad, bias_grad = result.weight is not None, result.bias is not None
     if direct:

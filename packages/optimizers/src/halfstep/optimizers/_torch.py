@@ -56,8 +56,14 @@ def _update_in_batches(columns: Columns, settings: Settings) -> None:
     elif settings.grad_scale != 1:
         grad_scale = _scalar(settings.grad_scale, device)
 
+    # torch's decay turns a mask of -inf into NaN, except in its AdamW for CPUs.
+    adds_decay = bool(settings.weight_decay) and not settings.decoupled
+    shrinks = bool(settings.weight_decay) and settings.decoupled and device.type != "cpu"
+    decaying = Scratch(columns.weights, wide) if adds_decay else None
+    shrinkage = _shrinkage(settings, wide, device) if shrinks else None
+
     # Given a scale, torch writes the unscaled gradients back: it must not have the caller's.
-    copies_grads = grad_scale is not None or columns.grads[0].dtype != wide
+    copies_grads = adds_decay or grad_scale is not None or columns.grads[0].dtype != wide
     wide_grads = Scratch(columns.grads, wide) if copies_grads else None
     wide_weights = Scratch(columns.weights, wide) if columns.weights[0].dtype != wide else None
     refreshes = settings.refresh and columns.copies
@@ -69,9 +75,16 @@ def _update_in_batches(columns: Columns, settings: Settings) -> None:
             for operands in zip(weights, copies, rounded.copy_of(weights), strict=True):
                 refresh_master(*operands)
         updated = wide_weights.copy_of(weights) if wide_weights else weights
+        grads = wide_grads.copy_of(grads) if wide_grads else grads
+        if decaying:
+            terms = decaying.copy_of(weights)
+            decaying.in_use.nan_to_num_(0.0, 0.0, 0.0).mul_(settings.grad_scale)
+            torch._foreach_add_(grads, terms, alpha=settings.weight_decay)
+        if shrinkage is not None:
+            torch._foreach_mul_(updated, shrinkage)
         fused_adam(
             updated,
-            wide_grads.copy_of(grads) if wide_grads else grads,
+            grads,
             exp_avgs,
             exp_avg_sqs,
             [],
@@ -79,7 +92,7 @@ def _update_in_batches(columns: Columns, settings: Settings) -> None:
             lr=settings.lr,
             beta1=settings.beta1,
             beta2=settings.beta2,
-            weight_decay=settings.weight_decay,
+            weight_decay=0.0 if adds_decay or shrinks else settings.weight_decay,
             eps=settings.eps,
             amsgrad=False,
             maximize=False,
@@ -90,6 +103,12 @@ def _update_in_batches(columns: Columns, settings: Settings) -> None:
             torch._foreach_copy_(weights, updated)
         if copies:
             torch._foreach_copy_(copies, updated)
+
+
+def _shrinkage(settings: Settings, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """What decoupled decay multiplies the weights by; 1 in a step that is skipped."""
+    factor = 1 - torch.full((), settings.weight_decay, dtype=dtype, device=device) * settings.lr
+    return factor if settings.found_inf is None else factor.where(settings.found_inf == 0, 1)
 
 
 def _update_one(columns: Columns, index: int, settings: Settings) -> None:

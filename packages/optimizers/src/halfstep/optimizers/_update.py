@@ -9,9 +9,11 @@ from torch import Tensor
 from halfstep.core._backend import is_plain
 from halfstep.core._checks import check_float
 from halfstep.core._chunks import sum_dtype
+from halfstep.core._overlap import overlapping
 from halfstep.core._tensor_lists import (
     HALF_DTYPES,
     ORDINARY_TYPES,
+    in_memory,
     local_shard,
     memory_order,
     placed_like,
@@ -39,12 +41,18 @@ class _Kind(NamedTuple):
 
 
 class Update:
-    """One step on some weights. Making it checks everything and changes nothing; then ``run``."""
+    """One step on some weights. Making it checks everything and changes nothing; then ``run``.
+
+    Weights that share memory are updated one after another, as by torch's optimizers. In one call
+    their threads would race.
+    """
 
     def __init__(self, rows: Iterable[Row], settings: Settings) -> None:
         self._written: list[Tensor] = []
         self._write_backs: list[tuple[Tensor, Tensor]] = []  # (destination, contiguous stand-in)
         by_kind: dict[tuple[object, ...], list[Row]] = {}
+        rows, sharers = _apart_and_sharing(list(rows))
+        self._sharers = [(Update([row], settings), row[0], master) for row, master in sharers]
         for row in rows:
             self._written.append(row[0])
             if row[4] is not None:
@@ -63,15 +71,25 @@ class Update:
             if common.has_host_step and settings.step < 1:
                 raise ValueError(f"step must be at least 1, got {settings.step}")
             firsts = [column[0] for column in (columns.copies, *columns[:2]) if column]
-            backend = FAMILY.choose(*firsts) if common.is_plain else "torch"
+            use = (common.weight, common.grad, common.copy, settings.refresh)
+            backend = FAMILY.choose(*firsts, use=use) if common.is_plain else "torch"
             self._calls.append((backend, columns, _on_device(settings, common.device)))
 
     def run(self) -> None:
         with torch.no_grad():
+            # Only now: the update of another group may have changed shared memory.
+            for source, stand_in in self._write_backs:
+                stand_in.copy_(source)
             for backend, columns, settings in self._calls:
                 FAMILY.run(backend, lambda module: module.adam(columns, settings))  # noqa: B023
             for destination, stand_in in self._write_backs:
                 destination.copy_(stand_in)
+            for update, own_master, shared_master in self._sharers:
+                if shared_master is not None:
+                    own_master.copy_(shared_master)
+                update.run()
+                if shared_master is not None:
+                    shared_master.copy_(own_master)
         # Kernels write behind autograd's back, which must notice a step before backward.
         torch.autograd.graph.increment_version(self._written)
 
@@ -93,25 +111,41 @@ class Update:
         order = memory_order(weight)
 
         def writable(tensor: Tensor) -> Tensor:
-            view = tensor.permute(order)
-            if view.is_contiguous():
+            view = tensor.permute(order) if tensor.dim() else tensor
+            if view.is_contiguous() and not view.is_neg():
                 return view
-            self._write_backs.append((view, view.contiguous()))
+            self._write_backs.append((view, view.new_empty(view.shape)))
             return self._write_backs[-1][1]
 
         ready = (
             writable(weight),
-            grad.permute(order).contiguous(),
+            in_memory(grad.permute(order)),
             writable(exp_avg),
             writable(exp_avg_sq),
             None if copy is None else writable(copy),
-            step,
+            None if step is None else writable(step),
         )
         plain = all(tensor is None or is_plain(tensor) for tensor in ready)
         copy_dtype = None if copy is None else copy.dtype
         return ready, _Kind(
             weight.device, weight.dtype, grad.dtype, copy_dtype, step is None, plain
         )
+
+
+def _apart_and_sharing(rows: list[Row]) -> tuple[list[Row], list[tuple[Row, Tensor | None]]]:
+    """The rows that can be updated together, and those that must wait for an earlier one.
+
+    Each of the latter comes with the earlier row's master, if both stand for the same elements.
+    """
+    params = [row[0] if row[4] is None or not row[4].numel() else row[4] for row in rows]
+    sharers: dict[int, tuple[Row, Tensor | None]] = {}
+    for first, *others in overlapping(params):
+        for index in others:
+            have_masters = all(params[k] is not rows[k][0] for k in (first, index))
+            are_twins = have_masters and params[index].is_set_to(params[first])
+            sharers[index] = rows[index], rows[first][0] if are_twins else None
+    apart = [row for index, row in enumerate(rows) if index not in sharers] if sharers else rows
+    return apart, list(sharers.values())
 
 
 def _kind_if_ready(row: Row) -> tuple[object, ...] | None:
@@ -127,6 +161,7 @@ def _kind_if_ready(row: Row) -> tuple[object, ...] | None:
         if not (
             type(tensor) in ORDINARY_TYPES
             and tensor.is_contiguous()  # type: ignore[union-attr]
+            and not tensor.is_neg()  # type: ignore[union-attr]
             and tensor.shape == shape  # type: ignore[union-attr]
             and tensor.device == device  # type: ignore[union-attr]
         ):
@@ -139,6 +174,7 @@ def _kind_if_ready(row: Row) -> tuple[object, ...] | None:
         and grad_dtype in _KERNEL_DTYPES
         and (copy is None or (weight_dtype is _FP32 and copy_dtype in HALF_DTYPES))
         and (step is None or (step.dtype is _FP32 and step.device == device and not step.dim()))
+        and not (step is not None and step.is_neg())
     ):
         return device, weight_dtype, grad_dtype, copy_dtype, step is None, True
     return None
@@ -180,7 +216,7 @@ def _on_device(settings: Settings, device: torch.device) -> Settings:
     def scalar(value: Tensor) -> Tensor:
         # An asynchronous copy to the host could be read before it has arrived.
         value = local_shard(value).detach().to(device, _FP32, non_blocking=device.type != "cpu")
-        return value.reshape(()) if value.dim() else value
+        return in_memory(value.reshape(()) if value.dim() else value)
 
     def number(value: float | Tensor) -> float | Tensor:
         if not isinstance(value, Tensor):

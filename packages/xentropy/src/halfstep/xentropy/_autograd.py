@@ -14,7 +14,7 @@ from halfstep.core._composite import (
     needs_grad,
 )
 from halfstep.xentropy import _composite, _linear, _registered
-from halfstep.xentropy._backends import FAMILY, losses_of
+from halfstep.xentropy._backends import FAMILY, choose, losses_of
 from halfstep.xentropy._linear import Layer
 from halfstep.xentropy._operands import Labels
 
@@ -24,7 +24,7 @@ def cross_entropy(logits: Tensor, labels: Labels) -> Tensor:
         return _composite.cross_entropy(logits, labels)
     if torch.compiler.is_compiling():
         return _registered.cross_entropy(logits, labels)
-    backend = FAMILY.choose(logits)
+    backend = choose(logits, labels)
     return _apply_cross_entropy(logits, labels, backend)
 
 
@@ -35,29 +35,29 @@ def linear_cross_entropy(layer: Layer, labels: Labels) -> Tensor:
     early = [labels.reduction != "none" and needs_grad(tensor) for tensor in layer]
     if torch.compiler.is_compiling():
         return _registered.linear_cross_entropy(layer, labels, dtype, early)
-    return _apply_linear(*layer, labels, dtype, early, FAMILY.choose(*layer))
+    return _apply_linear(*layer, labels, dtype, early, _linear.choose(layer, labels, dtype))
 
 
 class CrossEntropy(torch.autograd.Function):
-    """Saves the logits and one float per row."""
+    """Saves the logits and two floats per row."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, labels: Labels, backend: Backend) -> Tensor:
-        loss, log_sum_exp, share = FAMILY.run(
+        loss, normalisers, share = FAMILY.run(
             backend, lambda module: losses_of(module, logits, labels)
         )
-        ctx.save_for_backward(logits, labels.target, labels.weight, log_sum_exp, share)
+        ctx.save_for_backward(logits, labels.target, labels.weight, normalisers, share)
         ctx.settings, ctx.backend = labels[2:], backend
         return loss
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        logits, target, weight, log_sum_exp, share = ctx.saved_tensors
+        logits, target, weight, normalisers, share = ctx.saved_tensors
         labels = Labels(target, weight, *ctx.settings)
         if needs_composite_backward(grad):
             grads = differentiate(lambda x: _composite.cross_entropy(x, labels), [logits], grad)
             return *grads, None, None
-        arguments = (logits, labels, log_sum_exp, grad, share)
+        arguments = (logits, labels, normalisers, grad.resolve_neg(), share)
         return FAMILY.run(ctx.backend, lambda module: module.backward(*arguments)), None, None
 
 

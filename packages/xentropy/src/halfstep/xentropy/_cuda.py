@@ -23,7 +23,7 @@ FORWARD = Kernel(
     "xentropy_forward",
     *_ROW_POINTERS,
     "float* losses",
-    "float* log_sum_exp",
+    "float* normalisers",
     *_ROW_SCALARS,
 )
 TOTAL = Kernel(
@@ -43,7 +43,7 @@ BACKWARD = Kernel(
     "xentropy/backward.cu",
     "xentropy_backward",
     *_ROW_POINTERS,
-    "const float* log_sum_exp",
+    "const float* normalisers",
     "const float* upstream",
     "const float* share",
     "Logit* grad_logits",
@@ -62,9 +62,9 @@ _MOST_CLASSES = 2**30  # columns are ints in the kernels
 
 def forward(logits: Tensor, labels: Labels) -> tuple[Tensor, Tensor]:
     losses = logits.new_empty(len(logits), dtype=torch.float32)
-    log_sum_exp = torch.empty_like(losses)
-    _launch_rows(FORWARD, logits, labels, True, (losses, log_sum_exp))
-    return losses, log_sum_exp
+    normalisers = losses.new_empty((2, len(logits)))
+    _launch_rows(FORWARD, logits, labels, True, (losses, normalisers))
+    return losses, normalisers
 
 
 def total(losses: Tensor, labels: Labels) -> tuple[Tensor, Tensor]:
@@ -80,13 +80,13 @@ def total(losses: Tensor, labels: Labels) -> tuple[Tensor, Tensor]:
 
 
 def backward(
-    logits: Tensor, labels: Labels, log_sum_exp: Tensor, upstream: Tensor, share: Tensor | None
+    logits: Tensor, labels: Labels, normalisers: Tensor, upstream: Tensor, share: Tensor | None
 ) -> Tensor:
     grad = logits.new_empty(logits.shape)
     row_gap = (logits.stride(0) - logits.shape[1]) * logits.itemsize
     in_step = is_aligned(logits) and row_gap % 16 == 0
     upstream_stride = upstream.stride(0) if upstream.dim() else 0
-    tensors = (log_sum_exp, upstream, share, grad)
+    tensors = (normalisers, upstream, share, grad)
     _launch_rows(BACKWARD, logits, labels, in_step, tensors, upstream_stride)
     return grad
 

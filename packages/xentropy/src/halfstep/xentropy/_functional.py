@@ -5,6 +5,8 @@ from torch import Tensor
 
 from halfstep.core._checks import check_dense, check_float, check_number
 from halfstep.core._chunks import sum_dtype
+from halfstep.core._protocol import outside_function_mode
+from halfstep.core._tensor_lists import in_memory
 from halfstep.xentropy import _autograd, _composite
 from halfstep.xentropy._linear import Layer
 from halfstep.xentropy._operands import Labels, with_adjacent_classes
@@ -13,6 +15,7 @@ _REDUCTIONS = ("mean", "sum", "none")
 _INDEX_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
+@outside_function_mode
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -24,9 +27,9 @@ def cross_entropy(
 ) -> Tensor:
     """``F.cross_entropy``, computed in fp32 straight from 16-bit logits.
 
-    ``input`` is ``(C,)``, ``(N, C)`` or ``(N, C, ...)``. One pass finds each row's log-sum-exp,
-    which is all that is saved beside the logits. The loss is at least fp32, ignored rows have no
-    effect whatever they hold, and a mean over no targets is 0::
+    ``input`` is ``(C,)``, ``(N, C)`` or ``(N, C, ...)``. One pass finds each row's maximum and
+    sum, which are all that is saved beside the logits. The loss is at least fp32, ignored rows have
+    no effect whatever they hold, and a mean over no targets is 0::
 
         loss = cross_entropy(logits.flatten(0, 1), labels.flatten(), label_smoothing=0.1)
 
@@ -55,6 +58,7 @@ def cross_entropy(
     return loss.view(target.shape) if reduction == "none" else loss
 
 
+@outside_function_mode
 def linear_cross_entropy(
     input: Tensor,
     linear_weight: Tensor,
@@ -125,8 +129,8 @@ def _label_tensors(
             f"target must have shape {tuple(rows.shape[:-1])} to match input, "
             f"got {tuple(target.shape)}"
         )
-    weight = None if weight is None else weight.to(dtype).contiguous()
-    return target.long().flatten().contiguous(), weight
+    weight = None if weight is None else in_memory(weight.to(dtype))
+    return in_memory(target.long().flatten()), weight
 
 
 def _as_rows(tensor: Tensor) -> Tensor:

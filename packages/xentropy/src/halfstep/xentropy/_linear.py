@@ -14,8 +14,8 @@ from torch import Tensor
 from halfstep.core._backend import Backend
 from halfstep.core._chunks import row_chunks, sum_dtype
 from halfstep.core._composite import without_autocast
-from halfstep.core._products import add_product_
-from halfstep.xentropy._backends import FAMILY
+from halfstep.core._products import add_product_, padded_size, prefers_onednn
+from halfstep.xentropy._backends import FAMILY, use_of
 from halfstep.xentropy._operands import Labels
 
 # On a CPU, the allocator reuses buffers of this many floats instead of mapping new pages.
@@ -48,6 +48,11 @@ def product_dtype(layer: Layer) -> torch.dtype:
     if dtype == torch.bfloat16 and torch.cuda.get_device_capability(input.device)[0] < 8:
         return wide
     return dtype
+
+
+def choose(layer: Layer, labels: Labels, dtype: torch.dtype) -> Backend:
+    """The kernels read logits in the products' ``dtype``, which under autocast no operand has."""
+    return FAMILY.choose(*layer, use=use_of(dtype, labels))
 
 
 def forward(
@@ -113,18 +118,24 @@ def _sweep(
     wanted: Sequence[bool],
 ) -> tuple[Tensor, Gradients]:
     """Each row's loss, and the gradients of ``sum(upstream * losses)`` in at least fp32."""
-    if layer.input.device.type != "cpu" or labels.counted.all():
+    if layer.input.device.type != "cpu":
         return _sweep_all(backend, layer, labels, dtype, upstream, wanted)
 
     # On a CPU, finding the rows that count waits for no device.
     rows = labels.counted.nonzero().squeeze(1)
-    counted = layer._replace(input=layer.input[rows])
+    padding = _padding_rows(len(rows), layer.weight)
+    if len(rows) == len(layer.input) and not padding:
+        return _sweep_all(backend, layer, labels, dtype, upstream, wanted)
+    picked = torch.nn.functional.pad(rows, (0, padding))
+    picked_layer, picked_labels = layer._replace(input=layer.input[picked]), labels.of_rows(picked)
+    picked_labels.target[len(rows) :] = labels.ignore_index
     losses, grads = _sweep_all(
-        backend, counted, labels.of_rows(rows), dtype, upstream[rows], wanted
+        backend, picked_layer, picked_labels, dtype, upstream[picked], wanted
     )
 
     def spread(values: Tensor) -> Tensor:
-        return values.new_zeros(len(layer.input), *values.shape[1:]).index_copy_(0, rows, values)
+        whole = values.new_zeros(len(layer.input), *values.shape[1:])
+        return whole.index_copy_(0, rows, values[: len(rows)])
 
     return spread(losses), [None if grads[0] is None else spread(grads[0]), *grads[1:]]
 
@@ -151,12 +162,12 @@ def _sweep_all(
         # NaN in an ignored row would otherwise reach the weight's gradient as 0 * NaN.
         input = layer.input[rows].to(dtype).where(chunk.counted[:, None], 0)
         logits = _logits(input, weight, bias)
-        losses[rows], log_sum_exp = FAMILY.run(
+        losses[rows], normalisers = FAMILY.run(
             backend, lambda module: module.forward(logits, chunk)
         )
         if not any(wanted):
             return
-        arguments = (logits, chunk, log_sum_exp, upstream[rows], None)
+        arguments = (logits, chunk, normalisers, upstream[rows], None)
         grad = FAMILY.run(backend, lambda module: module.backward(*arguments))
         if grad_input is not None:
             _multiply_into(grad_input[rows], grad, weight, add=False)
@@ -190,10 +201,20 @@ def _multiply_into(out: Tensor, left: Tensor, right: Tensor, add: bool) -> None:
 
 
 def _logit_chunks(layer: Layer) -> list[slice]:
-    rows, (classes, features) = len(layer.input), layer.weight.shape
-    if layer.input.device.type == "cpu":
-        most = max(_CPU_LEAST_ROWS, _CPU_CHUNK_LOGITS // classes)
-    else:
-        # With fewer rows than features, adding to the weight's gradient would rival the products.
-        most = max(1, features, _ACCELERATOR_CHUNK_LOGITS // classes)
+    rows, most = len(layer.input), _chunk_rows(layer.weight)
     return [slice(start, min(start + most, rows)) for start in range(0, rows, most)]
+
+
+def _chunk_rows(weight: Tensor) -> int:
+    classes, features = weight.shape
+    if weight.device.type == "cpu":
+        return max(_CPU_LEAST_ROWS, _CPU_CHUNK_LOGITS // classes)
+    # With fewer rows than features, adding to the weight's gradient would rival the products.
+    return max(1, features, _ACCELERATOR_CHUNK_LOGITS // classes)
+
+
+def _padding_rows(rows: int, weight: Tensor) -> int:
+    """How many ignored rows give the last chunk one of a few sizes, where oneDNN multiplies it."""
+    most = _chunk_rows(weight)
+    last = rows % most
+    return min(padded_size(last), most) - last if prefers_onednn(last, *weight.shape) else 0

@@ -23,8 +23,8 @@ class Labels(NamedTuple):
 
 
 def with_adjacent_classes(logits: Tensor) -> Tensor:
-    """Backends take rows at any distance from each other, but not gaps within a row."""
-    return logits if logits.stride(1) == 1 else logits.contiguous()
+    """Backends take rows at any distance from each other, but no gaps within a row."""
+    return (logits if logits.stride(1) == 1 else logits.contiguous()).resolve_neg()
 
 
 def check_targets_in_range(labels: Labels, classes: int) -> None:

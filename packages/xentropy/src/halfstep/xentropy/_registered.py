@@ -12,7 +12,7 @@ from torch import Tensor
 from halfstep.core._chunks import sum_dtype
 from halfstep.core._registration import note_source
 from halfstep.xentropy import _linear
-from halfstep.xentropy._backends import FAMILY, losses_of
+from halfstep.xentropy._backends import FAMILY, choose, losses_of
 from halfstep.xentropy._linear import Layer
 from halfstep.xentropy._operands import Labels, with_adjacent_classes
 
@@ -41,22 +41,22 @@ def linear_cross_entropy(
 )
 def _forward(logits: Tensor, *fields: Any) -> tuple[Tensor, ...]:
     arguments = (with_adjacent_classes(logits), _labels(fields))
-    loss, log_sum_exp, share = FAMILY.run(
-        FAMILY.choose(logits), lambda module: losses_of(module, *arguments)
+    loss, normalisers, share = FAMILY.run(
+        choose(*arguments), lambda module: losses_of(module, *arguments)
     )
-    return loss, log_sum_exp, loss.new_ones(()) if share is None else share
+    return loss, normalisers, loss.new_ones(()) if share is None else share
 
 
 @torch.library.custom_op(
     "halfstep::cross_entropy_backward",
     mutates_args=(),
-    schema=f"(Tensor logits, Tensor log_sum_exp, Tensor grad, Tensor share, {_LABELS}) -> Tensor",
+    schema=f"(Tensor logits, Tensor normalisers, Tensor grad, Tensor share, {_LABELS}) -> Tensor",
 )
 def _backward(
-    logits: Tensor, log_sum_exp: Tensor, grad: Tensor, share: Tensor, *fields: Any
+    logits: Tensor, normalisers: Tensor, grad: Tensor, share: Tensor, *fields: Any
 ) -> Tensor:
-    arguments = (with_adjacent_classes(logits), _labels(fields), log_sum_exp, grad, share)
-    return FAMILY.run(FAMILY.choose(logits), lambda module: module.backward(*arguments))
+    arguments = (with_adjacent_classes(logits), _labels(fields), normalisers, grad, share)
+    return FAMILY.run(choose(*arguments[:2]), lambda module: module.backward(*arguments))
 
 
 @torch.library.custom_op(
@@ -66,7 +66,8 @@ def _backward(
 )
 def _linear_forward(*fields: Any) -> tuple[Tensor, ...]:
     layer, (dtype, wanted), labels = Layer(*fields[:3]), fields[3:5], _labels(fields[5:])
-    loss, factor, grads = _linear.forward(FAMILY.choose(*layer), layer, labels, dtype, wanted)
+    backend = _linear.choose(layer, labels, dtype)
+    loss, factor, grads = _linear.forward(backend, layer, labels, dtype, wanted)
     return loss, factor, *_fill_gaps(grads, loss)
 
 
@@ -77,14 +78,15 @@ def _linear_forward(*fields: Any) -> tuple[Tensor, ...]:
 )
 def _linear_backward(grad: Tensor, *fields: Any) -> tuple[Tensor, ...]:
     layer, (dtype, wanted), labels = Layer(*fields[:3]), fields[3:5], _labels(fields[5:])
-    grads = _linear.backward_unreduced(FAMILY.choose(*layer), layer, labels, dtype, grad, wanted)
+    backend = _linear.choose(layer, labels, dtype)
+    grads = _linear.backward_unreduced(backend, layer, labels, dtype, grad, wanted)
     return _fill_gaps(grads, grad)
 
 
 @_forward.register_fake
 def _forward_shapes(logits: Tensor, *fields: Any) -> tuple[Tensor, ...]:
     loss = _empty_loss(_labels(fields), sum_dtype(logits))
-    return loss, loss.new_empty(logits.shape[0]), loss.new_empty(())
+    return loss, loss.new_empty((2, logits.shape[0])), loss.new_empty(())
 
 
 @_backward.register_fake
@@ -125,8 +127,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 
 
 def _differentiate(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-    logits, target, weight, log_sum_exp, share = ctx.saved_tensors
-    grad = _backward(logits, log_sum_exp, grad, share, target, weight, *ctx.settings)
+    logits, target, weight, normalisers, share = ctx.saved_tensors
+    grad = _backward(logits, normalisers, grad, share, target, weight, *ctx.settings)
     return grad, *[None] * len(Labels._fields)
 
 

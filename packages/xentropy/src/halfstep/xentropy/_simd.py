@@ -11,9 +11,9 @@ LIBRARY = Library("xentropy")
 
 def forward(logits: Tensor, labels: Labels) -> tuple[Tensor, Tensor]:
     losses = logits.new_empty(len(logits), dtype=torch.float32)
-    log_sum_exp = torch.empty_like(losses)
-    _call_on_rows("forward", logits, labels, (losses, log_sum_exp))
-    return losses, log_sum_exp
+    normalisers = losses.new_empty((2, len(logits)))
+    _call_on_rows("forward", logits, labels, (losses, normalisers))
+    return losses, normalisers
 
 
 def total(losses: Tensor, labels: Labels) -> tuple[Tensor, Tensor]:
@@ -24,11 +24,11 @@ def total(losses: Tensor, labels: Labels) -> tuple[Tensor, Tensor]:
 
 
 def backward(
-    logits: Tensor, labels: Labels, log_sum_exp: Tensor, upstream: Tensor, share: Tensor | None
+    logits: Tensor, labels: Labels, normalisers: Tensor, upstream: Tensor, share: Tensor | None
 ) -> Tensor:
     grad = logits.new_empty(logits.shape)
     upstream_stride = upstream.stride(0) if upstream.dim() else 0
-    _call_on_rows("backward", logits, labels, (log_sum_exp, upstream, share, grad), upstream_stride)
+    _call_on_rows("backward", logits, labels, (normalisers, upstream, share, grad), upstream_stride)
     return grad
 
 

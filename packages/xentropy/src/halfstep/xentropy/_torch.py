@@ -17,20 +17,20 @@ def forward(logits: Tensor, labels: Labels) -> tuple[Tensor, Tensor]:
     dtype = sum_dtype(logits)
     maximum, exponentials, weighted_sum = logits.new_zeros((3, rows), dtype=dtype)
     for chunk, x in _widened_chunks(logits, labels):
+        maximum[chunk] = largest = x.amax(1)
+        x -= largest[:, None]
         if labels.smoothing:
             weighted_sum[chunk] = (x if labels.weight is None else x * labels.weight).sum(1)
-        maximum[chunk] = largest = x.amax(1)
-        exponentials[chunk] = _exp_(x.sub_(largest[:, None])).sum(1)
+        exponentials[chunk] = _exp_(x).sum(1)
 
     index, target_weight = _look_up_targets(labels, classes, dtype)
     log_sum = exponentials.log()
-    log_sum_exp = maximum + log_sum
     losses = (maximum - logits.gather(1, index).squeeze(1) + log_sum) * target_weight
     if labels.smoothing:
-        uniform = log_sum_exp * _total_weight(labels, classes) - weighted_sum
+        uniform = log_sum * _total_weight(labels, classes) - weighted_sum
         losses = (1 - labels.smoothing) * losses + labels.smoothing / classes * uniform
     counted = labels.counted
-    return losses.where(counted, 0), log_sum_exp.where(counted, 0)
+    return losses.where(counted, 0), torch.stack([maximum, log_sum]).where(counted, 0)
 
 
 def total(losses: Tensor, labels: Labels) -> tuple[Tensor, Tensor]:
@@ -46,18 +46,20 @@ def total(losses: Tensor, labels: Labels) -> tuple[Tensor, Tensor]:
 
 
 def backward(
-    logits: Tensor, labels: Labels, log_sum_exp: Tensor, upstream: Tensor, share: Tensor | None
+    logits: Tensor, labels: Labels, normalisers: Tensor, upstream: Tensor, share: Tensor | None
 ) -> Tensor:
     rows, classes = logits.shape
     upstream = (upstream if share is None else upstream * share).expand(rows)[:, None]
-    index, target_weight = _look_up_targets(labels, classes, log_sum_exp.dtype)
+    index, target_weight = _look_up_targets(labels, classes, normalisers.dtype)
     at_target = upstream * (1 - labels.smoothing) * target_weight[:, None]
     per_weight = upstream * (labels.smoothing / classes)
     mass = at_target + per_weight * _total_weight(labels, classes)
+    maximum, log_sum = normalisers[:, :, None]
+    per_exponential = mass / log_sum.exp()
 
     grad = logits.new_empty((rows, classes))
     for chunk, x in _widened_chunks(logits, labels):
-        _exp_(x.sub_(log_sum_exp[chunk, None])).mul_(mass[chunk])
+        _exp_(x.sub_(maximum[chunk])).mul_(per_exponential[chunk])
         if labels.smoothing and labels.weight is not None:
             x.addcmul_(per_weight[chunk], labels.weight, value=-1)
         elif labels.smoothing:

@@ -11,6 +11,7 @@ MULTIPROCESSOR_COUNT = 16
 COMPUTE_CAPABILITY_MAJOR = 75
 COMPUTE_CAPABILITY_MINOR = 76
 CAPTURE_MODE_RELAXED = 2
+_OUT_OF_MEMORY = 2
 
 # Without these, ctypes would cut every handle and stream to 32 bits.
 _SIGNATURES: dict[str, tuple[type, ...]] = {
@@ -25,6 +26,7 @@ _SIGNATURES: dict[str, tuple[type, ...]] = {
     "cuCtxPopCurrent_v2": (POINTER(c_void_p),),
     "cuThreadExchangeStreamCaptureMode": (POINTER(c_int),),
     "cuModuleLoadData": (POINTER(c_void_p), c_char_p),
+    "cuModuleUnload": (c_void_p,),
     "cuModuleGetFunction": (POINTER(c_void_p), c_void_p, c_char_p),
     "cuOccupancyMaxActiveBlocksPerMultiprocessor": (POINTER(c_int), c_void_p, c_int, c_size_t),
     "cuLaunchKernel": (c_void_p, *[c_uint] * 7, c_void_p, POINTER(c_char_p), c_void_p),
@@ -33,6 +35,10 @@ _SIGNATURES: dict[str, tuple[type, ...]] = {
 
 class DriverError(RuntimeError):
     """A driver call failed."""
+
+
+class DriverMemoryError(DriverError):
+    """A driver call found too little memory."""
 
 
 class Driver:
@@ -68,4 +74,5 @@ class Driver:
     def error(self, name: str, status: int) -> DriverError:
         text = c_char_p()
         self.library.cuGetErrorName(status, byref(text))
-        return DriverError(f"{name} failed with {text.value.decode() if text.value else status}")
+        kind = DriverMemoryError if status == _OUT_OF_MEMORY else DriverError
+        return kind(f"{name} failed with {text.value.decode() if text.value else status}")

@@ -1,22 +1,25 @@
 """One GPU: its context, its loaded kernels, and launches on torch's current stream."""
 
 import contextlib
+import functools
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from ctypes import byref, c_char_p, c_int, c_void_p
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from halfstep.core._errors import KernelsUnavailableError
+from halfstep.core._errors import KernelsUnavailableError, PassingFailureError
 from halfstep.core.cuda import _driver
-from halfstep.core.cuda._driver import Driver, DriverError
+from halfstep.core.cuda._driver import Driver, DriverError, DriverMemoryError
 from halfstep.core.cuda._kernel import Variant
 from halfstep.core.cuda._nvrtc import choose_target, torch_nvrtc
 
 MAX_BLOCKS = 2**31 - 1
+
+Result = TypeVar("Result")
 
 
 class Loaded(NamedTuple):
@@ -32,9 +35,10 @@ class Gpu:
     def __init__(self, index: int, driver: Driver) -> None:
         self.index = index
         self.driver = driver
-        # By kernel family and dtype: why the first-use check failed, or None if it passed.
-        self.faults: dict[tuple[str, torch.dtype], str | None] = {}
+        # By kernel family and use: why the first-use check failed, or None if it passed.
+        self.faults: dict[tuple[str, Hashable], str | None] = {}
         self._loaded: dict[Variant, Loaded | str] = {}
+        self._images: dict[Variant, bytes] = {}  # compiled, and waiting for memory to load into
         self._loading = threading.Lock()
 
         driver.call("cuInit", 0)
@@ -127,21 +131,34 @@ class Gpu:
             raise self.driver.error(f"launching {variant}", status)
 
     def _try_to_load(self, variant: Variant) -> Loaded | str:
-        driver = self.driver
+        """The loaded variant, or why it can never load."""
         try:
-            image = self.compile(variant)
-            with self._loading_context():
-                module = driver.handle("cuModuleLoadData", image)
-                function = driver.handle(
-                    "cuModuleGetFunction", module, variant.kernel.name.encode()
-                )
+            if variant not in self._images:
+                self._images[variant] = self.compile(variant)
+            load = functools.partial(self._load_image, variant, self._images[variant])
+            loaded: Loaded | str = _making_room(load)
+        except PassingFailureError:
+            raise
+        except KernelsUnavailableError as error:
+            loaded = str(error)
+        except DriverError as error:
+            loaded = f"the driver refuses code for {self.target} ({error}); try a newer driver"
+        self._images.pop(variant, None)
+        return loaded
+
+    def _load_image(self, variant: Variant, image: bytes) -> Loaded:
+        driver = self.driver
+        with self._loading_context():
+            module = driver.handle("cuModuleLoadData", image)
+            try:  # the driver may put off loading the code until here
+                name = variant.kernel.name.encode()
+                function = driver.handle("cuModuleGetFunction", module, name)
                 per_multiprocessor = driver.integer(
                     "cuOccupancyMaxActiveBlocksPerMultiprocessor", function, variant.threads, 0
                 )
-        except KernelsUnavailableError as error:
-            return str(error)
-        except DriverError as error:
-            return f"the driver refuses code for {self.target} ({error}); try a newer driver"
+            except DriverError:
+                driver.library.cuModuleUnload(module)
+                raise
         return Loaded(function, max(1, per_multiprocessor) * self.multiprocessors)
 
     @contextlib.contextmanager
@@ -157,6 +174,21 @@ class Gpu:
             yield
 
 
+def _making_room(work: Callable[[], Result]) -> Result:
+    """Do work for which the driver needs GPU memory, of which torch's cache may hold all."""
+    with contextlib.suppress(DriverMemoryError):
+        return work()
+    if not is_capturing():  # freeing memory would end the capture
+        torch.cuda.empty_cache()
+    try:
+        return work()
+    except DriverMemoryError as error:
+        raise PassingFailureError(
+            f"the GPU's memory is too full to load them ({error}); free some, as with a smaller "
+            "batch, and they load at their next use"
+        ) from error
+
+
 class Gpus:
     """Opens each device at first use, and remembers the ones that would not open."""
 
@@ -170,7 +202,9 @@ class Gpus:
             found = self._known[device]
         except KeyError:
             try:
-                found = self._open_gpu(device)
+                found = _making_room(functools.partial(self._open_gpu, device))
+            except PassingFailureError:
+                raise
             except (KernelsUnavailableError, DriverError) as error:
                 found = str(error)
             found = self._known.setdefault(device, found)
@@ -188,6 +222,11 @@ def _open_nvidia_gpu(device: torch.device) -> Gpu | None:
 
 # All that is known about devices hangs off this one object: replacing it replaces the hardware.
 gpus = Gpus(_open_nvidia_gpu)
+
+
+def is_capturing() -> bool:
+    """Whether work on the current device is being recorded into a CUDA graph, and not run."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def gpu_of(tensor: Tensor) -> Gpu:

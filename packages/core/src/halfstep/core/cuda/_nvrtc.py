@@ -10,11 +10,14 @@ from pathlib import Path
 
 import torch
 
-from halfstep.core._errors import KernelsUnavailableError
+from halfstep.core._errors import KernelsUnavailableError, PassingFailureError
 from halfstep.core.cuda._kernel import Variant
 
 # No fast-math: overflow detection depends on inf and NaN behaving.
 _OPTIONS = ("--std=c++17", "--device-as-default-execution-space")
+# Tegra GPUs share machine code with no other GPU, in either direction.
+_INTEGRATED = (53, 62, 72, 87, 101)
+_OUT_OF_MEMORY = 1  # from nvrtc.h
 
 
 class Nvrtc:
@@ -35,10 +38,12 @@ class Nvrtc:
         """Return a cubin for ``sm_NN``, or PTX for ``compute_NN``."""
         try:
             includes = variant.includes()
-        except OSError as error:
+        except (FileNotFoundError, PermissionError) as error:
             raise KernelsUnavailableError(
                 f"the kernel sources cannot be read ({error}); reinstall halfstep"
             ) from error
+        except OSError as error:  # such as too many open files
+            raise PassingFailureError(f"the kernel sources cannot be read now ({error})") from error
         program = c_void_p()
         self._call(
             "nvrtcCreateProgram",
@@ -51,9 +56,9 @@ class Nvrtc:
         )
         try:
             options = _strings(o.encode() for o in (*_OPTIONS, f"--gpu-architecture={target}"))
-            if self._library.nvrtcCompileProgram(program, len(options), options):
+            if status := self._library.nvrtcCompileProgram(program, len(options), options):
                 log = self._read(program, "ProgramLog").decode(errors="replace").strip("\0\n")
-                raise KernelsUnavailableError(f"NVRTC cannot build {variant} for {target}: {log}")
+                raise _error(status, f"NVRTC cannot build {variant} for {target}: {log}")
             return self._read(program, "CUBIN" if target.startswith("sm_") else "PTX")
         finally:
             self._call("nvrtcDestroyProgram", byref(program))
@@ -68,7 +73,11 @@ class Nvrtc:
     def _call(self, name: str, *arguments: object) -> None:
         if status := getattr(self._library, name)(*arguments):
             reason = self._library.nvrtcGetErrorString(status).decode()
-            raise KernelsUnavailableError(f"{name} failed with {reason}")
+            raise _error(status, f"{name} failed with {reason}")
+
+
+def _error(status: int, message: str) -> KernelsUnavailableError:
+    return (PassingFailureError if status == _OUT_OF_MEMORY else KernelsUnavailableError)(message)
 
 
 def _strings(items: Iterable[bytes]) -> "ctypes.Array[c_char_p]":
@@ -78,13 +87,21 @@ def _strings(items: Iterable[bytes]) -> "ctypes.Array[c_char_p]":
 
 def choose_target(capability: int, architectures: Iterable[int]) -> str:
     """Machine code of the GPU's own generation if NVRTC can make it, else PTX for the driver."""
-    best = max((known for known in architectures if known <= capability), default=None)
+    usable = (
+        known
+        for known in architectures
+        if known == capability or (known < capability and known not in _INTEGRATED)
+    )
+    best = max(usable, default=None)
     if best is None:
         raise KernelsUnavailableError(
             f"this GPU (sm_{capability}) is older than any that torch's NVRTC compiles for; "
             "install a torch built for an earlier CUDA"
         )
-    return f"sm_{best}" if best // 10 == capability // 10 else f"compute_{best}"
+    runs_there = best == capability or (
+        best // 10 == capability // 10 and capability not in _INTEGRATED
+    )
+    return f"sm_{best}" if runs_there else f"compute_{best}"
 
 
 @functools.cache

@@ -1,0 +1,41 @@
+"""Finds tensors that share memory, such as two Parameters tied by ``b.data = a.data``."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from halfstep.core._backend import is_plain
+from halfstep.core._tensor_lists import ORDINARY_TYPES, local_shard
+
+
+def overlapping(tensors: Sequence[Tensor]) -> list[list[int]]:
+    """The indices of each set of tensors whose ranges of memory overlap, in order.
+
+    A range runs from a tensor's first element to its last, so interleaved views count too.
+    """
+    ranges = []
+    for index, tensor in enumerate(tensors):
+        if type(tensor) not in ORDINARY_TYPES:
+            tensor = local_shard(tensor)
+            if not is_plain(tensor):
+                continue
+        if not tensor.is_sparse and (start := tensor.data_ptr()) and (size := _extent(tensor)):
+            ranges.append((start, start + size, index))
+
+    sets: list[list[int]] = []
+    reached = 0
+    for start, end, index in sorted(ranges):
+        if start < reached:
+            sets[-1].append(index)
+        else:
+            sets.append([index])
+        if end > reached:
+            reached = end
+    return [sorted(indices) for indices in sets if len(indices) > 1]
+
+
+def _extent(tensor: Tensor) -> int:
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.itemsize

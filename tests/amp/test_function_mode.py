@@ -1,0 +1,219 @@
+"""Calls that fail or overflow in 16 bits work inside a wrapped forward, on every device."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import bfloat16, float16, float32, nn
+from torch.utils.checkpoint import checkpoint
+
+from halfstep.amp import MixedPrecision, _function_mode
+from halfstep.normalization import _torch as norm_backend
+from halfstep.normalization import layer_norm
+from tests.support.backends import AVAILABLE
+from tests.support.compare import assert_close
+from tests.support.layouts import leaves
+
+# No kernel of ours is involved: these are the PyTorch path's devices.
+pytestmark = pytest.mark.parametrize(
+    "backend", [name for name in AVAILABLE if name.endswith("torch")], indirect=True
+)
+
+
+class Calls(nn.Module):
+    """Its forward is whatever it is given."""
+
+    def __init__(self, has_buffer=False):
+        super().__init__()
+        self.norm, self.groups = nn.LayerNorm(8), nn.GroupNorm(2, 8)
+        for param in self.parameters():
+            nn.init.normal_(param)
+        if has_buffer:
+            self.register_buffer("table", torch.ones(1))
+
+    def forward(self, work):
+        return work()
+
+
+def wrapped(backend, level="O2", has_buffer=False, **options):
+    model = Calls(has_buffer).to(backend.device)
+    optimizer = torch.optim.SGD(model.parameters())
+    return model, MixedPrecision(model, optimizer, level, loss_scale=1, **options)
+
+
+def run_plainly(work):
+    return work()
+
+
+RUNNERS = {
+    "plain": run_plainly,
+    "checkpoint": lambda work: checkpoint(work, use_reentrant=False),
+}
+
+
+@pytest.fixture(autouse=True)
+def nothing_widened_yet(monkeypatch):
+    monkeypatch.setattr(_function_mode, "_has_widened", False)
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("runner", RUNNERS)
+@pytest.mark.parametrize("loss_of", [F.binary_cross_entropy, nn.BCELoss()], ids=["F", "module"])
+@pytest.mark.parametrize(
+    ("level", "options"),
+    [("O1", {}), ("O2", {}), ("O2", {"has_buffer": True}), ("O3", {"keep_fp32": "norm"})],
+    ids=str,
+)
+def test_binary_cross_entropy(backend, level, options, loss_of, runner):
+    model, mp = wrapped(backend, level, **options)
+    values, target = backend.randn(2, 5, 3).sigmoid()
+    (input,), (exact,) = leaves(values), leaves(values, dtype=torch.float64)
+    expected = F.binary_cross_entropy(exact, target.cpu().double())
+    expected.backward()
+    loss = model(lambda: RUNNERS[runner](lambda: loss_of(input, target)))
+    mp.backward(loss)
+    assert loss.dtype == float32
+    assert_close(loss, expected)
+    assert_close(input.grad, exact.grad)
+
+
+def test_autocast_that_others_turn_on_is_as_torch_has_it(backend):
+    def outcome():
+        with torch.autocast(backend.device.type, float16):
+            try:
+                return F.binary_cross_entropy(input, input).dtype
+            except RuntimeError as error:
+                return str(error)
+
+    input = backend.randn(3).sigmoid()
+    before, (model, _) = outcome(), wrapped(backend, "O1")
+    with pytest.raises(KeyboardInterrupt):
+        model(lambda: (F.binary_cross_entropy(input, input), interrupt()))
+    assert outcome() == before
+    assert not torch.overrides.has_torch_function_unary(input)
+
+
+def interrupt():
+    raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("runner", RUNNERS)
+@pytest.mark.parametrize("dtype", [float16, bfloat16])
+@pytest.mark.parametrize("name", ["norm", "groups"])
+def test_fp32_input_to_a_16_bit_norm(backend, name, dtype, runner):
+    model, mp = wrapped(backend, dtype=dtype)
+    module, twin = getattr(model, name), getattr(Calls().double(), name)
+    twin.load_state_dict(module.state_dict())
+    values, grad = backend.randn(2, 5, 8) * 1e5  # beyond fp16
+    grad = grad / 1e5
+    (input,), (exact,) = leaves(values), leaves(values, dtype=torch.float64)
+    twin(exact).backward(grad.cpu().double())
+
+    output = model(lambda: RUNNERS[runner](lambda: module(input)))
+    mp.backward((output * grad).sum())
+    assert (output.dtype, module.weight.grad.dtype) == (float32, dtype)
+    assert_close(output, twin(exact))
+    assert_close(input.grad, exact.grad)
+    for param, exact_param in zip(module.parameters(), twin.parameters(), strict=True):
+        assert_close(param.grad, exact_param.grad)
+
+
+def test_backward_to_chosen_inputs_repeats_a_checkpoint_alike(backend):
+    model, mp = wrapped(backend)
+    hidden = backend.randn(5, 8).requires_grad_() * 2
+    output = model(lambda: checkpoint(model.norm, hidden, use_reentrant=False))
+    mp.backward(output.square().sum(), inputs=[model.norm.bias, hidden])
+    assert model.norm.weight.grad is None and hidden.grad.any()
+    assert_close(model.norm.bias.grad, 2 * output.double().sum(0))
+
+
+def test_16_bit_input_to_fp32_norm_weights(backend):
+    input, weight = backend.randn(5, 8, dtype=float16), backend.randn(8)
+    output = wrapped(backend)[0](lambda: F.layer_norm(input, (8,), weight=weight))
+    assert output.dtype == float16
+    assert_close(output, F.layer_norm(input.double(), (8,), weight.double()))
+
+
+@pytest.mark.parametrize("runner", RUNNERS)
+@pytest.mark.parametrize(
+    ("rows", "classes", "options"),
+    [
+        (16, 1000, {"label_smoothing": 0.1}),
+        (2, 30522, {"label_smoothing": 0.1, "ignore_index": 1}),
+        (20000, 50, {"soft": True}),
+        (70000, 2, {}),
+        (200, 2, {"weighted": True}),
+    ],
+    ids=str,
+)
+def test_cross_entropy_whose_sums_are_beyond_fp16(backend, rows, classes, options, runner):
+    options, (model, mp) = dict(options), wrapped(backend)
+    (input,) = leaves(torch.zeros(rows, classes, dtype=float16, device=backend.device))
+    (exact,) = leaves(input, dtype=torch.float64)
+    target = torch.arange(rows) % classes
+    if options.pop("soft", False):
+        target = F.one_hot(target, classes).double()
+    weight = torch.full((classes,), 512.0).double() if options.pop("weighted", False) else None
+    (F.cross_entropy(exact, target, weight, **options) * 1024).backward()
+
+    def narrow(tensor):
+        dtype = float16 if tensor is not None and tensor.is_floating_point() else None
+        return None if tensor is None else tensor.to(backend.device, dtype)
+
+    def work():
+        return F.cross_entropy(input, narrow(target), narrow(weight), **options)
+
+    loss = model(lambda: RUNNERS[runner](work))
+    mp.backward(loss.float() * 1024)
+    assert loss.dtype == float16
+    assert_close(loss, torch.tensor(math.log(classes), dtype=torch.float64), roundings=2)
+    assert_close(input.grad, exact.grad, roundings=4)
+
+
+def test_uint8_targets_with_class_weights(backend):
+    target = torch.tensor([2, 2, 1], dtype=torch.uint8, device=backend.device)
+    logits = torch.zeros(3, 3, dtype=float16, device=backend.device)
+    weight = logits.new_tensor([1, 2, 3])
+    loss = wrapped(backend)[0](lambda: F.cross_entropy(logits, target, weight=weight))
+    assert_close(loss, torch.tensor(math.log(3), dtype=torch.float64), roundings=2)
+
+
+def test_uint8_target_that_ignore_index_wraps_to(backend):
+    target = torch.tensor([156, 0], dtype=torch.uint8, device=backend.device)  # -100 % 256
+    logits = torch.zeros(2, 200, dtype=float16, device=backend.device)
+    loss = wrapped(backend)[0](lambda: F.cross_entropy(logits, target))
+    assert_close(loss, torch.tensor(math.log(200), dtype=torch.float64), roundings=2)
+
+
+class Scores(Calls):
+    def forward(self, input, labels):
+        hidden = self.norm(input.float()).float()
+        smoothed = F.cross_entropy(
+            hidden.half(), labels.argmax(1), None, None, -100, None, "mean", 1
+        )
+        return F.binary_cross_entropy(hidden.sigmoid(), labels) + smoothed
+
+
+@pytest.mark.parametrize("has_buffer", [False, True])
+@pytest.mark.parametrize("compiler", ["eager", "aot_eager"])
+def test_the_same_calls_compile_as_one_graph(backend, has_buffer, compiler):
+    model = Scores(has_buffer).to(backend.device)
+    MixedPrecision(model, torch.optim.SGD(model.parameters()), "O2")
+    batch = backend.randn(20000, 8), backend.randn(20000, 8).sigmoid()
+    compiled = torch.compile(model, fullgraph=True, backend=compiler)
+    assert_close(compiled(*batch), model(*batch).double())
+
+
+def test_halfstep_s_own_ops_run_outside_the_mode(backend, monkeypatch):
+    def forward(operands):
+        under_a_mode.append(torch.overrides.has_torch_function_unary(operands.input))
+        return original(operands)
+
+    under_a_mode, original, input = [], norm_backend.forward, backend.randn(2, 8)
+    monkeypatch.setattr(norm_backend, "forward", forward)
+    is_back = wrapped(backend)[0](
+        lambda: torch.overrides.has_torch_function_unary(layer_norm(input, 8))
+    )
+    assert under_a_mode == [False]
+    assert is_back

@@ -4,14 +4,24 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint test-clients test-install benchmark dist
+.PHONY: demo demo-cuda test test-cuda lint test-clients test-install benchmark dist
 
 demo: $(VENV)/examples.installed
 	$(BIN)/python examples/finetune_bert.py $(ARGS)
 
+# The emulator behind the simulated device needs cuda.h, which `dev` brings.
+demo-cuda: $(VENV)/dev.installed
+	$(BIN)/python tools/demo_cuda.py $(ARGS)
+
 # One thread for each worker: pools that share cores slow each other tenfold.
+test test-cuda: export OMP_NUM_THREADS = 1
+PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+
 test: $(VENV)/dev.installed
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+	$(PYTEST) $(ARGS)
+
+test-cuda: $(VENV)/dev.installed
+	$(BIN)/python -m tools.simulated_cuda $(PYTEST) --backend cuda --backend cuda-torch $(ARGS)
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .

@@ -27,7 +27,9 @@ def load_pretrained(options: argparse.Namespace) -> tuple[Any, Any]:
         if options.length > config.max_position_embeddings:
             raise ValueError(f"it takes a --length of at most {config.max_position_embeddings}")
         head = "BertForSequenceClassification" if options.cola else "BertForMaskedLM"
-        bert = getattr(transformers, head).from_pretrained(name, dtype=torch.float32)
+        # On a GPU, transformers would otherwise download kernels, and fail where it cannot.
+        load = getattr(transformers, head).from_pretrained
+        bert = load(name, dtype=torch.float32, use_kernels=False)
         return transformers.AutoTokenizer.from_pretrained(name), bert
     except (OSError, ValueError) as error:
         raise InputError(f"cannot use the model {name}: {error}") from error

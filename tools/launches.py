@@ -3,6 +3,7 @@
 import contextlib
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -42,3 +43,12 @@ def count_launches() -> Iterator[Counter[str]]:
         mock.patch.object(Family, "_self_check", uncounted_self_check),
     ):
         yield counts
+
+
+def describe_launches(launches: Counter[str], where: str) -> str:
+    lines = [f"Kernel launches on {where}:"]
+    for package in sorted({path.partition("/")[0] for path in launches}):
+        own = {Path(p).stem: n for p, n in sorted(launches.items()) if p.startswith(f"{package}/")}
+        kernels = ", ".join(f"{name} {count}" for name, count in own.items())
+        lines.append(f"  {package:<14}{sum(own.values()):>7}  ({kernels})")
+    return "\n".join(lines if launches else [*lines, "  none"])

@@ -9,7 +9,6 @@ import argparse
 import contextlib
 import runpy
 import sys
-from collections import Counter
 from pathlib import Path
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
@@ -18,16 +17,7 @@ import torch
 
 import halfstep
 from tools.emulator import emulate
-from tools.launches import count_launches
-
-
-def report(launches: Counter[str], where: str) -> str:
-    lines = [f"Kernel launches on {where}:"]
-    for package in sorted({path.partition("/")[0] for path in launches}):
-        own = {Path(p).stem: n for p, n in sorted(launches.items()) if p.startswith(f"{package}/")}
-        kernels = ", ".join(f"{name} {count}" for name, count in own.items())
-        lines.append(f"  {package:<14}{sum(own.values()):>7}  ({kernels})")
-    return "\n".join(lines if launches else [*lines, "  none"])
+from tools.launches import count_launches, describe_launches
 
 
 def main() -> None:
@@ -55,7 +45,7 @@ def main() -> None:
         try:
             runpy.run_path(str(arguments.script), run_name="__main__")
         finally:
-            print(report(launches, where))
+            print(describe_launches(launches, where))
 
 
 if __name__ == "__main__":

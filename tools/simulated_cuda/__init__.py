@@ -36,6 +36,7 @@ def simulating_environment(
         "PYTHONPATH": os.pathsep.join(filter(None, search_path)),
         LIBRARY_VARIABLE: str(build_library()),
         UNCHECKED_VARIABLE: "" if check else "1",
+        "USE_HUB_KERNELS": "NO",  # transformers would download machine code for a real GPU
     }
 
 

@@ -151,5 +151,8 @@ def install() -> None:
     for name, member in _cuda_members().items():
         setattr(torch.cuda, name, member)
     torch._C._cuda_getDevice = _returning(0)
+    torch.backends.cuda.enable_flash_sdp(False)  # a CUDA build would ask the driver about these
+    torch.backends.cuda.enable_mem_efficient_sdp(False)
+    torch.backends.cuda.enable_cudnn_sdp(False)
     _move_storages_through_tensors()
     _compile_without_triton()

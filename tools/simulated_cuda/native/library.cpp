@@ -10,7 +10,12 @@ using namespace simulated;
 
 namespace {
 
-// Gives every op that has a kernel for `host` the same one for `device`, and these `others` too.
+void run_composite(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  op.callBoxedForDispatchKey(DispatchKey::CompositeExplicitAutograd, *stack);
+}
+
+// Sends to the host every op that has a kernel there, and these `others`. A CUDA build's own
+// kernels would ask for a driver, so the rest take the form that a CPU build gives them.
 void forward_ops(DispatchKey host, DispatchKey device, const std::set<std::string>& others) {
   auto& dispatcher = c10::Dispatcher::singleton();
   std::map<std::string, torch::Library*> libraries;  // never freed, which would undo their work
@@ -21,9 +26,14 @@ void forward_ops(DispatchKey host, DispatchKey device, const std::set<std::strin
     const auto library = libraries.find(std::string(name.getNamespace().value_or("")));
     const auto op = dispatcher.findSchema(name);
     if (library == libraries.end() || !op) continue;
-    if (op->hasKernelForDispatchKey(host) || others.count(c10::toString(name))) {
-      library->second->impl(c10::toString(name).c_str(),
+    const std::string full_name = c10::toString(name);
+    if (op->hasKernelForDispatchKey(host) || others.count(full_name)) {
+      library->second->impl(full_name.c_str(),
                             torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
+    } else if (op->hasKernelForDispatchKey(device) &&
+               op->hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd)) {
+      library->second->impl(full_name.c_str(),
+                            torch::CppFunction::makeFromBoxedFunction<&run_composite>());
     }
   }
 }

@@ -34,6 +34,8 @@ def pytest_collection_modifyitems(config, items):
         backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
         if backends and backend not in backends:
             return False
+        if backend is not None and backend not in AVAILABLE:  # `make test-cuda` has its device
+            return False
         return config.getoption("--slow") or not item.get_closest_marker("slow")
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])

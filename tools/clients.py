@@ -4,6 +4,7 @@
     python tools/clients.py --quick     those that need no compiler
     python tools/clients.py fairseq     one; arguments after -- go to pytest
 
+Each client's tests run on the CPU, and then its cuda cases on the simulated device.
 The environments are kept under build/clients, and borrow torch and pytest from the calling one.
 """
 
@@ -17,8 +18,13 @@ import venv
 from pathlib import Path
 from typing import NamedTuple
 
+sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
+
+from tools.simulated_cuda import simulating_environment
+
 ROOT = Path(__file__).resolve().parents[1]
 ENVIRONMENTS = ROOT / "build/clients"
+_NO_TESTS = 5  # pytest's exit status
 
 
 class Client(NamedTuple):
@@ -100,7 +106,7 @@ def main() -> int:
         "PYTHONPATH": str(install_shim()),
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
     }
-    failed = []
+    simulating, failed = simulating_environment(variables), []
     for name in options.names or CLIENTS:
         if options.quick and not CLIENTS[name].is_quick:
             print(f"== {name}: left out by --quick", flush=True)
@@ -110,10 +116,14 @@ def main() -> int:
         build_environment(name, CLIENTS[name].installs)
         print(f"environment ready in {time.monotonic() - start:.0f} s", flush=True)
         pytest = ["-m", "pytest", "-q", f"tests/clients/test_{name}.py", *arguments[split + 1 :]]
-        if subprocess.run([python_of(name), *pytest], cwd=ROOT, env=variables).returncode:
-            failed.append(name)
+        on_cuda = [*pytest, "--backend=cuda", "--backend=cuda-torch"]
+        for command, environment in ((pytest, variables), (on_cuda, simulating)):
+            status = subprocess.run([python_of(name), *command], cwd=ROOT, env=environment)
+            # A selection by the caller may leave one of the two runs with no test.
+            if status.returncode and (status.returncode, command) != (_NO_TESTS, on_cuda):
+                failed.append(name)
     if failed:
-        print(f"failed: {', '.join(failed)}", file=sys.stderr)
+        print(f"failed: {', '.join(dict.fromkeys(failed))}", file=sys.stderr)
     return 1 if failed else 0
 
 

@@ -1,9 +1,10 @@
-"""Checks the kernels on a GPU, in under 8 minutes, and writes the results to one JSON file.
+"""Checks the kernels on a GPU, in under 10 minutes, and writes the results to one JSON file.
 
     python tools/gpu_check.py [--output FILE] [SECTION ...]
 
-It runs from a bare checkout and needs only torch and pytest. Each section has its own process and
-a deadline, so the rest go on after a failure, a crash or a hang.
+It runs from a bare checkout and needs only torch and pytest, and transformers for the `bert`
+section. Each section has its own process and a deadline, so the rest go on after a failure, a crash
+or a hang.
 """
 
 import argparse
@@ -20,13 +21,16 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from tools.gpu_check_parts.processes import Result, Runner
 from tools.packaging.link_tree import ROOT
+from tools.simulated_cuda import DEVICE_NAME
 
 
 class Section(NamedTuple):
     name: str
     tests: str | None = None  # a path for pytest; without one, a function in measurements.py
     slow: bool = False
-    emulator_gap: str | None = None
+    gap: str | None = None  # what a run with no GPU leaves unchecked
+    kernels: bool = True  # otherwise the tests take the PyTorch path
+    needs_cuda: bool = False  # so --emulator leaves it out
 
 
 class Phase(NamedTuple):
@@ -36,26 +40,31 @@ class Phase(NamedTuple):
     sections: list[Section]
 
 
-def _hardware(name: str, emulator_gap: str, slow: bool = False) -> Section:
-    return Section(name, f"tests/hardware/test_{name}.py", slow, emulator_gap)
+def _hardware(name: str, gap: str, slow: bool = False, needs_cuda: bool = False) -> Section:
+    return Section(name, f"tests/hardware/test_{name}.py", slow, gap, needs_cuda=needs_cuda)
 
 
-_OP_PACKAGES = sorted(
-    folder.name for folder in (ROOT / "csrc").iterdir() if (ROOT / "tests" / folder.name).is_dir()
-)
+_PACKAGES = sorted(folder.name for folder in (ROOT / "packages").iterdir() if folder.name != "core")
 _TESTS = [
     _hardware("conversions", "C++ stood in for the inline PTX"),
     _hardware("threads", "the contexts were the stand-in driver's"),
     _hardware("streams", "launches ran at once, so no stream order could go wrong"),
     _hardware("graphs", "a recording of ops and launches stood in for a CUDA graph"),
-    _hardware("host_syncs", "a dispatch mode stood in for torch's sync debug mode"),
-    *(Section(package, f"tests/{package}") for package in _OP_PACKAGES),
+    _hardware("host_syncs", "a model of torch's sync debug mode stood in for it"),
+    _hardware("device_rules", "the simulated device was checked against itself", needs_cuda=True),
+    _hardware("nccl", "gloo stood in for NCCL"),
+    Section("compile", "tests/integration/test_compile.py", gap="Inductor made no GPU code"),
+    Section("doctor", gap="there was no driver to examine"),
+    *(Section(package, f"tests/{package}") for package in _PACKAGES),
+    *(Section(f"{package}_on_pytorch", f"tests/{package}", kernels=False) for package in _PACKAGES),
 ]
+_NO_TIMINGS = "the timings say nothing about any GPU"
 PHASES = [
-    Phase(60, [Section("environment", emulator_gap="there was no device, driver or NVRTC")]),
-    Phase(280, _TESTS),
-    Phase(350, [_hardware("large", "only small sizes ran, not 2^31 elements", slow=True)]),
-    Phase(465, [Section("bandwidth", emulator_gap="the timings say nothing about any GPU")]),
+    Phase(60, [Section("environment", gap="there was no device or driver")]),
+    Phase(260, _TESTS),
+    Phase(320, [_hardware("large", "only small sizes ran, not 2^31 elements", slow=True)]),
+    Phase(420, [Section("bandwidth", gap=_NO_TIMINGS)]),
+    Phase(570, [Section("bert", gap=_NO_TIMINGS)]),
 ]
 
 
@@ -65,6 +74,7 @@ def main() -> int:
     results: dict[str, Result] = {}
     report: dict[str, Any] = {
         "backend": "emulator" if arguments.emulator else "cuda",
+        "simulated": arguments.simulated,
         "finished": False,
         "passed": False,
         "sections": results,
@@ -76,35 +86,35 @@ def main() -> int:
 
     save()  # a bad path should fail now, not after the work
     with tempfile.TemporaryDirectory() as folder:
-        runner = Runner(report["backend"], Path(folder))
+        runner = Runner(report["backend"], Path(folder), arguments.simulated)
 
         def run(section: Section, deadline: float) -> Result:
             if section.tests is None:
                 return runner.measure(section.name, deadline)
-            return runner.test(section.name, section.tests, section.slow, deadline)
+            return runner.test(section.name, section.tests, section.slow, deadline, section.kernels)
 
         for seconds, sections in PHASES:
             wanted = [s for s in sections if s.name in arguments.sections or not arguments.sections]
+            wanted = [s for s in wanted if not (s.needs_cuda and arguments.emulator)]
             deadline = start + seconds * arguments.patience
             with ThreadPoolExecutor(min(os.cpu_count() or 1, len(sections))) as pool:
                 running = {pool.submit(run, section, deadline): section for section in wanted}
                 for future in as_completed(running):
                     section = running[future]
                     results[section.name] = result = future.result()
-                    if arguments.emulator and section.emulator_gap:
-                        result["not_exercised"] = section.emulator_gap
+                    if (arguments.emulator or arguments.simulated) and section.gap:
+                        result["not_exercised"] = section.gap
                     print(_summary(section.name, result), flush=True)
                     save()
             if results.get("environment", {}).get("data", {}).get("gpu", "unknown") is None:
-                print("torch sees no NVIDIA GPU. To exercise this script, add --emulator.")
+                print("torch sees no NVIDIA GPU. To exercise this script, add --simulated.")
                 return 2
 
     report["finished"] = True
-    report["passed"] = all(result["status"] == "passed" for result in results.values())
+    report["passed"] = all(result["status"] in ("passed", "skipped") for result in results.values())
     save()
-    print(
-        f"{'Passed' if report['passed'] else 'FAILED'} on {report['backend']}: {arguments.output}"
-    )
+    where = DEVICE_NAME if arguments.simulated else report["backend"]
+    print(f"{'Passed' if report['passed'] else 'FAILED'} on {where}: {arguments.output}")
     return 0 if report["passed"] else 1
 
 
@@ -113,7 +123,9 @@ def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description="Check halfstep's kernels on a GPU.")
     parser.add_argument("sections", nargs="*", help=f"all by default: {' '.join(names)}")
     parser.add_argument("--output", type=Path, default=Path("gpu_check.json"))
-    parser.add_argument("--emulator", action="store_true", help="exercise the script with no GPU")
+    stand_in = parser.add_mutually_exclusive_group().add_argument
+    stand_in("--simulated", action="store_true", help="exercise the script on a simulated device")
+    stand_in("--emulator", action="store_true", help="exercise the script on CPU tensors")
     parser.add_argument("--patience", type=float, default=1.0, help="multiplies every deadline")
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - set(names):
@@ -123,7 +135,7 @@ def _parse_arguments() -> argparse.Namespace:
 
 def _summary(name: str, result: Result) -> str:
     counts = ", ".join(f"{count} {outcome}" for outcome, count in result.get("counts", {}).items())
-    return f"{name:<14}{result['status']:<10}{result['seconds']:>6.1f} s  {counts}".rstrip()
+    return f"{name:<26}{result['status']:<10}{result['seconds']:>6.1f} s  {counts}".rstrip()
 
 
 if __name__ == "__main__":

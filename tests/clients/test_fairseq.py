@@ -3,6 +3,8 @@
 import json
 import logging
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -26,6 +28,7 @@ from tests.clients.baseline import ROOT, WITHOUT_SHIM, assert_tracks
 from tests.clients.fairseq_devices import patch_device_checks
 from tests.support.compare import assert_close
 from tests.support.layouts import leaves
+from tools.simulated_cuda import DEVICE_NAME, simulating_environment
 
 STEPS = 12
 LAST_DIGIT = 1e-3  # of a loss in fairseq's log
@@ -100,6 +103,37 @@ def test_fairseq_train_on_its_fused_paths(
     losses = losses_in("\n".join(caplog.messages))
     assert_tracks(list(losses.values()), baseline, float16 if precision else float32, LAST_DIGIT)
     backend.assert_ran("normalization/backward", "amp/measure", "optimizers/adam")
+
+
+@pytest.mark.parametrize("precision", [["--fp16"], FP16], ids=" ".join)
+def test_unpatched_fairseq_train_on_a_cuda_device(corpus, baseline, tmp_path, precision):
+    """Its own command, in its own process, on the simulated device; then it resumes there."""
+    counting = tmp_path / "fairseq-train"
+    command = [
+        sys.executable,
+        ROOT / "tools/run_on_kernels.py",
+        Path(sys.executable).parent / counting.name,
+    ]
+    counting.write_text(f'#!/bin/sh\nexec {shlex.join(map(str, command))} "$@"\n')
+    counting.chmod(0o755)
+    shutil.copytree(corpus / "data", tmp_path / "data")
+
+    def train(*options):
+        arguments = (tmp_path, *SMALL, *precision, *options)
+        variables = simulating_environment()
+        return example("train.sh", *arguments, variables=variables, first_on_path=tmp_path)
+
+    first, second = train("--max-update", "5"), train()
+    assert_tracks(list(losses_in(first + second).values()), baseline, float16, LAST_DIGIT)
+    assert "using FusedAdam" in second
+    report = second[second.index(f"Kernel launches on {DEVICE_NAME}") :]
+    print(report)
+    launches = {kernel: int(count) for kernel, count in re.findall(r"(\w+) (\d+)[,)]", report)}
+    norms = 5  # two in the encoder's layer, and three in the decoder's
+    assert launches["adam"] >= STEPS - 5
+    # Once it has flattened all gradients into one tensor, fairseq takes torch.norm of that.
+    assert (launches.get("measure", 0) >= STEPS - 5) == (precision == FP16)
+    assert launches["forward"] >= launches["backward"] >= norms * (STEPS - 5)
 
 
 @pytest.mark.parametrize("dtype", [float32, float16], ids=str)

@@ -22,8 +22,9 @@ def baseline():
 
 
 @pytest.fixture(autouse=True)
-def fresh_accelerator():
-    """accelerate remembers its first device for the whole process."""
+def fresh_accelerator(monkeypatch):
+    """accelerate remembers its first device, and Trainer an earlier fp16, for the whole process."""
+    monkeypatch.delenv("ACCELERATE_MIXED_PRECISION", raising=False)
     AcceleratorState._reset_state(reset_partial_state=True)
 
 

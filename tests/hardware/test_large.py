@@ -8,6 +8,7 @@ from halfstep.amp import MixedPrecision
 from halfstep.normalization import layer_norm
 from halfstep.optimizers import FusedAdam
 from halfstep.xentropy import cross_entropy
+from tools.simulated_cuda import is_simulated
 
 TAIL = 2**15  # also how far the size goes past 2^31
 
@@ -18,7 +19,7 @@ def size_for(request, backend):
 
     def size(bytes_per_element):
         if request.param == 2**31:
-            if backend.name != "cuda":
+            if backend.name != "cuda" or is_simulated():
                 pytest.skip("too slow to emulate")
             torch.cuda.empty_cache()
             needed, free = bytes_per_element * 2**31, torch.cuda.mem_get_info()[0]

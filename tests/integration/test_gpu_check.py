@@ -1,4 +1,4 @@
-"""The GPU check itself, on the emulator, with nothing but torch and pytest to import."""
+"""The GPU check itself, with no GPU, and with nothing but torch and pytest to import."""
 
 import json
 import os
@@ -8,9 +8,13 @@ import time
 
 import pytest
 
+from halfstep.core import _backend
+from tools import benchmarking
 from tools.gpu_check import PHASES
+from tools.gpu_check_parts import measurements
 from tools.gpu_check_parts.processes import Runner
 from tools.packaging.link_tree import ROOT
+from tools.simulated_cuda import simulating_environment
 
 ABSENT = ("hypothesis", "numpy", "tqdm", "transformers", "xdist")
 
@@ -42,6 +46,42 @@ def test_a_section_of_each_kind_passes(bare_environment, tmp_path):
     assert sections["bandwidth"]["data"]["rows"]
 
 
+def test_the_cuda_branches_pass_on_the_simulated_device(bare_environment, tmp_path):
+    names = ["environment", "nccl", "doctor", "xentropy_on_pytorch", "bert"]
+    process, report = check(bare_environment, tmp_path, "--simulated", *names)
+    assert process.returncode == 0, json.dumps(report, indent=2)
+    sections = report["sections"]
+    assert (report["backend"], report["simulated"], report["passed"]) == ("cuda", True, True)
+    assert sections["environment"]["data"]["gpu"] == "simulated cuda device"
+    assert "xentropy on cuda:0" in [f["topic"] for f in sections["doctor"]["data"]["findings"]]
+    assert sections["xentropy_on_pytorch"]["counts"].keys() == {"passed"}
+    assert sections["bert"]["status"] == "skipped"
+    assert "transformers is not installed" in sections["bert"]["output"]
+
+
+def test_a_bert_step_is_set_against_its_peers(tmp_path):
+    process, report = check(os.environ, tmp_path, "--simulated", "bert")
+    assert process.returncode == 0, json.dumps(report, indent=2)
+    rows = report["sections"]["bert"]["data"]["rows"]
+    peers = {peer for row in rows for peer in row["contenders"]["native"]["speedup"]}
+    assert peers == {"eager", "autocast", "compiled autocast"}
+
+
+def test_rows_are_saved_as_they_are_measured(monkeypatch, tmp_path):
+    def measure(case, setup):
+        if len(saved) == 2:
+            raise KeyboardInterrupt  # as the deadline would end it
+        saved.append({"name": case.name})
+        return saved[-1]
+
+    saved, file = [], tmp_path / "bandwidth.json"
+    monkeypatch.setattr(benchmarking, "measure", measure)
+    monkeypatch.setattr(_backend, "mode", _backend.mode)
+    with pytest.raises(KeyboardInterrupt):
+        measurements.main("bandwidth", "emulator", str(file))
+    assert json.loads(file.read_text()) == {"rows": saved}
+
+
 def test_with_no_gpu_it_says_so_and_does_not_pass(bare_environment, tmp_path):
     process, report = check(bare_environment, tmp_path)
     assert process.returncode == 2
@@ -53,13 +93,15 @@ def test_with_no_gpu_it_says_so_and_does_not_pass(bare_environment, tmp_path):
 def test_every_sections_tests_can_be_collected(bare_environment):
     paths = [section.tests for phase in PHASES for section in phase.sections if section.tests]
     hardware = {str(path.relative_to(ROOT)) for path in ROOT.glob("tests/hardware/test_*.py")}
-    packages = {f"tests/{name}" for name in ("amp", "normalization", "optimizers", "xentropy")}
+    packages = {
+        f"tests/{name}" for name in ("amp", "apex", "normalization", "optimizers", "xentropy")
+    }
     assert set(paths) >= hardware | packages
-    options = ["--collect-only", "-q", "--backend=emulator", "--ignore-glob=*_properties.py"]
+    options = ["--collect-only", "-q", "--backend=cuda", "--ignore-glob=*_properties.py"]
     process = subprocess.run(
         [sys.executable, "-m", "pytest", *options, *paths],
         cwd=ROOT,
-        env=bare_environment | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
+        env=simulating_environment(bare_environment) | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
         capture_output=True,
         text=True,
     )

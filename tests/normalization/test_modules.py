@@ -16,7 +16,7 @@ from halfstep.normalization import (
     layer_norm,
     rms_norm,
 )
-from tests.support.compare import assert_close
+from tests.support.compare import FP32_ERROR, assert_close
 from tests.support.layouts import leaves
 
 
@@ -103,7 +103,16 @@ def test_double_backward_after_a_kernel(backend):
 
     input = backend.randn(5, 40)
     expected = penalty_gradient(nn.functional.layer_norm, input.double())
-    assert_close(penalty_gradient(layer_norm, input), expected)
+
+    # A GPU's rsqrt may be off by 2 ulp, as its ex2 may. That scales a row of the kernel's output,
+    # and two derivatives of the sine magnify it by what float64 shows here.
+    def off_by_two_ulp(input, shape):
+        output = nn.functional.layer_norm(input, shape)
+        return output + output.detach() * 2 * torch.finfo(torch.float32).eps
+
+    allowed = (penalty_gradient(off_by_two_ulp, input.double()) - expected).abs()
+    terms = expected.abs().max() + allowed / FP32_ERROR
+    assert_close(penalty_gradient(layer_norm, input), expected, terms=terms)
     backend.assert_ran("normalization/forward")
 
 

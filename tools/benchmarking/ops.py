@@ -140,13 +140,17 @@ def cases(setup: Setup) -> Iterator[Case]:
 def one_way_cases(setup: Setup) -> Iterator[Case]:
     """Forward and backward apart, on inputs far larger than any cache."""
     elements = setup.pick(2**13, 2**24, 2**28)
-    ops = [
-        make(setup, max(2, elements // width), width)
-        for make in (layer_norm_op, rms_norm_op, dropout_add_op)
-        for width in ((768,) if setup.quick else (768, 1024, 4096, 8192, 16384))
-    ]
+    first_width, *other_widths = (768,) if setup.quick else (768, 1024, 4096, 8192, 16384)
+
+    def norms(width: int) -> list[Op]:
+        makers = (layer_norm_op, rms_norm_op, dropout_add_op)
+        return [make(setup, max(2, elements // width), width) for make in makers]
+
+    # Every op comes once before the other widths do, in case time runs out.
+    ops = norms(first_width)
     for classes in (30522,) if setup.quick else (30522, 128256):
         ops.append(cross_entropy_op(setup, max(2, 2 * elements // classes), classes))
+    ops += [op for width in other_widths for op in norms(width)]
     for op in ops:
         yield _case(op, setup, "forward")
         yield _case(op, setup, "backward")

@@ -1,10 +1,12 @@
 """The sections that gather facts instead of running tests. Arguments: NAME BACKEND FILE."""
 
 import contextlib
+import importlib.util
 import json
 import platform
+import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,8 @@ import halfstep
 from halfstep.core.cuda._gpu import gpu_of
 from halfstep.core.cuda._nvrtc import torch_nvrtc
 from tools.emulator import emulate
+from tools.gpu_check_parts.processes import SKIPPED
+from tools.simulated_cuda import is_simulated
 
 
 def environment(device: torch.device) -> Iterator[tuple[str, Any]]:
@@ -37,22 +41,54 @@ def environment(device: torch.device) -> Iterator[tuple[str, Any]]:
     yield "target", gpu.target
 
 
-def bandwidth(device: torch.device) -> Iterator[tuple[str, Any]]:
-    from tools.benchmarking import bandwidth_report  # if it is broken, only this section is
+def doctor(device: torch.device) -> Iterator[tuple[str, Any]]:
+    command = [sys.executable, "-m", "halfstep", "doctor", "--json"]
+    findings = json.loads(subprocess.run(command, stdout=subprocess.PIPE).stdout)["findings"]
+    yield "findings", findings
+    if problems := [item["topic"] for item in findings if item["status"] == "problem"]:
+        raise SystemExit(f"the doctor finds problems with {problems}")
+    on_device = [item["facts"] for item in findings if item["topic"].endswith(f" on {device}")]
+    if device.type == "cuda" and {facts["backend"] for facts in on_device} != {"cuda"}:
+        raise SystemExit(f"the doctor did not test each op's kernels on {device}")
 
-    rows = bandwidth_report(device, quick=device.type != "cuda")
-    yield "rows", rows
+
+def bandwidth(device: torch.device) -> Iterator[tuple[str, Any]]:
+    from tools.benchmarking import bandwidth_rows  # if it is broken, only this section is
+
+    return _row_by_row(bandwidth_rows(device, _is_stand_in(device)))
+
+
+def bert(device: torch.device) -> Iterator[tuple[str, Any]]:
+    from tools.benchmarking import bert_rows
+
+    if not importlib.util.find_spec("transformers"):
+        print("transformers is not installed")
+        raise SystemExit(SKIPPED)
+    return _row_by_row(bert_rows(device, _is_stand_in(device)))
+
+
+def _is_stand_in(device: torch.device) -> bool:
+    return device.type != "cuda" or is_simulated()
+
+
+def _row_by_row(measured: Iterable[dict[str, Any]]) -> Iterator[tuple[str, Any]]:
+    rows = []
+    for row in measured:
+        rows.append(row)
+        yield "rows", rows
     if failures := [row["name"] for row in rows if "error" in row]:
         raise SystemExit(f"could not measure {failures}")
 
 
 def main(name: str, backend: str, file: str) -> None:
-    measure = {"environment": environment, "bandwidth": bandwidth}[name]
+    measure = {section.__name__: section for section in (environment, doctor, bandwidth, bert)}[
+        name
+    ]
     emulated = backend == "emulator"
     halfstep.set_backend("native")
     facts = {}
     with emulate(check=False) if emulated else contextlib.nullcontext():
-        # Saved one by one, to keep those from before a failure.
+        # Saved one by one, to keep those from before a failure or the deadline.
         for key, value in measure(torch.device("cpu" if emulated else "cuda:0")):
             facts[key] = value
             Path(f"{file}.new").write_text(json.dumps(facts, default=str))

@@ -10,17 +10,20 @@ from pathlib import Path
 from typing import Any
 
 from tools.packaging.link_tree import ROOT, link_tree
+from tools.simulated_cuda import simulating_environment
 
 Result = dict[str, Any]
 
 DEVICE_LOST = 75  # the exit code of a pytest that stopped because a fault poisoned its context
+SKIPPED = 77  # that of a measurement that lacks an optional package
 _OUTPUT_TAIL = 4000
+_PYTORCH_PATHS = {"cuda": "cuda-torch", "emulator": "torch"}
 
 
 class Runner:
     """Deadlines are values of ``time.monotonic()``."""
 
-    def __init__(self, backend: str, scratch: Path) -> None:
+    def __init__(self, backend: str, scratch: Path, simulated: bool = False) -> None:
         self._backend = backend
         self._scratch = scratch
         tree = link_tree(scratch / "tree")
@@ -36,6 +39,8 @@ class Runner:
             "PYTEST_ADDOPTS": "",
             "HALFSTEP_BACKEND": "auto",
         }
+        if simulated:
+            self._environment = simulating_environment(self._environment)
 
     def measure(self, name: str, deadline: float) -> Result:
         """Keep what the function of this name in ``measurements`` returns."""
@@ -43,18 +48,26 @@ class Runner:
         module = "tools.gpu_check_parts.measurements"
         code, output = self._python(name, deadline, "-m", module, name, self._backend, str(file))
         result = _result(start, timed_out=code is None, passed=code == 0)
+        if code == SKIPPED:
+            result["status"] = "skipped"
         if file.exists():
             result["data"] = json.loads(file.read_text())
         if code != 0:
             result["output"] = output
         return result
 
-    def test(self, name: str, path: str, slow: bool, deadline: float) -> Result:
-        """Run pytest. If a test ends the process, go on from the next test in a new one."""
+    def test(
+        self, name: str, path: str, slow: bool, deadline: float, kernels: bool = True
+    ) -> Result:
+        """Run pytest. If a test ends the process, go on from the next test in a new one.
+
+        Without ``kernels`` it runs the cases of the PyTorch path, on the same device.
+        """
+        backend = self._backend if kernels else _PYTORCH_PATHS[self._backend]
         start, journal = time.monotonic(), self._scratch / f"{name}.jsonl"
         journal.touch()
         command = (
-            *("-m", "pytest", path, "-q", "--tb=short", f"--backend={self._backend}"),
+            *("-m", "pytest", path, "-q", "--tb=short", f"--backend={backend}"),
             *("-p", "no:cacheprovider", "-p", "tools.gpu_check_parts.journal"),
             *(f"--journal={journal}", f"--basetemp={self._scratch / name}"),
             "--continue-on-collection-errors",

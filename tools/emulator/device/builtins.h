@@ -82,7 +82,17 @@ double fma(double, double, double) noexcept;
 // As in C, a NaN loses. These are inline because libm's are calls.
 static __forceinline__ float fmaxf(float a, float b) { return a > b || b != b ? a : b; }
 static __forceinline__ float fminf(float a, float b) { return a < b || b != b ? a : b; }
-static __forceinline__ float rsqrtf(float x) { return 1.0f / sqrtf(x); }
+// The hardware's rsqrt and ex2 may be off by 2 ulp. Here they always are, up or down by a hash of
+// the input, so that a test which passes does not count on more.
+static __forceinline__ float emulator_two_ulp_off(float exact, float input) {
+  const unsigned bits = __float_as_uint(exact), exponent = bits >> 23 & 0xff;
+  if (exponent <= 1 || exponent >= 0xfe) return exact;
+  return __uint_as_float(__float_as_uint(input) * 0x9e3779b9u >> 31 ? bits + 2 : bits - 2);
+}
+
+static __forceinline__ float rsqrtf(float x) {
+  return emulator_two_ulp_off(1.0 / __builtin_sqrt(x), x);
+}
 
 // CUDA has no overload for mixed widths either.
 template <class T>

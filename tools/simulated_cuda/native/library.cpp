@@ -56,6 +56,8 @@ void simulated_after_import() {
   c10::WarningUtils::set_warning_handler(&silent);
   c10::impl::DeviceGuardImplRegistrar(c10::kCUDA, new Guard);
   c10::SetAllocator(c10::kCUDA, &allocator, /*priority=*/1);
+  const auto make_timer = [](Device) { return std::make_unique<Timer>(); };
+  c10d::TimerRegistry()->Register(c10::kCUDA, make_timer, c10::REGISTRY_PREFERRED);
   // These few are shared by all devices, and choose the device's code themselves.
   forward_ops(DispatchKey::CPU, DispatchKey::CUDA,
               {"aten::copy_", "aten::convolution", "aten::convolution_backward"});

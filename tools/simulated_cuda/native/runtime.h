@@ -5,6 +5,8 @@
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
+#include <torch/csrc/distributed/c10d/reducer_timer.hpp>
+
 #include "memory.h"
 
 namespace simulated {
@@ -58,6 +60,11 @@ struct Hooks final : at::CUDAHooksInterface {
   at::Generator getNewGenerator(DeviceIndex) const override {
     return at::detail::createCPUGenerator();
   }
+};
+
+// DistributedDataParallel needs one for its log.
+struct Timer final : c10d::Timer {
+  std::optional<int64_t> measureDifference(Event, Event) override { return std::nullopt; }
 };
 
 }  // namespace simulated

@@ -71,7 +71,9 @@ __forceinline__ u32 round_to_bfloat16_pair(float low, float high) {
   return emulator::round_to_bfloat16(low) | emulator::round_to_bfloat16(high) << 16;
 }
 
-__forceinline__ float approximate_exp2(float x) { return x < -126.0f ? 0.0f : exp2f(x); }
+__forceinline__ float approximate_exp2(float x) {
+  return x < -126.0f ? 0.0f : x == 0.0f ? 1.0f : emulator_two_ulp_off(exp2f(x), x);
+}
 
 __forceinline__ void load_16_bytes(const void* from, u32* words) {
   emulator::copy<16, emulator::Access::kRead>(words, from);

@@ -1,0 +1,42 @@
+"""One rank on NCCL. Where a device is stood in for, gloo stands in too."""
+
+import math
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from halfstep.amp._verdict import _norm_over_ranks
+from tests.support.training import KERNELS, Training, assert_same_history, make_batches
+from tools.simulated_cuda import is_simulated
+
+
+@pytest.fixture(autouse=True)
+def one_rank(backend, monkeypatch):
+    for library in ("GLOO", "NCCL"):
+        monkeypatch.setenv(f"{library}_SOCKET_IFNAME", "lo")
+    is_real = backend.device.type == "cuda" and not is_simulated()
+    store = dist.HashStore()
+    dist.init_process_group("nccl" if is_real else "gloo", store=store, rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("opt_level", ["O1", "O2"])
+def test_ddp_changes_no_step(backend, opt_level):
+    batches = make_batches(backend.device)
+    expected = Training(backend.device, opt_level).run(batches)
+    training = Training(backend.device, opt_level)
+    training.model = DistributedDataParallel(training.model)
+    assert_same_history(training.run(batches), expected)
+    backend.assert_ran(*KERNELS)
+
+
+@pytest.mark.parametrize("scale_is_on_the_host", [False, True])
+def test_the_all_reduce_that_ranks_decide_on_a_skip_by(backend, scale_is_on_the_host):
+    """A step leaves it out for a single rank."""
+    device = "cpu" if scale_is_on_the_host else backend.device
+    whole, shard, overflowed = torch.tensor([3, 4, math.inf], dtype=torch.float64, device=device)
+    assert _norm_over_ranks(whole, {1: shard}, None).item() == 5
+    assert not _norm_over_ranks(overflowed, {1: shard}, None).isfinite()

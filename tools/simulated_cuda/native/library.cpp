@@ -1,8 +1,4 @@
 // Puts the simulated device behind torch's CUDA dispatch key. _library.py calls these functions.
-#include <torch/library.h>
-
-#include <map>
-
 #include "host_call.h"
 #include "runtime.h"
 
@@ -10,30 +6,35 @@ using namespace simulated;
 
 namespace {
 
+template <DispatchKey kForm>
 void run_composite(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  op.callBoxedForDispatchKey(DispatchKey::CompositeExplicitAutograd, *stack);
+  op.callBoxedForDispatchKey(kForm, *stack);
+}
+
+template <void (*kKernel)(const c10::OperatorHandle&, torch::jit::Stack*)>
+void set_kernel(const c10::OperatorName& name, DispatchKey key) {
+  // Never freed, which would undo the registration.
+  new c10::RegistrationHandleRAII(c10::Dispatcher::singleton().registerImpl(
+      name, key, c10::KernelFunction::makeFromBoxedFunction<kKernel>(), std::nullopt, nullptr,
+      "the simulated cuda device"));
 }
 
 // Sends to the host every op that has a kernel there, and these `others`. A CUDA build's own
 // kernels would ask for a driver, so the rest take the form that a CPU build gives them.
 void forward_ops(DispatchKey host, DispatchKey device, const std::set<std::string>& others) {
-  auto& dispatcher = c10::Dispatcher::singleton();
-  std::map<std::string, torch::Library*> libraries;  // never freed, which would undo their work
-  for (const char* space : {"aten", "c10d"}) {
-    libraries[space] = new torch::Library(torch::Library::IMPL, space, device, __FILE__, __LINE__);
-  }
-  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
-    const auto library = libraries.find(std::string(name.getNamespace().value_or("")));
-    const auto op = dispatcher.findSchema(name);
-    if (library == libraries.end() || !op) continue;
-    const std::string full_name = c10::toString(name);
-    if (op->hasKernelForDispatchKey(host) || others.count(full_name)) {
-      library->second->impl(full_name.c_str(),
-                            torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
-    } else if (op->hasKernelForDispatchKey(device) &&
-               op->hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd)) {
-      library->second->impl(full_name.c_str(),
-                            torch::CppFunction::makeFromBoxedFunction<&run_composite>());
+  constexpr auto kExplicit = DispatchKey::CompositeExplicitAutograd;
+  constexpr auto kImplicit = DispatchKey::CompositeImplicitAutograd;
+  for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
+    const auto op = c10::Dispatcher::singleton().findSchema(name);
+    if (!op || (name.getNamespace() != "aten" && name.getNamespace() != "c10d")) continue;
+    const auto has = [&](DispatchKey key) { return op->hasKernelForDispatchKey(key); };
+    if (has(host) || others.count(c10::toString(name))) {
+      set_kernel<run_on_host>(name, device);
+    } else if (has(device) && has(kExplicit)) {
+      set_kernel<run_composite<kExplicit>>(name, device);
+    } else if (has(device) && has(kImplicit)) {
+      set_kernel<run_composite<kImplicit>>(name, device);
+      set_kernel<run_composite<kImplicit>>(name, DispatchKey::AutogradCUDA);
     }
   }
 }

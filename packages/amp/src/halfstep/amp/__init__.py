@@ -1,4 +1,4 @@
-"""Loss scaling and mixed-precision training, with no global state and no patching of torch."""
+"""Loss scaling and mixed-precision training, with no global settings and no patching of torch."""
 
 from halfstep.amp._mixed_precision import MixedPrecision
 from halfstep.amp._overflow import find_overflow

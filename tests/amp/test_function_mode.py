@@ -1,6 +1,8 @@
 """Calls that fail or overflow in 16 bits work inside a wrapped forward, on every device."""
 
+import functools
 import math
+import pickle
 
 import pytest
 import torch
@@ -8,7 +10,7 @@ import torch.nn.functional as F
 from torch import bfloat16, float16, float32, nn
 from torch.utils.checkpoint import checkpoint
 
-from halfstep.amp import MixedPrecision, _function_mode
+from halfstep.amp import MixedPrecision, _cpu_mode, _fp32_calls
 from halfstep.normalization import _torch as norm_backend
 from halfstep.normalization import layer_norm
 from tests.support.backends import AVAILABLE
@@ -54,7 +56,7 @@ RUNNERS = {
 
 @pytest.fixture(autouse=True)
 def nothing_widened_yet(monkeypatch):
-    monkeypatch.setattr(_function_mode, "_has_widened", False)
+    monkeypatch.setattr(_fp32_calls, "has_changed_a_graph", False)
     torch.compiler.reset()
 
 
@@ -101,7 +103,9 @@ def interrupt():
 @pytest.mark.parametrize("runner", RUNNERS)
 @pytest.mark.parametrize("dtype", [float16, bfloat16])
 @pytest.mark.parametrize("name", ["norm", "groups"])
-def test_fp32_input_to_a_16_bit_norm(backend, name, dtype, runner):
+@pytest.mark.parametrize("matrix_hardware", [False, True])
+def test_fp32_input_to_a_16_bit_norm(backend, name, dtype, runner, matrix_hardware, monkeypatch):
+    monkeypatch.setattr(_cpu_mode, "has_matrix_hardware", lambda dtype: matrix_hardware)
     model, mp = wrapped(backend, dtype=dtype)
     module, twin = getattr(model, name), getattr(Calls().double(), name)
     twin.load_state_dict(module.state_dict())
@@ -169,6 +173,58 @@ def test_cross_entropy_whose_sums_are_beyond_fp16(backend, rows, classes, option
     assert loss.dtype == float16
     assert_close(loss, torch.tensor(math.log(classes), dtype=torch.float64), roundings=2)
     assert_close(input.grad, exact.grad, roundings=4)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_checkpointed_smoothed_loss_takes_any_backward(backend, compiled):
+    def loss_of(logits):
+        return F.cross_entropy(logits, target, label_smoothing=0.1)
+
+    (logits,) = leaves(torch.zeros(16, 1000, dtype=float16, device=backend.device))
+    target = torch.arange(16, device=backend.device)
+    (expected,) = torch.autograd.grad(loss_of(logits), logits)
+    block = torch.compile(loss_of, backend="aot_eager") if compiled else loss_of
+    model, mp = wrapped(backend)
+    loss = model(lambda: checkpoint(block, logits, use_reentrant=False))
+    mp.backward(loss) if compiled else loss.backward()
+    assert loss.isfinite()
+    assert torch.equal(logits.grad, expected)
+
+
+def test_fp32_soft_targets_still_give_an_fp32_loss(backend):
+    target = torch.full((20000, 50), 0.02, device=backend.device)
+    logits = torch.zeros_like(target, dtype=float16)
+    loss = wrapped(backend)[0](lambda: F.cross_entropy(logits, target, reduction="sum"))
+    assert loss.dtype == float32
+    assert loss.item() == pytest.approx(20000 * math.log(50), rel=2**-11)
+
+
+def test_the_default_device_is_left_as_it_was(backend):
+    model, mp = wrapped(backend, dtype=bfloat16)
+    input = backend.randn(5, 8).requires_grad_()
+    _fp32_calls.has_changed_a_graph = True
+    torch.set_default_device(backend.device)
+    try:
+        mp.backward(model(lambda: checkpoint(model.norm, input, use_reentrant=False)).sum())
+    finally:
+        torch.set_default_device(None)
+    assert not torch.overrides.has_torch_function_unary(input)
+
+
+@pytest.mark.parametrize("is_root", [False, True])
+def test_torch_s_attention_keeps_its_inference_path(backend, is_root):
+    """That path makes nested tensors of a padded batch, and so leaves zeros in the padding."""
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1)
+    model = encoder if is_root else Calls()
+    model.add_module("encoder", None if is_root else encoder)
+    MixedPrecision(model, torch.optim.SGD(model.parameters()), "O2")
+    input, padding = torch.randn(2, 4, 8).half(), torch.arange(4) >= torch.tensor([[4], [2]])
+    for wrapper in (model, pickle.loads(pickle.dumps(model))):
+        inner = wrapper.eval() if is_root else wrapper.eval().encoder
+        infer = functools.partial(inner, input, src_key_padding_mask=padding)
+        with torch.no_grad():
+            output = infer() if is_root else wrapper(infer)
+        assert output[~padding].any() and not output[padding].any()
 
 
 def test_uint8_targets_with_class_weights(backend):

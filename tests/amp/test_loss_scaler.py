@@ -221,3 +221,14 @@ def test_state_moves_between_scalers(model):
         loaded.load_state_dict({"version": 2})
     with pytest.raises(ValueError, match="lacks 'min_scale'"):
         loaded.load_state_dict({key: state[key] for key in state.keys() - {"min_scale"}})
+
+
+def test_a_pickle_that_holds_only_the_count_of_skips_diverges_on_time(model):
+    """The first release's pickles have nothing of what the host knows about that count."""
+    optimizer, scaler = FusedAdam(model.parameters()), LossScaler(1.0, max_skipped_steps=3)
+    step(scaler, model, optimizer, filled(model, math.nan))
+    del scaler._scale._most_stalled
+    scaler = pickle.loads(pickle.dumps(scaler))
+    step(scaler, model, optimizer, filled(model, math.nan))
+    with pytest.raises(DivergenceError):
+        step(scaler, model, optimizer, filled(model, math.nan))

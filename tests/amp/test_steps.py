@@ -367,3 +367,21 @@ def test_parameters_on_one_storage_are_refused_masters_that_would_lose_updates(b
     for views in ([base[:4], base[4:]], [base[::2], base[1::2]]):
         model = nn.ParameterList(views)
         MixedPrecision(model, torch.optim.AdamW(model.parameters()), "O2")
+
+
+@pytest.mark.parametrize("kind", ADAMS)
+@pytest.mark.parametrize("second", [slice(None), slice(2, None)], ids=["the same", "a part"])
+def test_fp32_parameters_on_one_storage_get_both_updates_at_o2(backend, kind, second):
+    base = torch.ones(8, device=backend.device)
+    model = nn.ParameterList([base, base[second]])
+    options = {} if kind is FusedAdam else {"foreach": False}  # torch's own threads would race
+    optimizer = kind(model.parameters(), lr=0.125, weight_decay=0, **options)
+    if kind is not FusedAdam:
+        with pytest.raises(ValueError, match="share memory"):
+            MixedPrecision(model, optimizer, "O3")
+    mp = MixedPrecision(model, optimizer, "O2", loss_scale=1)
+    for _ in range(2):
+        mp.backward(sum(param.float().sum() for param in model))
+        mp.step()
+    assert model[0].tolist() == [0.75] * (second.start or 0) + model[1].tolist()
+    assert model[1].eq(0.5).all()

@@ -72,11 +72,6 @@ def test_layer_norm_takes_one_dtype(backend, dtypes):
         F.layer_norm(input, (8,), weight)
 
 
-def test_layer_norm_subtracts_the_mean_first(backend):
-    bias = backend.randn(760)
-    assert torch.equal(F.layer_norm(torch.full_like(bias, 1e4), (760,), None, bias), bias)
-
-
 def test_16_bit_losses_are_added_in_fp32(backend):
     log_probabilities = torch.full((8192, 2), -9.0, dtype=float16, device=backend.device)
     loss = F.nll_loss(log_probabilities, log_probabilities.new_zeros(8192, dtype=torch.long))

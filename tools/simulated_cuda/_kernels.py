@@ -37,20 +37,15 @@ def _sums_in_fp32(on_host: Kernel, *args: Any, **kwargs: Any) -> Any:
     return _rounded(on_host(*map(_widened, args), **kwargs), _one_dtype(*args))
 
 
-def _layer_norm(on_host: Kernel, input: Tensor, shape: list[int], *others: Any) -> Any:
-    """CUDA takes only one dtype, keeps fp32 statistics, and subtracts the mean before it scales."""
-    dtype, wide = _one_dtype(input, *others), _widened(input)
-    rough_mean = wide.mean(tuple(range(-len(shape), 0)), keepdim=True)
-    output, rest, rstd = on_host(wide - rough_mean, shape, *map(_widened, others))
-    return output.to(dtype), rough_mean + rest, rstd
+def _layer_norm(on_host: Kernel, *args: Any) -> Any:
+    """CUDA takes only one dtype, and keeps fp32 statistics."""
+    output, *statistics = on_host(*map(_widened, args))
+    return output.to(_one_dtype(*args)), *statistics
 
 
-def _layer_norm_backward(
-    on_host: Kernel, grad: Tensor, input: Tensor, shape: list[int], mean: Tensor, *others: Any
-) -> Any:
-    dtype = _one_dtype(grad, input, *others[1:])
-    arguments = (grad, _widened(input) - mean, shape, torch.zeros_like(mean), *others)
-    return _rounded(on_host(*map(_widened, arguments)), dtype)
+def _layer_norm_backward(on_host: Kernel, *args: Any) -> Any:
+    grad, input, _, _, _, weight, bias, _ = args
+    return _rounded(on_host(*map(_widened, args)), _one_dtype(grad, input, weight, bias))
 
 
 def _vector_norm(on_host: Kernel, input: Tensor, *args: Any, dtype: Any = None) -> Any:

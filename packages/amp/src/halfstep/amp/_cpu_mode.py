@@ -32,10 +32,14 @@ def cpu_mode(
     """The context for a forward or backward pass on a CPU in ``dtype``. None asks for no mode."""
     if dtype is None or torch.compiler.is_compiling():
         return contextlib.nullcontext()
-    widens_products = not has_matrix_hardware(dtype)
-    if not (widens_products or mixes_dtypes or dtype == torch.float16):
+    if not mixes_dtypes and can_do_without(dtype):
         return contextlib.nullcontext()
-    return _CpuMode(_handlers(widens_products, bool(mixes_dtypes)))
+    return _CpuMode(_handlers(not has_matrix_hardware(dtype), bool(mixes_dtypes)))
+
+
+def can_do_without(dtype: torch.dtype) -> bool:
+    """Whether a model that computes only in this dtype is fast and finite with no mode."""
+    return dtype == torch.bfloat16 and has_matrix_hardware(dtype)
 
 
 def has_matrix_hardware(dtype: torch.dtype) -> bool:

@@ -17,7 +17,7 @@ from halfstep.core._protocol import FusedOptimizer, Handover, is_fused
 from halfstep.core._tensor_lists import HALF_DTYPES, local_shard, memory_order
 
 
-def check_swappable(optimizer: Optimizer) -> None:
+def check_swappable(optimizer: Optimizer, lasting: bool = True) -> None:
     """Masters go into ``param_groups``, so those must be the groups that are stepped."""
     for inner in vars(optimizer).values():
         if isinstance(inner, Optimizer) and inner.param_groups is not optimizer.param_groups:
@@ -26,7 +26,9 @@ def check_swappable(optimizer: Optimizer) -> None:
                 'groups, which fp32 masters cannot enter; use opt_level="O1"'
             )
     if not is_fused(optimizer):
-        _check_unshared(params_of(optimizer))
+        # Lasting masters of fp32 parameters are those very values, and so share their memory.
+        params = params_of(optimizer)
+        _check_unshared([param for param in params if param.dtype in HALF_DTYPES or not lasting])
 
 
 def _check_unshared(params: list[Tensor]) -> None:
@@ -34,13 +36,13 @@ def _check_unshared(params: list[Tensor]) -> None:
     dense = [
         param
         for param in dict.fromkeys(params)
-        if param.dtype in HALF_DTYPES and param.requires_grad and not is_lazy(param)
+        if param.requires_grad and not is_lazy(param) and not param.is_sparse
         if param.permute(memory_order(param)).is_contiguous()  # interleaved views share no element
     ]
     for indices in overlapping(dense):
         shapes = " and ".join(str(tuple(dense[index].shape)) for index in indices[:2])
         raise ValueError(
-            f"two 16-bit parameters, of shapes {shapes}, share memory; tie weights by using one "
+            f"two parameters, of shapes {shapes}, share memory; tie weights by using one "
             "Parameter for both, as in b.weight = a.weight, or use halfstep's FusedAdam"
         )
 

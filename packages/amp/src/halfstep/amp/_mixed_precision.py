@@ -101,7 +101,7 @@ class MixedPrecision:
         self._model: nn.Module = getattr(model, "_orig_mod", model)
         check_not_replaced(self._model, params_of(optimizer))
         if opt_level in ("O2", "O3"):
-            check_swappable(optimizer)
+            check_swappable(optimizer, lasting=opt_level == "O2")
         self._scaler = _make_scaler(loss_scale, opt_level != "O0" and dtype == torch.float16)
         self._has_own_limits = isinstance(loss_scale, LossScaler)
         self._max_grad_norm = max_grad_norm

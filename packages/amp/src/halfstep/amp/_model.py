@@ -10,6 +10,7 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from halfstep.amp._distributed import check_order
 from halfstep.amp._wrap import Precision, check_wrappable, set_precision
+from halfstep.core._overlap import cast_shared
 from halfstep.core._tensor_lists import HALF_DTYPES, is_distributed
 
 
@@ -26,7 +27,7 @@ def prepare_model(
 
     if halves:
         norms = [module for module in model.modules() if isinstance(module, _NormBase)]
-        unrounded = cast_parameters(model, dtype, [*kept.values(), *norms])
+        unrounded = cast_parameters(model, dtype, [*kept.values(), *norms], keeps_ties=True)
     else:
         unrounded = cast_parameters(model, dtype, [model])
 
@@ -46,11 +47,15 @@ def prepare_model(
 
 
 def cast_parameters(
-    model: nn.Module, dtype: torch.dtype, in_fp32: Iterable[nn.Module] = ()
+    model: nn.Module,
+    dtype: torch.dtype,
+    in_fp32: Iterable[nn.Module] = (),
+    keeps_ties: bool = False,
 ) -> dict[Tensor, Tensor]:
     """Cast parameters to ``dtype``, and those of ``in_fp32`` to at least fp32, but no buffers.
 
     Parameter objects stay the same. Returns the former values of those that were rounded.
+    With ``keeps_ties``, rounded parameters that shared memory still do, as their masters will.
     """
     wide = {param for module in in_fp32 for param in module.parameters()}
     changes: dict[Tensor, torch.dtype] = {}
@@ -63,12 +68,14 @@ def cast_parameters(
             _check_castable(name, param, dtype)
             changes[param] = dtype
 
+    rounded = [tensor for tensor, target in changes.items() if keeps_ties and target == dtype]
+    tied = {rounded[index]: cast for index, cast in cast_shared(rounded, dtype).items()}
     unrounded = {}
     for tensor, target in changes.items():
         if target == dtype:
             unrounded[tensor] = tensor.data
         tensor.grad = None
-        tensor.data = tensor.data.to(target)
+        tensor.data = tied[tensor] if tensor in tied else tensor.data.to(target)
     for module in model.modules():
         if changes and isinstance(module, nn.RNNBase):
             module.flatten_parameters()

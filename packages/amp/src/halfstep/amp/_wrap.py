@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from halfstep.amp._cpu_mode import cpu_mode
-from halfstep.amp._function_mode import backward_mode, forward_mode
+from halfstep.amp._function_mode import backward_mode, forward_mode, keep_fast_paths
 from halfstep.amp._inputs import LABELS, cast_nested
 from halfstep.core._subclass import add_override
 
@@ -43,6 +43,8 @@ def check_wrappable(name: str, module: nn.Module) -> None:
 
 def set_precision(module: nn.Module, precision: Precision | None) -> None:
     """Wrap forward, replacing an earlier precision; None leaves it as its class wrote it."""
+    if precision is not None and precision.dtype is not None:
+        keep_fast_paths(module)
     if precision is not None and not hasattr(type(module), _ATTRIBUTE):
         add_override(module, _run_in_precision)
     if hasattr(type(module), _ATTRIBUTE):

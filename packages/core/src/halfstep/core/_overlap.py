@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from halfstep.core._backend import is_plain
@@ -39,3 +40,17 @@ def _extent(tensor: Tensor) -> int:
         return tensor.nbytes
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     return (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.itemsize
+
+
+def cast_shared(tensors: Sequence[Tensor], dtype: torch.dtype) -> dict[int, Tensor]:
+    """By index, casts of the tensors that share memory, which share it in the same way."""
+    casts = {}
+    for indices in overlapping(tensors):
+        first = tensors[indices[0]].detach()
+        storage = first.untyped_storage()
+        whole = first.new_empty(0).set_(storage).to(dtype)
+        for index in indices:
+            view = tensors[index]
+            if view.untyped_storage() is storage and view.dtype == first.dtype:
+                casts[index] = whole.as_strided(view.shape, view.stride(), view.storage_offset())
+    return casts

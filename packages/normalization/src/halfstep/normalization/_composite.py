@@ -25,8 +25,8 @@ def norm(operands: Operands) -> Tensor:
     x = x.flatten(first)
     weight, bias = (None if t is None else t.flatten().to(dtype) for t in (weight, bias))
     if centered:
-        # The norm ignores a shift, and torch's CPU kernel loses digits on rows far from zero.
-        y = F.layer_norm(x - x.detach().mean(-1, keepdim=True), (width,), weight, bias, eps)
+        # The norm ignores a shift, and torch's kernels lose digits on rows far from zero.
+        y = F.layer_norm(x - x.detach()[..., :1], (width,), weight, bias, eps)
     else:
         y = F.rms_norm(x, (width,), weight, eps)
     return y.reshape(input.shape).to(operands.output_dtype)

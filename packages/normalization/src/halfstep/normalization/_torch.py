@@ -41,20 +41,26 @@ def forward(operands: Operands) -> tuple[Tensor, Tensor]:
 def _layer_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """torch's CPU kernel scales before it subtracts the mean: rows far from zero are redone."""
+    """On rows far from zero torch loses digits: its kernels round the mean, or scale first."""
+    if x.device.type != "cpu":  # where looking for such rows would be a wait
+        return _shifted_layer_norm(x, weight, bias, eps)
     y, mean, rstd = torch.native_layer_norm(x, x.shape[1:], weight, bias, eps)
     if len(rows := _far_rows(mean, rstd)):
-        centred = x[rows] - mean[rows]
-        redone, rest, rstd[rows] = torch.native_layer_norm(centred, x.shape[1:], weight, bias, eps)
+        redone, mean[rows], rstd[rows] = _shifted_layer_norm(x[rows], weight, bias, eps)
         y[rows] = redone.to(y.dtype)
-        mean[rows] += rest
     return y, mean, rstd
 
 
+def _shifted_layer_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Less its first element, a row is near zero, and a constant one is zero."""
+    first = x[:, :1].to(sum_dtype(x))
+    y, rest, rstd = torch.native_layer_norm(x - first, x.shape[1:], weight, bias, eps)
+    return y, first + rest, rstd
+
+
 def _far_rows(mean: Tensor, rstd: Tensor) -> Tensor:
-    """Empty on other devices, whose kernels subtract first and where looking would be a wait."""
-    if mean.device.type != "cpu":
-        return mean[:0]
     return ((mean * rstd).abs_() > _FAR_DEVIATIONS).nonzero()[:, 0]
 
 

@@ -1,0 +1,141 @@
+"""The few calls of torch that 16 bits would make fail or overflow, and how each is mended.
+
+Each function in ``MENDERS`` takes torch's function and its arguments, and returns its result.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from halfstep.amp import _cpu_mode
+from halfstep.core._composite import without_autocast
+from halfstep.core._tensor_lists import widened
+
+Function = Callable[..., Tensor]
+
+_FP16_MAX = torch.finfo(torch.float16).max
+
+# Whether a call has saved other tensors for backward than torch would have. Only then does
+# gradient checkpointing need these functions when it repeats a forward.
+has_changed_a_graph = False
+
+
+def _binary_cross_entropy(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """CUDA's autocast refuses it, where the CPU's widens it."""
+    if input.is_cuda and _is_autocast(input):
+        return _graph_in_fp32(func, input, *args, **kwargs)
+    return func(input, *args, **kwargs)
+
+
+def _norm(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """torch's kernels take input and weights of one dtype."""
+    dtypes = [value.dtype for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+    if all(dtype == input.dtype for dtype in dtypes) or _mix_is_served(input, dtypes[0]):
+        return func(input, *args, **kwargs)
+    return _graph_in_fp32(func, input, *args, **kwargs).to(input.dtype)
+
+
+def _mix_is_served(input: Tensor, weight_dtype: torch.dtype) -> bool:
+    if not input.is_cpu:
+        return input.is_meta or _is_autocast(input)
+    if input.dtype != torch.float32:  # the CPU's kernels take fp32 weights beside 16-bit values
+        return True
+    # The rest is for `cpu_mode`, where there is one.
+    return not (torch.compiler.is_compiling() or _cpu_mode.can_do_without(weight_dtype))
+
+
+def _nll_loss(
+    func: Function, input: Tensor, target: Tensor, weight: Any = None, *args: Any, **kwargs: Any
+) -> Tensor:
+    """CUDA keeps the targets' total weight in fp16, and as inf it makes every gradient zero."""
+    may_overflow = target.numel() > _FP16_MAX if weight is None else weight.dtype == input.dtype
+    if may_overflow and input.is_cuda and _is_plain_fp16(input) and not target.is_floating_point():
+        return _graph_in_fp32(func, input, target, weight, *args, **kwargs).to(input.dtype)
+    return func(input, target, weight, *args, **kwargs)
+
+
+def _cross_entropy(
+    func: Function, input: Tensor, target: Tensor, *args: Any, **kwargs: Any
+) -> Tensor:
+    loss = _nll_loss(func, input, target, *args, **kwargs)
+    smoothing = args[5] if len(args) > 5 else kwargs.get("label_smoothing", 0)
+    if smoothing > 0 or target.is_floating_point():
+        return _value_in_fp32(loss, func, input, target, *args, **kwargs)
+    return loss
+
+
+def _linear_cross_entropy(func: Function, *args: Any, **kwargs: Any) -> Tensor:
+    loss = func(*args, **kwargs)
+    if kwargs.get("label_smoothing", 0) > 0:
+        return _value_in_fp32(loss, func, *args, **kwargs)
+    return loss
+
+
+def _graph_in_fp32(func: Function, *args: Any, **kwargs: Any) -> Tensor:
+    global has_changed_a_graph
+    has_changed_a_graph = True
+    return _in_fp32(func, *args, **kwargs)
+
+
+def _value_in_fp32(loss: Tensor, func: Function, *args: Any, **kwargs: Any) -> Tensor:
+    """For a loss that added up all log-probabilities in fp16. Its gradient is right as it is."""
+    global has_changed_a_graph
+    if not _is_plain_fp16(loss):
+        return loss
+    if torch.compiler.is_compiling():  # a compiler may save other tensors for any other graph
+        has_changed_a_graph = True
+    elif loss.is_cpu and loss.detach().isfinite().all():
+        return loss
+    with torch.no_grad():
+        value = _in_fp32(func, *args, **kwargs).to(loss.dtype)
+    replaced: Tensor = _WithValue.apply(loss, value)  # type: ignore[no-untyped-call]
+    return replaced
+
+
+class _WithValue(torch.autograd.Function):
+    """The second tensor's value, with the first one's gradient. It saves nothing."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(tensor: Tensor, value: Tensor) -> Tensor:
+        return value.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        """torch.func requires this method."""
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+def _in_fp32(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    kwargs = {name: widened(value) for name, value in kwargs.items()}
+    with without_autocast(input.device):
+        return func(widened(input), *map(widened, args), **kwargs)
+
+
+def _is_autocast(tensor: Tensor) -> bool:
+    return torch.is_autocast_enabled(tensor.device.type)
+
+
+def _is_plain_fp16(tensor: Tensor) -> bool:
+    """Under autocast, torch takes these sums in fp32 by itself."""
+    return tensor.dtype == torch.float16 and not (tensor.is_meta or _is_autocast(tensor))
+
+
+MENDERS: dict[Any, Function] = {
+    F.binary_cross_entropy: _binary_cross_entropy,
+    F.layer_norm: _norm,
+    F.group_norm: _norm,
+    torch.layer_norm: _norm,
+    torch.group_norm: _norm,
+    F.nll_loss: _nll_loss,
+    F.cross_entropy: _cross_entropy,
+}
+if hasattr(F, "linear_cross_entropy"):  # newer than the oldest torch that halfstep runs on
+    MENDERS[F.linear_cross_entropy] = _linear_cross_entropy

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+from halfstep.core._overlap import extent
 from halfstep.core.cuda._driver import Driver, DriverError
 from halfstep.core.cuda._gpu import Gpu
 from halfstep.core.cuda._kernel import Kernel, Variant
@@ -96,7 +97,7 @@ class EmulatedGpu(Gpu):
             raise KernelFaultError(f"{variant} was given a tensor whose sign is not in its memory")
         library = self.driver.library
         spans = [
-            _TensorSpan(tensor.data_ptr(), tensor.data_ptr() + _extent(tensor), name)
+            _TensorSpan(tensor.data_ptr(), tensor.data_ptr() + extent(tensor), name)
             for tensor, name in zip(tensors, pointer_names(variant.kernel), strict=True)
             if tensor is not None and tensor.numel()
         ]
@@ -109,12 +110,6 @@ class EmulatedGpu(Gpu):
             if offset := library.emulator_last_offset():
                 report += source_lines(self._libraries[variant], offset)
             raise KernelFaultError("\n  at ".join(report)) from None
-
-
-def _extent(tensor: Tensor) -> int:
-    """The bytes from a view's first element to the end of its last."""
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    return (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.element_size()
 
 
 @functools.cache

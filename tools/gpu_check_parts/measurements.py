@@ -81,9 +81,8 @@ def _row_by_row(measured: Iterable[dict[str, Any]]) -> Iterator[tuple[str, Any]]
 
 
 def main(name: str, backend: str, file: str) -> None:
-    measure = {section.__name__: section for section in (environment, doctor, bandwidth, bert)}[
-        name
-    ]
+    sections = (environment, doctor, bandwidth, bert)
+    measure = next(section for section in sections if section.__name__ == name)
     emulated = backend == "emulator"
     halfstep.set_backend("native")
     facts = {}

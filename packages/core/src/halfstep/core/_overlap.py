@@ -20,7 +20,7 @@ def overlapping(tensors: Sequence[Tensor]) -> list[list[int]]:
             tensor = local_shard(tensor)
             if not is_plain(tensor):
                 continue
-        if not tensor.is_sparse and (start := tensor.data_ptr()) and (size := _extent(tensor)):
+        if not tensor.is_sparse and (start := tensor.data_ptr()) and (size := extent(tensor)):
             ranges.append((start, start + size, index))
 
     sets: list[list[int]] = []
@@ -35,7 +35,8 @@ def overlapping(tensors: Sequence[Tensor]) -> list[list[int]]:
     return [sorted(indices) for indices in sets if len(indices) > 1]
 
 
-def _extent(tensor: Tensor) -> int:
+def extent(tensor: Tensor) -> int:
+    """The bytes from a view's first element to the end of its last."""
     if tensor.is_contiguous():
         return tensor.nbytes
     steps = zip(tensor.shape, tensor.stride(), strict=True)

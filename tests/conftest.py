@@ -3,7 +3,7 @@ import contextlib
 import pytest
 import torch
 
-from halfstep.core import _products
+from halfstep.core import cpu_matmul
 from tests.support.backends import AVAILABLE, use_backend
 
 with contextlib.suppress(ImportError):  # the GPU check runs with pytest alone
@@ -56,8 +56,8 @@ def seeded():
 @pytest.fixture
 def onednn_calls(monkeypatch):
     """Takes oneDNN on any CPU and for small sizes. Lists its weights."""
-    monkeypatch.setattr(_products, "_mkl_ignores_avx512", lambda: True)
-    monkeypatch.setattr(_products, "_LEAST_MULTIPLICATIONS", 0)
+    monkeypatch.setattr(cpu_matmul, "_mkl_ignores_avx512", lambda: True)
+    monkeypatch.setattr(cpu_matmul, "_LEAST_MULTIPLICATIONS", 0)
     weights, linear = [], torch.ops.mkldnn._linear_pointwise
 
     def record(input, weight, *others):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from halfstep.core._family import Family
+from halfstep.core.backends import Backends
 from halfstep.core.cuda._gpu import Gpu
 from halfstep.core.cuda._kernel import Variant
 from halfstep.core.simd._library import Library
@@ -17,7 +17,7 @@ from halfstep.core.simd._library import Library
 def count_launches() -> Iterator[Counter[str]]:
     """Count by kernel, such as ``normalization/forward.cu``, leaving out first-use checks."""
     counts: Counter[str] = Counter()
-    launch, call, self_check = Gpu.launch, Library.call, Family._self_check
+    launch, call, self_check = Gpu.launch, Library.call, Backends._self_check
 
     def counted_launch(gpu: Gpu, variant: Variant, blocks: int, *args: Any, **kwargs: Any) -> None:
         launch(gpu, variant, blocks, *args, **kwargs)
@@ -40,7 +40,7 @@ def count_launches() -> Iterator[Counter[str]]:
     with (
         mock.patch.object(Gpu, "launch", counted_launch),
         mock.patch.object(Library, "call", counted_call),
-        mock.patch.object(Family, "_self_check", uncounted_self_check),
+        mock.patch.object(Backends, "_self_check", uncounted_self_check),
     ):
         yield counts
 

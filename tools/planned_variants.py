@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from halfstep import set_backend
 from halfstep.amp import LossScaler, MixedPrecision
-from halfstep.core import _family
+from halfstep.core import backends
 from halfstep.core.cuda._gpu import Gpu, Loaded
 from halfstep.core.cuda._kernel import Variant
 from halfstep.normalization import dropout_add_layer_norm, layer_norm, rms_norm
@@ -60,7 +60,7 @@ def recording(gpu: RecordingGpu) -> Iterator[None]:
     """Send every op to ``gpu``. Nothing is computed, so the first-use checks are waved through."""
     previous = set_backend("native")
     try:
-        with plug_in(lambda: gpu), mock.patch.object(_family, "_agree", return_value=True):
+        with plug_in(lambda: gpu), mock.patch.object(backends, "_agree", return_value=True):
             yield
     finally:
         set_backend(previous)

@@ -3,18 +3,18 @@
 import torch
 from torch import nn
 
-from halfstep.amp._measure import measure
+from halfstep.amp.tensor_norms import scaled_norms
 from tests.optimizers.reference import wide
 from tests.support.compare import assert_close
 
 
-def check_measure(sources, targets, multiplier):
+def check_scaled_norms(sources, targets, multiplier):
     """Compare the norms and every product. A source that is not a target must stay as it is."""
     before = [wide(source) for source in sources]
     factor = None if multiplier is None else torch.tensor(float(multiplier)).to(sources[0].device)
     products = [values * (1 if factor is None else factor.item()) for values in before]
 
-    norms = measure(sources, targets, factor).in_order()
+    norms = scaled_norms(sources, targets, factor).in_order()
 
     expected = torch.stack([product.square().sum().sqrt() for product in products])
     assert norms.dtype == torch.float32

@@ -33,7 +33,7 @@ def test_resumes_bit_for_bit(backend, kind, level, order, stop):
     for run in (unbroken, resumed):
         run.train(range(stop, 6))
     assert_identical(resumed.state(), unbroken.state())
-    backend.assert_ran("amp/measure")
+    backend.assert_ran("amp/scaled_norms")
 
 
 RESUME = """

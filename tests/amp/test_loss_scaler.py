@@ -44,7 +44,7 @@ def test_trains_and_moves_the_scale_as_grad_scaler_does(backend, model, kind):
             twin.step(grads)
         assert ours.get_scale() == theirs.get_scale()
     twin.assert_followed_by(model)
-    backend.assert_ran("amp/measure")
+    backend.assert_ran("amp/scaled_norms")
 
 
 @pytest.mark.parametrize("dtype", [float16, bfloat16])
@@ -52,7 +52,7 @@ def test_fused_adam_takes_16_bit_gradients(backend, model, dtype):
     optimizer, scaler = under_way(model.to(dtype).parameters()), LossScaler(4096.0)
     scaler.scale(model(filled(model, 1e-8))).backward()
     check_step(optimizer, lambda: scaler.step(optimizer), divisor=4096)
-    backend.assert_ran("amp/measure", "optimizers/adam")
+    backend.assert_ran("amp/scaled_norms", "optimizers/adam")
 
 
 @pytest.mark.parametrize("dtype", [float16, bfloat16])

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from halfstep.amp import MixedPrecision
-from halfstep.core import _products
+from halfstep.core import cpu_matmul
 from halfstep.optimizers import FusedAdam
 from tests.amp.models import ADAMS, Run
 
@@ -52,7 +52,7 @@ def test_memory_is_flat_over_varying_row_counts_on_onednn(monkeypatch):
             mp.step()
         return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() >> 20
 
-    monkeypatch.setattr(_products, "_mkl_ignores_avx512", lambda: True)
+    monkeypatch.setattr(cpu_matmul, "_mkl_ignores_avx512", lambda: True)
     model = torch.nn.Sequential(torch.nn.Linear(256, 1024), torch.nn.Linear(1024, 256))
     mp = MixedPrecision(model, FusedAdam(model.parameters()), "O2", loss_scale=8)
     settled = resident_mib_after(100)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from halfstep.amp import DivergenceError, LossScaler, _scale
+from halfstep.amp import DivergenceError, LossScaler, _scale_state
 from tests.amp.models import LEVELS, Run
 from tests.optimizers.reference import assert_identical
 from tests.support.backends import AVAILABLE, ON_CUDA_DEVICE
@@ -43,8 +43,8 @@ def scale_on_a_gpu(backend, scaler):
     value = scaler._scale.value
     with (
         mock.patch.object(torch.Tensor, "is_cuda", property(lambda tensor: tensor is value)),
-        mock.patch.object(_scale, "_Reading", LateReading),
-        mock.patch.object(_scale.Scale, "is_capturing", return_value=False),
+        mock.patch.object(_scale_state, "_Reading", LateReading),
+        mock.patch.object(_scale_state.Scale, "is_capturing", return_value=False),
     ):
         yield
 
@@ -75,7 +75,7 @@ def test_steps_read_nothing_back(backend, level, style):
     expected = train(guarded=False)  # takes the first-use checks
     assert expected["mp"]["optimizer"]["state"]["0"]["step"] == 4
     assert_identical(train(guarded=True), expected)
-    backend.assert_ran("amp/measure", "optimizers/adam")
+    backend.assert_ran("amp/scaled_norms", "optimizers/adam")
 
 
 def test_loss_scaler_reads_nothing_back(backend):

@@ -63,7 +63,7 @@ def test_accumulated_steps_match_float64(backend, kind, dtype, level, max_grad_n
     assert model[0].dtype == (dtype if level in ("O2", "O3") else float32)
     if level != "O3":
         twin.assert_followed_by(mp.master_params())
-    backend.assert_ran("amp/measure", *["optimizers/adam"] * (kind is FusedAdam))
+    backend.assert_ran("amp/scaled_norms", *["optimizers/adam"] * (kind is FusedAdam))
 
 
 @pytest.mark.parametrize("name", TORCH_OPTIMIZERS)

@@ -141,7 +141,7 @@ def test_only_every_nth_step_waits_for_the_device(backend, tmp_path):
         with pytest.raises(RuntimeError, match="synchronizing"):
             step_without_sync()
     assert Events(tmp_path).steps("amp/grad_norm") == [2, 3]
-    backend.assert_ran("amp/measure", "optimizers/adam")
+    backend.assert_ran("amp/scaled_norms", "optimizers/adam")
 
 
 def test_nothing_is_read_during_graph_capture(tmp_path):

@@ -145,4 +145,4 @@ def test_any_sequence_of_calls_matches_float64(backend, kind):
         lambda: Training(backend.device, kind),
         settings=settings(max_examples=settings().max_examples * 2, stateful_step_count=25),
     )
-    backend.assert_ran("amp/measure")
+    backend.assert_ran("amp/scaled_norms")

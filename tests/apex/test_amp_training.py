@@ -53,7 +53,7 @@ def test_a_clipped_and_accumulated_run_follows_float64(backend, level):
         expected.lr /= 2
     expected.check(master(optimizer), optimizer.state[master(optimizer)])
     assert torch.equal(model.weight, master(optimizer).to(model.weight.dtype))
-    backend.assert_ran("amp/measure", "optimizers/adam")
+    backend.assert_ran("amp/scaled_norms", "optimizers/adam")
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_a_network_tracks_fp32(backend, level, kind):
     expected = list(losses("O0"))
     assert expected[-1] < 0.9 * expected[0]
     assert list(losses(level)) == pytest.approx(expected, rel=4 * torch.finfo(torch.float16).eps)
-    backend.assert_ran("amp/measure", "normalization/backward")
+    backend.assert_ran("amp/scaled_norms", "normalization/backward")
 
 
 def test_small_gradients_and_small_steps_survive_o2(backend):
@@ -88,7 +88,7 @@ def test_small_gradients_and_small_steps_survive_o2(backend):
         backward(model(torch.ones(40, device=backend.device)) * 2.0**-32, optimizer)
         optimizer.step()
     assert model.weight.eq(1 - 2.0**-10).all()
-    backend.assert_ran("amp/measure")
+    backend.assert_ran("amp/scaled_norms")
 
 
 @pytest.mark.parametrize("level", SCALED_LEVELS)
@@ -110,7 +110,7 @@ def test_an_overflow_skips_one_step(backend, level, bad_pass, capsys):
     assert torch.equal(master(optimizer).grad, grad)
     optimizer.step()
     assert (master(optimizer) != before).all()
-    backend.assert_ran("amp/measure", "optimizers/adam")
+    backend.assert_ran("amp/scaled_norms", "optimizers/adam")
 
 
 @pytest.mark.parametrize(("scale", "then"), [(2.0**10, 2.0**11), (2.0**24, 2.0**24)])
@@ -167,7 +167,7 @@ def test_several_models_optimizers_and_losses(backend, level):
     assert torch.equal(master(optimizers[0]), before[0] - (a + c) / 8)
     assert torch.equal(master(optimizers[1]), before[1])
     assert [scale_of(index) for index in range(3)] == [2**16, 64, 2**15]
-    backend.assert_ran("amp/measure")
+    backend.assert_ran("amp/scaled_norms")
 
 
 @pytest.mark.parametrize("level", SCALED_LEVELS)
@@ -312,7 +312,7 @@ def test_an_o2_checkpoint_of_apex_has_no_masters(backend):
     expected.step(grad)
     expected.check(master(optimizer), optimizer.state[master(optimizer)])
     assert amp.state_dict() == {"loss_scaler0": {"loss_scale": 512.0, "unskipped": 8}}
-    backend.assert_ran("amp/measure", "optimizers/adam")
+    backend.assert_ran("amp/scaled_norms", "optimizers/adam")
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,7 @@ def test_a_run_with_an_overflow_follows_float64(backend, layout, options):
     run.check()
     # The general one moves its scale at each backward pass, and the others at each step.
     assert run.optimizer.loss_scale == (64 if options else 2**14 if layout == "general" else 2**15)
-    backend.assert_ran("amp/measure", "optimizers/adam")
+    backend.assert_ran("amp/scaled_norms", "optimizers/adam")
 
 
 @pytest.mark.parametrize(("layout", "decays"), [("flat", True), ("nested", False)])
@@ -158,7 +158,7 @@ def test_a_checkpoint_of_apex_continues(backend, layout):
     run.step()
     run.check()
     assert run.optimizer.loss_scale == 512
-    backend.assert_ran("amp/measure", "optimizers/adam")
+    backend.assert_ran("amp/scaled_norms", "optimizers/adam")
 
 
 @each_wrapper

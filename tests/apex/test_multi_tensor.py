@@ -29,7 +29,7 @@ def test_scale(backend, flag, source, target):
     for input, output in zip(inputs, outputs, strict=True):
         assert_close(output, exact(input) * 0.3)
     assert flag.item() == 0
-    backend.assert_ran("amp/measure")
+    backend.assert_ran("amp/scaled_norms")
 
 
 def test_scale_in_place_by_a_tensor(backend, flag):
@@ -39,7 +39,7 @@ def test_scale_in_place_by_a_tensor(backend, flag):
     grads = [whole[:, ::2]]
     amp_C.multi_tensor_scale(65536, flag, [grads, grads], whole.new_full((1,), 0.25))
     assert torch.equal(exact(whole), expected)
-    backend.assert_ran("amp/measure")
+    backend.assert_ran("amp/scaled_norms")
 
 
 @pytest.mark.parametrize("per_tensor", [False, True])
@@ -51,7 +51,7 @@ def test_l2norm(backend, flag, per_tensor):
     assert_close(total, norms.norm()[None])
     assert_close(each, norms if per_tensor else norms[:0], terms=norms if per_tensor else 0)
     assert flag.item() == 0
-    backend.assert_ran("amp/measure")
+    backend.assert_ran("amp/scaled_norms")
 
 
 def test_axpby(backend, flag):
@@ -81,7 +81,7 @@ def test_the_flag_is_set_and_never_cleared(backend, flag, value):
         assert flag.item() == expected, (op.__name__, arguments)
     amp_C.multi_tensor_l2norm(65536, flag, [good], False)
     assert flag.item() == 1
-    backend.assert_ran("amp/measure")
+    backend.assert_ran("amp/scaled_norms")
 
 
 @pytest.mark.parametrize("mode", [0, 1])

@@ -68,7 +68,7 @@ def test_lamb(backend, more):
     for model, param in zip(models, params, strict=True):
         model.check(param, optimizer.state[param])
     assert [group["step"] for group in optimizer.state_dict()["param_groups"]] == [3, 3]
-    backend.assert_ran("amp/measure")
+    backend.assert_ran("amp/scaled_norms")
 
 
 @pytest.mark.parametrize(("kind", "options"), [(FusedSGD, {"momentum": 0.9}), (FusedLAMB, {})])

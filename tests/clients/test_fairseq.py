@@ -102,7 +102,7 @@ def test_fairseq_train_on_its_fused_paths(
     assert "using FusedAdam" in caplog.messages
     losses = losses_in("\n".join(caplog.messages))
     assert_tracks(list(losses.values()), baseline, float16 if precision else float32, LAST_DIGIT)
-    backend.assert_ran("normalization/backward", "amp/measure", "optimizers/adam")
+    backend.assert_ran("normalization/backward", "amp/scaled_norms", "optimizers/adam")
 
 
 @pytest.mark.parametrize("precision", [["--fp16"], FP16], ids=" ".join)
@@ -132,7 +132,7 @@ def test_unpatched_fairseq_train_on_a_cuda_device(corpus, baseline, tmp_path, pr
     norms = 5  # two in the encoder's layer, and three in the decoder's
     assert launches["adam"] >= STEPS - 5
     # Once it has flattened all gradients into one tensor, fairseq takes torch.norm of that.
-    assert (launches.get("measure", 0) >= STEPS - 5) == (precision == FP16)
+    assert (launches.get("scaled_norms", 0) >= STEPS - 5) == (precision == FP16)
     assert launches["forward"] >= launches["backward"] >= norms * (STEPS - 5)
 
 
@@ -203,7 +203,7 @@ def test_gradient_norm(backend, fused, dtype):
     assert_close(utils.clip_grad_norm_(params, 1000), torch.tensor(norm, dtype=torch.float64))
     for grad, wanted in zip(grads, expected, strict=True):
         assert_close(grad, wanted, roundings=2)  # the factor is rounded too
-    backend.assert_ran("amp/measure")
+    backend.assert_ran("amp/scaled_norms")
 
 
 def test_lamb(backend):
@@ -216,4 +216,4 @@ def test_lamb(backend):
     for model, param, grad in zip(models, params, grads, strict=True):
         model.step(grad)
         model.check(param, lamb.optimizer.state[param])
-    backend.assert_ran("amp/measure")
+    backend.assert_ran("amp/scaled_norms")

@@ -26,11 +26,11 @@ def test_they_find_the_fused_norm():
 def test_pytorch_pretrained_bert_in_fp16(backend, baseline, loss_scale):
     losses = old_bert_runs.squad(backend.device, loss_scale)
     assert_tracks(losses, baseline["squad"], torch.float16)
-    backend.assert_ran(*NORMS, "amp/measure", "optimizers/adam")
+    backend.assert_ran(*NORMS, "amp/scaled_norms", "optimizers/adam")
 
 
 @pytest.mark.parametrize("opt_level", ["O0", "O1", "O2"])
 def test_pytorch_transformers(backend, baseline, opt_level):
     losses = old_bert_runs.glue(backend.device, opt_level)
     assert_tracks(losses, baseline["glue"], torch.float32 if opt_level == "O0" else torch.float16)
-    backend.assert_ran(*NORMS, "amp/measure")
+    backend.assert_ran(*NORMS, "amp/scaled_norms")

@@ -42,7 +42,7 @@ def test_trainer_with_the_apex_backend(backend, baseline, tmp_path, opt_level):
     assert trainer.use_apex and type(trainer.optimizer) is FusedAdam
     assert trainer.model.dtype == (torch.float16 if opt_level == "O2" else torch.float32)
     assert_tracks(losses[: runs.STEPS], baseline["bert"], torch.float16)
-    backend.assert_ran("amp/measure", "optimizers/adam")
+    backend.assert_ran("amp/scaled_norms", "optimizers/adam")
 
 
 def test_trainer_with_fused_adam_alone(backend, baseline, tmp_path):

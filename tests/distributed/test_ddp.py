@@ -22,7 +22,7 @@ def train(backend, spread):
     # Each rank starts from other weights, and DDP gives it those of the first.
     runs = [Run(*case, spread, seed=dist.get_rank() if spread else 0) for case in CASES]
     results = [(run.train(range(5)), run.state()) for run in runs]
-    backend.assert_ran("amp/measure", "optimizers/adam")
+    backend.assert_ran("amp/scaled_norms", "optimizers/adam")
     return results
 
 
@@ -93,7 +93,7 @@ def disagree(backend):
     param.grad = torch.full((3,), math.inf if is_last else 2.0)
     scaler.step(FusedAdam([param], lr=0.5))
     assert_close(param, torch.full((3,), 1.0 if is_last else 0.5).double())
-    backend.assert_ran("amp/measure")
+    backend.assert_ran("amp/scaled_norms")
 
 
 @on_cpu_backends

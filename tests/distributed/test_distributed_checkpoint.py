@@ -38,7 +38,7 @@ def load(backend, folder, spreads=True):
         run.mp.load_state_dict(state["mp"])
         loaded = whole(run.state())
         results.append((loaded, run.train(range(3, 5)), flat_weights(run)))
-    backend.assert_ran("amp/measure", "optimizers/adam")
+    backend.assert_ran("amp/scaled_norms", "optimizers/adam")
     return results
 
 

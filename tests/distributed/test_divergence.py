@@ -31,7 +31,7 @@ def steps_that_raise(backend):
                 run.mp.step()
             except DivergenceError:
                 raised.append(step)
-    backend.assert_ran("amp/measure", "optimizers/adam")
+    backend.assert_ran("amp/scaled_norms", "optimizers/adam")
     return raised
 
 

@@ -30,7 +30,7 @@ def train(backend, mesh_shape):
         norm = torch.nn.utils.clip_grad_norm_(run.mp.master_params(), 0.5).full_tensor()
         run.mp.step()
         results.append((history, norm, flat_weights(run)))
-    backend.assert_ran("amp/measure", "optimizers/adam")
+    backend.assert_ran("amp/scaled_norms", "optimizers/adam")
     return results
 
 

@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 
 import halfstep
-from halfstep.core import _backend
+from halfstep.core import _backend_mode
 
 
 @pytest.fixture(autouse=True)
 def auto_mode(monkeypatch):
-    monkeypatch.setattr(_backend, "mode", "auto")
+    monkeypatch.setattr(_backend_mode, "mode", "auto")
     monkeypatch.delenv("HALFSTEP_BACKEND", raising=False)
 
 

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-from halfstep.core import _backend
+from halfstep.core import _backend_mode
 from halfstep.core.cuda import _gpu, _nvrtc
 from halfstep.core.cuda._driver import Driver
 from halfstep.core.doctor import _hardware, _ops
@@ -53,7 +53,7 @@ def test_a_healthy_gpu(machine):
 
 @pytest.mark.parametrize(("mode", "status"), [("auto", "problem"), ("torch", "note")])
 def test_missing_nvrtc(machine, mode, status):
-    _backend.set_backend(mode)
+    _backend_mode.set_backend(mode)
     _, nvrtc, gpu = machine(cuda="99.0", driver_cuda=99000)
     assert nvrtc.status == status
     assert "libnvrtc.so.99" in nvrtc.detail

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from halfstep._extras import EXTRAS
-from halfstep.core import _backend, _family
+from halfstep.core import _backend_mode, backends
 from halfstep.core.cuda import _gpu
 from halfstep.core.cuda._driver import Driver
 from halfstep.core.doctor._ops import check_op
@@ -25,14 +25,14 @@ def test_the_self_test_runs_on_the_backend_that_it_names(backend, package):
     assert finding.facts == {"backend": name, "passed": True}
     name = package.partition(".")[2]
     backend.assert_ran(
-        {"amp": "amp/measure", "optimizers": "optimizers/adam"}.get(name, f"{name}/backward")
+        {"amp": "amp/scaled_norms", "optimizers": "optimizers/adam"}.get(name, f"{name}/backward")
     )
 
 
 @pytest.mark.parametrize("factor", [1.02, float("nan")])
 @pytest.mark.parametrize(
     ("package", "function"),
-    [(NORMS, "forward"), ("halfstep.xentropy", "backward"), ("halfstep.amp", "measure")],
+    [(NORMS, "forward"), ("halfstep.xentropy", "backward"), ("halfstep.amp", "scaled_norms")],
 )
 def test_a_wrong_result_fails_the_self_test(monkeypatch, package, function, factor):
     module = importlib.import_module(f"{package}._torch")
@@ -62,7 +62,7 @@ def test_an_error_is_reported_in_one_line(monkeypatch):
     (finding,) = check_op(NORMS, CPU)
     assert finding.detail.endswith("self-test failed, RuntimeError: no kernel image is available")
     assert "--torch-backend=auto" in finding.cure
-    assert _backend.mode == "auto"
+    assert _backend_mode.mode == "auto"
 
 
 def test_every_op_says_why_it_falls_back():
@@ -75,7 +75,7 @@ def test_every_op_says_why_it_falls_back():
 
 
 def test_kernels_that_fail_their_first_use_check(monkeypatch):
-    monkeypatch.setattr(_family, "_agree", lambda *pair: False)
+    monkeypatch.setattr(backends, "_agree", lambda *pair: False)
     with plug_in(EmulatedGpu):
         (finding,) = check_op("halfstep.amp", CPU)
     assert (finding.status, finding.facts["backend"]) == ("problem", "torch")
@@ -85,7 +85,7 @@ def test_kernels_that_fail_their_first_use_check(monkeypatch):
 def test_native_mode_with_no_compiler(monkeypatch):
     monkeypatch.setattr("halfstep.normalization._simd.LIBRARY", Library("normalization"))
     monkeypatch.setenv("CXX", "no-such-compiler")
-    _backend.set_backend("native")
+    _backend_mode.set_backend("native")
     (finding,) = check_op(NORMS, CPU)
     assert (finding.status, finding.facts["backend"]) == ("problem", None)
     assert "no-such-compiler" in finding.detail

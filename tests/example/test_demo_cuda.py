@@ -32,7 +32,7 @@ def test_with_no_gpu_it_takes_the_simulated_device_and_says_so(example):
 
 def test_it_fails_if_a_package_launched_nothing():
     assert demo_cuda.find_failures(LAUNCHES, LOSSES, LOSSES) == []
-    launches = LAUNCHES - Counter(["amp/kernel.cu"]) + Counter(["amp/measure.cpp"])
+    launches = LAUNCHES - Counter(["amp/kernel.cu"]) + Counter(["amp/scaled_norms.cpp"])
     assert demo_cuda.find_failures(launches, LOSSES, LOSSES) == ["amp launched no kernel"]
 
 

@@ -10,7 +10,7 @@ from tests.support.backends import AVAILABLE, use_backend
 
 KERNELS = (
     *("normalization/forward", "normalization/backward", "xentropy/forward", "xentropy/backward"),
-    *("amp/measure", "optimizers/adam"),
+    *("amp/scaled_norms", "optimizers/adam"),
 )
 
 

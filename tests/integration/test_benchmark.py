@@ -40,7 +40,12 @@ def test_the_launch_plans_are_counted(run, tmp_path):
     run("--plans")
     rows = {row["name"]: row for row in json.loads((tmp_path / "plans.json").read_text())["rows"]}
     assert (rows["layer norm"]["launches"], rows["layer norm"]["torch_launches"]) == (3, 0)
-    assert rows["O2 step"]["occupancy"].keys() == {"measure", "finish", "advance", "adam"}
+    assert rows["O2 step"]["occupancy"].keys() == {
+        "scaled_norms",
+        "add_tile_sums",
+        "advance",
+        "adam",
+    }
 
 
 def giving(value):

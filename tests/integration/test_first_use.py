@@ -5,7 +5,7 @@ import torch
 from torch import bfloat16, float16, float32, nn
 
 from halfstep.amp import MixedPrecision
-from halfstep.core import _backend
+from halfstep.core import _backend_mode
 from halfstep.normalization import dropout_add_layer_norm, layer_norm, rms_norm
 from halfstep.optimizers import FusedAdam
 from halfstep.xentropy import cross_entropy
@@ -79,7 +79,7 @@ CASES = {
     ),
     "Adam with no masters": (("optimizers/adam.cu", {"Weight": float16}), step, lambda: step("O3")),
     "unscaling": (
-        ("amp/measure.cu", {"kHasTarget": True}),
+        ("amp/scaled_norms.cu", {"kHasTarget": True}),
         step,
         lambda: step(optimizer=torch.optim.SGD),
     ),
@@ -97,8 +97,8 @@ def test_pytorch_takes_over_from_that_use_alone(case, monkeypatch):
     with use_backend("torch"):
         torch.manual_seed(1)
         expected = faulty()
-    monkeypatch.setattr(_backend, "mode", "auto")
-    monkeypatch.setattr(_backend, "_reported", set())
+    monkeypatch.setattr(_backend_mode, "mode", "auto")
+    monkeypatch.setattr(_backend_mode, "_reported", set())
     gpu = PartlyBrokenGpu(*fault)
     with plug_in(lambda: gpu):
         sound()

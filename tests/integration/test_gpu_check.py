@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from halfstep.core import _backend
+from halfstep.core import _backend_mode
 from tools import benchmarking
 from tools.gpu_check import PHASES
 from tools.gpu_check_parts import measurements
@@ -76,7 +76,7 @@ def test_rows_are_saved_as_they_are_measured(monkeypatch, tmp_path):
 
     saved, file = [], tmp_path / "bandwidth.json"
     monkeypatch.setattr(benchmarking, "measure", measure)
-    monkeypatch.setattr(_backend, "mode", _backend.mode)
+    monkeypatch.setattr(_backend_mode, "mode", _backend_mode.mode)
     with pytest.raises(KeyboardInterrupt):
         measurements.main("bandwidth", "emulator", str(file))
     assert json.loads(file.read_text()) == {"rows": saved}

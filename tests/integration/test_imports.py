@@ -88,7 +88,7 @@ def test_a_missing_package_names_its_extra(tmp_path, name, extra, statement):
 
 def test_the_top_level_names():
     assert set(halfstep.__all__) <= set(dir(halfstep))
-    assert halfstep.set_backend is sys.modules["halfstep.core._backend"].set_backend
+    assert halfstep.set_backend is sys.modules["halfstep.core._backend_mode"].set_backend
     with pytest.raises(AttributeError, match="no attribute 'mode'"):
         _ = halfstep.mode
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from halfstep.amp._simd import measure
+from halfstep.amp._simd import scaled_norms
 from halfstep.core.simd import _build, _team
 from halfstep.core.simd._library import Library
 from halfstep.normalization import dropout_add_layer_norm
@@ -86,7 +86,15 @@ def run_every_op(input, residual, grad, weight, target):
     param = residual.clone().requires_grad_()
     param.grad = grad
     FusedAdam([param], lr=0.1).step()
-    results = output, input.grad, loss, logits.grad, param, measure([grad], [], None), weight.grad
+    results = (
+        output,
+        input.grad,
+        loss,
+        logits.grad,
+        param,
+        scaled_norms([grad], [], None),
+        weight.grad,
+    )
     return [result.detach() for result in results]
 
 
@@ -144,8 +152,8 @@ def test_a_forked_child_still_has_threads(meeting):
     torch.set_num_threads(2)
     assert all_meet(meeting, 2)  # starts the pool, whose threads a fork leaves behind
     values = torch.randn(2**18)
-    expected = measure([values], [], None).item()
-    child = Child(lambda: (all_meet(meeting, 2), measure([values], [], None).item()))
+    expected = scaled_norms([values], [], None).item()
+    child = Child(lambda: (all_meet(meeting, 2), scaled_norms([values], [], None).item()))
     assert child.result() == (True, expected)
 
 
@@ -177,8 +185,8 @@ def test_subnormals_are_flushed_only_where_eps_hides_them(each_kind_of_team):
 def test_the_binding_refuses_what_it_cannot_read():
     for tensor in (torch.ones(2, dtype=torch.float64), torch.ones(2, device="meta")):
         with pytest.raises(TypeError, match="take CPU tensors of"):
-            measure([tensor], [], None)
+            scaled_norms([tensor], [], None)
     freed = torch.ones(2)
     freed.untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="freed"):
-        measure([freed], [], None)
+        scaled_norms([freed], [], None)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import bfloat16, float16, float32
 
-from halfstep.amp._simd import measure
+from halfstep.amp._simd import scaled_norms
 from halfstep.core.simd._build import SOURCE_ROOT
 from halfstep.core.simd._toolchain import WIDTH_FLAGS, vector_width
 from halfstep.normalization import layer_norm
@@ -59,7 +59,7 @@ def test_the_tests_below_know_every_kernel():
     assert defined == {
         *("normalization/forward", "normalization/backward", "normalization/weight_grad"),
         *("xentropy/forward", "xentropy/total", "xentropy/backward"),
-        *("amp/measure", "optimizers/adam"),
+        *("amp/scaled_norms", "optimizers/adam"),
     }
 
 
@@ -124,11 +124,11 @@ def test_cross_entropy_edges(program):
             cross_entropy(logits, torch.tensor([0, 0, 0, stray]))
 
 
-def test_measure(program):
+def test_scaled_norms(program):
     for source_dtype, target_dtype in itertools.product(DTYPES, DTYPES):
         sources = [program.randn(size, dtype=source_dtype) for size in [0, *SIZES, 2**16 + 3]]
         results = [LAYOUTS["offset"](source.to(target_dtype)) for source in sources]
-        norms = measure(sources, results, torch.tensor(0.25))
+        norms = scaled_norms(sources, results, torch.tensor(0.25))
         exact = [source.double() / 4 for source in sources]
         assert_close(torch.cat(results), torch.cat(exact), terms=0)
         expected = torch.stack([values.norm() for values in exact])
@@ -137,15 +137,15 @@ def test_measure(program):
     huge, broken = torch.full((19,), 1e30), torch.ones(2, 19)
     broken[0, 18], broken[1, 0] = torch.inf, torch.nan
     expected = torch.stack([values.double().norm() for values in (huge, *broken)])
-    assert_close(measure([huge, *broken], [], None), expected)
-    program.assert_ran("amp/measure")
+    assert_close(scaled_norms([huge, *broken], [], None), expected)
+    program.assert_ran("amp/scaled_norms")
 
 
 @pytest.mark.parametrize("dtype", [float16, bfloat16])
 def test_conversions_are_exact(program, dtype):
     def check(values, dtype):
         converted = torch.empty_like(values, dtype=dtype)
-        measure([values], [converted], None)
+        scaled_norms([values], [converted], None)
         torch.testing.assert_close(converted, values.to(dtype), rtol=0, atol=0, equal_nan=True)
 
     patterns = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
@@ -156,7 +156,7 @@ def test_conversions_are_exact(program, dtype):
     overflow = torch.tensor([65520.0, -65520.0]).view(torch.int32)
     exact = torch.cat([bits, ties, overflow])
     check(torch.cat([exact - 1, exact, exact + 1]).view(float32), dtype)
-    program.assert_ran("amp/measure")
+    program.assert_ran("amp/scaled_norms")
 
 
 def test_adam(program):
@@ -195,7 +195,7 @@ def test_address_sanitizer_reports_a_write_past_the_end():
         pytest.raises(programs.CrashError, match="heap-buffer-overflow"),
         run_on(sanitized(vector_width())),
     ):
-        measure([torch.ones(33)], [torch.empty(32)], None)
+        scaled_norms([torch.ones(33)], [torch.empty(32)], None)
 
 
 def test_undefined_behaviour_sanitizer_reports_a_misaligned_read():
@@ -204,7 +204,7 @@ def test_undefined_behaviour_sanitizer_reports_a_misaligned_read():
         pytest.raises(programs.CrashError, match="misaligned address"),
         run_on(sanitized(vector_width())),
     ):
-        measure([torch.ones(33)], [], multiplier)
+        scaled_norms([torch.ones(33)], [], multiplier)
 
 
 def test_a_missing_tool_is_a_warning_but_fails_in_ci(monkeypatch):

@@ -9,7 +9,7 @@ from halfstep.optimizers import FusedAdam
 from halfstep.xentropy import cross_entropy
 
 ROWS, WIDTH = 37, 760
-KERNELS = ("normalization/backward", "xentropy/backward", "amp/measure", "optimizers/adam")
+KERNELS = ("normalization/backward", "xentropy/backward", "amp/scaled_norms", "optimizers/adam")
 
 
 class Model(nn.Module):

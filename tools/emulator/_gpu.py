@@ -11,10 +11,10 @@ from pathlib import Path
 
 from torch import Tensor
 
-from halfstep.core._overlap import extent
 from halfstep.core.cuda._driver import Driver, DriverError
 from halfstep.core.cuda._gpu import Gpu
 from halfstep.core.cuda._kernel import Kernel, Variant
+from halfstep.core.overlap import extent
 from tools.emulator._build import build_driver, build_variant, source_lines
 from tools.emulator._recording import Recording
 

@@ -2,5 +2,5 @@
 #include "common/simd/binding.h"
 
 PYBIND11_MODULE(halfstep_amp, module) {
-  halfstep::define(module, "measure", halfstep::amp::measure);
+  halfstep::define(module, "scaled_norms", halfstep::amp::scaled_norms);
 }

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from halfstep.amp._measure import measure, moved
-from halfstep.core._checks import check_dense, check_float
-from halfstep.core._chunks import sum_dtype
+from halfstep.amp.tensor_norms import scaled_norms
+from halfstep.core.checks import check_dense, check_float
+from halfstep.core.tensors import moved, sum_dtype
 from halfstep.optimizers._arguments import Settings
 from halfstep.optimizers._update import Update
 
@@ -29,7 +29,7 @@ def multi_tensor_scale(
     if inputs:
         if not isinstance(scale, Tensor):
             scale = inputs[0].new_full((), scale, dtype=torch.float32)
-        _report(flag, measure(inputs, outputs, scale.reshape(())).values)
+        _report(flag, scaled_norms(inputs, outputs, scale.reshape(())).values)
 
 
 def multi_tensor_l2norm(
@@ -37,9 +37,9 @@ def multi_tensor_l2norm(
 ) -> tuple[Tensor, Tensor]:
     """For ``[inputs]``: the L2 norm of all, of shape (1,), and with ``per_tensor`` that of each."""
     (inputs,) = _checked(flag, tensor_lists, "inputs")
-    norms = measure(inputs).in_order() if inputs else flag.new_zeros(0, dtype=torch.float32)
+    norms = scaled_norms(inputs).in_order() if inputs else flag.new_zeros(0, dtype=torch.float32)
     _report(flag, norms)
-    total = measure([norms]).values if inputs else norms.new_zeros(1)
+    total = scaled_norms([norms]).values if inputs else norms.new_zeros(1)
     return total, norms if per_tensor else norms.new_zeros(0)
 
 
@@ -56,7 +56,7 @@ def multi_tensor_axpby(
     if watched is None:
         raise ValueError(f"which must be 0 for x, 1 for y or -1 for both, got {which!r}")
     if watched:
-        _report(flag, measure(watched).values)
+        _report(flag, scaled_norms(watched).values)
     for x, y, output in zip(xs, ys, outputs, strict=True):
         output.copy_((x.to(sum_dtype(x, y)) * a).add_(y, alpha=b))
 

@@ -6,9 +6,9 @@ A row with a negative label is padding: its loss, log-sum-exp and gradient are 0
 import torch
 from torch import Tensor
 
-from halfstep.core._checks import check_dense, check_float, check_number
-from halfstep.core._chunks import sum_dtype
-from halfstep.xentropy._backends import FAMILY, choose
+from halfstep.core.checks import check_dense, check_float, check_number
+from halfstep.core.tensors import sum_dtype
+from halfstep.xentropy._backends import BACKENDS, choose
 from halfstep.xentropy._functional import _label_tensors
 from halfstep.xentropy._operands import Labels, with_adjacent_classes
 
@@ -23,7 +23,7 @@ def forward(
 ) -> tuple[Tensor, Tensor]:
     """Return each row's loss and log-sum-exp: in fp32, whatever ``half_to_float`` is."""
     operands = _operands(logits, labels, smoothing)
-    losses, normalisers = FAMILY.run(choose(*operands), lambda module: module.forward(*operands))
+    losses, normalisers = BACKENDS.run(choose(*operands), lambda module: module.forward(*operands))
     return losses, normalisers.sum(0)
 
 
@@ -37,9 +37,9 @@ def backward(
     check_float("log_sum_exp", log_sum_exp, logits.device, logits.shape[:1])
     backend = choose(*operands)
     # Under large logits `log_sum_exp` has lost digits, so its two parts are worked out again.
-    _, normalisers = FAMILY.run(backend, lambda module: module.forward(*operands))
+    _, normalisers = BACKENDS.run(backend, lambda module: module.forward(*operands))
     arguments = (*operands, normalisers, grad.to(normalisers.dtype).resolve_neg(), None)
-    return FAMILY.run(backend, lambda module: module.backward(*arguments))
+    return BACKENDS.run(backend, lambda module: module.backward(*arguments))
 
 
 def _operands(logits: Tensor, labels: Tensor, smoothing: float) -> tuple[Tensor, Labels]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from apex.amp._stash import check_masters, load_masters
 from apex.amp.scaler import LossScaler
 from apex.optimizers._wrapper import OptimizerWrapper
-from halfstep.core._saved_state import check_keys
+from halfstep.core.saved_state import check_keys
 
 __all__ = ["FP16_Optimizer"]
 

@@ -7,23 +7,25 @@ The ops live in separately installed packages: ``halfstep.normalization``, ``hal
 import typing as _typing
 
 from halfstep._extras import explain_missing_packages as _explain_missing_packages
+from halfstep._moved import find_moved_modules as _find_moved_modules
 from halfstep._version import __version__
 
 __all__ = ["__version__", "backend_for", "set_backend"]
 
 if _typing.TYPE_CHECKING:
-    from halfstep.core._backend import backend_for, set_backend
+    from halfstep.core._backend_mode import backend_for, set_backend
 else:
     # These two import torch, and `halfstep doctor` must start even where that fails or crashes.
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'halfstep' has no attribute {name!r}")
-        from halfstep.core import _backend
+        from halfstep.core import _backend_mode
 
-        return globals().setdefault(name, getattr(_backend, name))
+        return globals().setdefault(name, getattr(_backend_mode, name))
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})
 
 
 _explain_missing_packages()
+_find_moved_modules()

@@ -2,7 +2,7 @@
 
 from halfstep.amp._mixed_precision import MixedPrecision
 from halfstep.amp._overflow import find_overflow
-from halfstep.amp._scale import DivergenceError
+from halfstep.amp._scale_state import DivergenceError
 from halfstep.amp._scaler import LossScaler
 from halfstep.amp._tensorboard import TensorBoardLogger
 

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from halfstep.amp import _cuda, _simd, _torch
-from halfstep.core._family import Family, probe_values
+from halfstep.core.backends import Backends, probe_values
 
 
 class AmpBackend(Protocol):
-    def measure(
+    def scaled_norms(
         self, sources: Sequence[Tensor], targets: Sequence[Tensor], multiplier: Tensor | None
     ) -> Tensor:
         """Return the L2 norm of each ``source * multiplier``, as a vector of at least fp32.
@@ -37,10 +37,12 @@ def _probe(backend: AmpBackend, device: torch.device, use: tuple[Any, ...]) -> l
         return [master]
     targets = [torch.zeros_like(source, dtype=written) for source in sources if written]
     multiplier = torch.full((), 0.25, dtype=torch.float32, device=device)
-    norms = backend.measure(sources, targets, multiplier)
+    norms = backend.scaled_norms(sources, targets, multiplier)
     results = [norms, *(target.clone() for target in targets)]
     sources[1][3:4].fill_(float("inf"))
-    return [*results, backend.measure(sources, targets, None).isfinite()]
+    return [*results, backend.scaled_norms(sources, targets, None).isfinite()]
 
 
-FAMILY: Family[AmpBackend] = Family("amp", {"torch": _torch, "cuda": _cuda, "simd": _simd}, _probe)
+BACKENDS: Backends[AmpBackend] = Backends(
+    "amp", {"torch": _torch, "cuda": _cuda, "simd": _simd}, _probe
+)

@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from halfstep.amp._masters import Masters, SwappedMasters
-from halfstep.core._chunks import sum_dtype
-from halfstep.core._saved_state import check_fits, check_keys, check_list, check_optimizer_layout
+from halfstep.core.saved_state import check_fits, check_keys, check_list, check_optimizer_layout
+from halfstep.core.tensors import sum_dtype
 
 State = dict[str, Any]
 

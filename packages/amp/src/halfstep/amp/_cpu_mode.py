@@ -15,9 +15,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from halfstep.amp import _cpu_products
-from halfstep.core._backend import is_plain
-from halfstep.core._tensor_lists import HALF_DTYPES, widened
+from halfstep.amp import _half_matmul
+from halfstep.core.tensors import HALF_DTYPES, is_plain, widened
 
 Op = Callable[..., Any]
 Handler = Callable[..., Any]  # takes the op, then its arguments
@@ -183,7 +182,7 @@ def _product(op: Any, *args: Tensor, **kwargs: Any) -> Any:
     if out is None:
         out = left.new_empty(left.shape[0], right.shape[1])
     beta, alpha = kwargs.get("beta", 1), kwargs.get("alpha", 1)
-    return _cpu_products.addmm(bias, left, right, out, beta, alpha)
+    return _half_matmul.addmm(bias, left, right, out, beta, alpha)
 
 
 def _nll_loss(

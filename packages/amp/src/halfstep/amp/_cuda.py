@@ -14,8 +14,8 @@ _TILE = 16384
 _TENSORS = 144  # as many as fit into the 4 KB of a launch's parameters
 
 MEASURE = Kernel(
-    "amp/measure.cu",
-    "measure",
+    "amp/scaled_norms.cu",
+    "scaled_norms",
     f"Source* sources[{_TENSORS}]",
     f"Target* targets[{_TENSORS}]",
     "const float* multiplier",
@@ -23,8 +23,8 @@ MEASURE = Kernel(
     *table_fields(_TENSORS),
 )
 FINISH = Kernel(
-    "amp/finish.cu",
-    "finish",
+    "amp/add_tile_sums.cu",
+    "add_tile_sums",
     "const float* tile_sums",
     "float* norms",
     *table_fields(_TENSORS),
@@ -49,7 +49,7 @@ def finish_variant() -> Variant:
     return FINISH.variant(_THREADS, kTile=_TILE)
 
 
-def measure(
+def scaled_norms(
     sources: Sequence[Tensor], targets: Sequence[Tensor], multiplier: Tensor | None
 ) -> Tensor:
     gpu, device = gpu_of(sources[0]), sources[0].device

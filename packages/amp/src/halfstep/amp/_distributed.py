@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from halfstep.core._tensor_lists import HALF_DTYPES, is_distributed
+from halfstep.core.tensors import HALF_DTYPES, is_distributed
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

@@ -11,8 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halfstep.amp import _cpu_mode
-from halfstep.core._composite import without_autocast
-from halfstep.core._tensor_lists import widened
+from halfstep.core.tensors import widened, without_autocast
 
 Function = Callable[..., Tensor]
 

@@ -15,8 +15,8 @@ from torch.overrides import TorchFunctionMode
 
 from halfstep.amp import _fp32_calls
 from halfstep.amp._fp32_calls import MENDERS
-from halfstep.core._protocol import outside_function_mode
-from halfstep.core._subclass import add_override
+from halfstep.core.amp_modes import outside_function_mode
+from halfstep.core.subclass import add_override
 
 # In inference these take a faster path, the only one for nested tensors, but not under a mode.
 _HAVE_FAST_PATHS = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)

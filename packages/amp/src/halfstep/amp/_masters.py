@@ -9,12 +9,11 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from halfstep.amp._measure import moved
 from halfstep.amp._refresh import refresh
 from halfstep.amp._scaler import params_of, step_unless
-from halfstep.core._overlap import overlapping
-from halfstep.core._protocol import FusedOptimizer, Handover, is_fused
-from halfstep.core._tensor_lists import HALF_DTYPES, local_shard, memory_order
+from halfstep.core.overlap import overlapping
+from halfstep.core.step_protocol import FusedOptimizer, Handover, is_fused
+from halfstep.core.tensors import HALF_DTYPES, local_shard, memory_order, moved
 
 
 def check_swappable(optimizer: Optimizer, lasting: bool = True) -> None:

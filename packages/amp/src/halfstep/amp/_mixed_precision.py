@@ -10,16 +10,16 @@ from torch.optim import Optimizer
 
 from halfstep.amp import _checkpoint
 from halfstep.amp._distributed import broadcast_masters, check_not_replaced
+from halfstep.amp._gradient_check import GradientCheck, gradients_of
 from halfstep.amp._masters import FusedMasters, attach_masters, check_swappable
-from halfstep.amp._measure import moved
 from halfstep.amp._model import device_types_of, prepare_model
-from halfstep.amp._scale import check_scale
+from halfstep.amp._scale_state import check_scale
 from halfstep.amp._scaler import LossScaler, params_of, scaled, static_scaler
-from halfstep.amp._verdict import Verdict, gradients_of
 from halfstep.amp._wrap import backward_in
-from halfstep.core._checks import check_number
-from halfstep.core._saved_state import check_keys, check_version, saved_number
-from halfstep.core._tensor_lists import HALF_DTYPES, local_shard, refresh_master
+from halfstep.core.checks import check_number
+from halfstep.core.saved_state import check_keys, check_version, saved_number
+from halfstep.core.tensors import HALF_DTYPES, local_shard, moved
+from halfstep.core.weight_storage import refresh_master
 
 VERSION = 1
 
@@ -125,7 +125,7 @@ class MixedPrecision:
         # Both for the step under way. Its scale is fixed by its first backward, because a scaler
         # that is shared with another model may move in the meantime.
         self._scale_in_use: Tensor | None = None
-        self._unscaled: Verdict | None = None
+        self._unscaled: GradientCheck | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_observers": []}
@@ -294,7 +294,7 @@ class MixedPrecision:
             )
         return scaler._scale.value
 
-    def _unscale(self, params: list[Tensor]) -> tuple[Verdict, dict[Tensor, Tensor]]:
+    def _unscale(self, params: list[Tensor]) -> tuple[GradientCheck, dict[Tensor, Tensor]]:
         gradients, scale = self._scaled_gradients(params)
         targets = self._masters.make_targets(gradients)
         return self._scaler._judge(gradients, scale, targets), targets

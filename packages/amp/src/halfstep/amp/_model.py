@@ -10,8 +10,8 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from halfstep.amp._distributed import check_order
 from halfstep.amp._wrap import Precision, check_wrappable, set_precision
-from halfstep.core._overlap import cast_shared
-from halfstep.core._tensor_lists import HALF_DTYPES, is_distributed
+from halfstep.core.overlap import cast_shared
+from halfstep.core.tensors import HALF_DTYPES, is_distributed
 
 
 def prepare_model(

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.nn.parallel import DistributedDataParallel
 
-from halfstep.core._tensor_lists import local_shard
+from halfstep.core.tensors import local_shard
 
 Direction = Literal["forward", "backward"]
 

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from halfstep.amp._backends import FAMILY
-from halfstep.amp._measure import fits, is_ready
-from halfstep.core._tensor_lists import HALF_DTYPES, local_shard, refresh_master
+from halfstep.amp._backends import BACKENDS
+from halfstep.amp.tensor_norms import fits, is_ready
+from halfstep.core.tensors import HALF_DTYPES, local_shard
+from halfstep.core.weight_storage import refresh_master
 
 
 @torch.no_grad()
@@ -22,5 +23,5 @@ def refresh(masters: Mapping[Tensor, Tensor]) -> None:
             refresh_master(local_shard(master), local_shard(param))
     for (_, dtype), alike in kinds.items():
         lists = list(alike.values()), list(alike)
-        backend = FAMILY.choose(lists[1][0], use=("refresh", dtype, torch.float32))
-        FAMILY.run(backend, lambda module: module.refresh(*lists))  # noqa: B023
+        backend = BACKENDS.choose(lists[1][0], use=("refresh", dtype, torch.float32))
+        BACKENDS.run(backend, lambda module: module.refresh(*lists))  # noqa: B023

@@ -8,12 +8,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from halfstep.amp._measure import moved
-from halfstep.amp._scale import DivergenceError, Rules, Scale
-from halfstep.amp._verdict import Verdict, gradients_of, judge
-from halfstep.core._chunks import sum_dtype
-from halfstep.core._protocol import FusedOptimizer, Handover, is_fused
-from halfstep.core._tensor_lists import HALF_DTYPES
+from halfstep.amp._gradient_check import GradientCheck, check_gradients, gradients_of
+from halfstep.amp._scale_state import DivergenceError, Rules, Scale
+from halfstep.core.step_protocol import FusedOptimizer, Handover, is_fused
+from halfstep.core.tensors import HALF_DTYPES, moved, sum_dtype
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -47,7 +45,7 @@ class LossScaler:
     """
 
     # The arguments of `_check_divergence` for the step last recorded into a CUDA graph.
-    _captured: tuple[list[Verdict], Callable[[Tensor], str]] | None = None
+    _captured: tuple[list[GradientCheck], Callable[[Tensor], str]] | None = None
 
     def __init__(
         self,
@@ -69,7 +67,7 @@ class LossScaler:
         self._process_group = process_group
         self._applied: Tensor | None = None  # what the latest loss was multiplied by
         # Both since the last update.
-        self._verdicts: dict[Optimizer, Verdict] = {}
+        self._verdicts: dict[Optimizer, GradientCheck] = {}
         self._stepped: set[Optimizer] = set()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -161,11 +159,13 @@ class LossScaler:
         gradients: Mapping[Tensor, Tensor],
         scale: Tensor | None,
         targets: Mapping[Tensor, Tensor] | None = None,
-    ) -> Verdict:
+    ) -> GradientCheck:
         multiplier = None if scale is None else scale.reciprocal()
-        return judge(gradients, multiplier, targets, self._scale.value.device, self._process_group)
+        return check_gradients(
+            gradients, multiplier, targets, self._scale.value.device, self._process_group
+        )
 
-    def _conclude(self, verdicts: list[Verdict], describe: Callable[[Tensor], str]) -> None:
+    def _conclude(self, verdicts: list[GradientCheck], describe: Callable[[Tensor], str]) -> None:
         """Move the scale, and raise if training has diverged."""
         self._scale.update(functools.reduce(torch.logical_or, (v.skipped for v in verdicts)))
         if self._scale.is_capturing():
@@ -173,7 +173,9 @@ class LossScaler:
         else:
             self._check_divergence(verdicts, describe)
 
-    def _check_divergence(self, verdicts: list[Verdict], describe: Callable[[Tensor], str]) -> None:
+    def _check_divergence(
+        self, verdicts: list[GradientCheck], describe: Callable[[Tensor], str]
+    ) -> None:
         if self._scale.has_diverged():
             culprits = [param for verdict in verdicts for param in verdict.culprits()]
             raise DivergenceError(_explain(self._scale.rules, list(map(describe, culprits))))

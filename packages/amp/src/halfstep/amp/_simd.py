@@ -11,11 +11,11 @@ from halfstep.core.simd._library import Library
 LIBRARY = Library("amp")
 
 
-def measure(
+def scaled_norms(
     sources: Sequence[Tensor], targets: Sequence[Tensor], multiplier: Tensor | None
 ) -> Tensor:
     norms = torch.empty(len(sources), dtype=torch.float32, device="cpu")
-    LIBRARY.call("measure", sources, targets, multiplier, norms)
+    LIBRARY.call("scaled_norms", sources, targets, multiplier, norms)
     return norms
 
 

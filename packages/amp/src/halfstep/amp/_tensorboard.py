@@ -12,9 +12,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from halfstep.amp._mixed_precision import MixedPrecision, StepResult
-from halfstep.core._chunks import chunk_elements
-from halfstep.core._tensor_lists import local_shard
+from halfstep.core.chunks import chunk_elements
 from halfstep.core.cuda._gpu import is_capturing
+from halfstep.core.tensors import local_shard
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter

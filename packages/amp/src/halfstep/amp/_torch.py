@@ -6,21 +6,21 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from halfstep.core._backend import is_plain
-from halfstep.core._chunks import sum_dtype
-from halfstep.core._tensor_lists import Scratch, batches, refresh_master
+from halfstep.core.chunks import Scratch, batches
+from halfstep.core.tensors import is_plain, sum_dtype
+from halfstep.core.weight_storage import refresh_master
 
 
-def measure(
+def scaled_norms(
     sources: Sequence[Tensor], targets: Sequence[Tensor], multiplier: Tensor | None
 ) -> Tensor:
     first = sources[0]
     if not all(map(is_plain, (*sources, *targets))):
-        norms = _measure_subclasses(sources, targets, multiplier)
+        norms = _norms_of_subclasses(sources, targets, multiplier)
     elif first.is_cpu:
-        norms = _measure_on_cpu(sources, targets, multiplier)
+        norms = _norms_on_cpu(sources, targets, multiplier)
     else:
-        norms = _measure_on_accelerator(sources, targets, multiplier)
+        norms = _norms_on_accelerator(sources, targets, multiplier)
     return norms.to(sum_dtype(first))
 
 
@@ -36,7 +36,7 @@ def dtype_for_squares(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
 
-def _measure_on_cpu(
+def _norms_on_cpu(
     sources: Sequence[Tensor], targets: Sequence[Tensor], multiplier: Tensor | None
 ) -> Tensor:
     factor = 1.0 if multiplier is None else multiplier.item()
@@ -54,7 +54,7 @@ def _measure_on_cpu(
     return torch.tensor(squares, dtype=torch.float64, device="cpu").sqrt() * abs(factor)
 
 
-def _measure_on_accelerator(
+def _norms_on_accelerator(
     sources: Sequence[Tensor], targets: Sequence[Tensor], multiplier: Tensor | None
 ) -> Tensor:
     first = sources[0]
@@ -78,7 +78,7 @@ def _multiply_into(outputs: list[Tensor], copies: list[Tensor], factor: Tensor |
     torch._foreach_copy_(outputs, copies)
 
 
-def _measure_subclasses(
+def _norms_of_subclasses(
     sources: Sequence[Tensor], targets: Sequence[Tensor], multiplier: Tensor | None
 ) -> Tensor:
     norms = []

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from halfstep.amp._cpu_mode import cpu_mode
 from halfstep.amp._function_mode import backward_mode, forward_mode, keep_fast_paths
 from halfstep.amp._inputs import LABELS, cast_nested
-from halfstep.core._subclass import add_override
+from halfstep.core.subclass import add_override
 
 _ATTRIBUTE = "_halfstep_precision"
 

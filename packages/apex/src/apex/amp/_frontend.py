@@ -16,12 +16,12 @@ from apex.amp._patch import patch_optimizer, stash_of
 from apex.amp._stash import Stash
 from apex.amp.scaler import LossScaler
 from halfstep.amp._masters import check_swappable
-from halfstep.amp._scale import check_scale
+from halfstep.amp._scale_state import check_scale
 from halfstep.amp._scaler import params_of
 from halfstep.amp._wrap import backward_in
-from halfstep.core._checks import check_float
-from halfstep.core._chunks import sum_dtype
-from halfstep.core._saved_state import check_keys, saved_number
+from halfstep.core.checks import check_float
+from halfstep.core.saved_state import check_keys, saved_number
+from halfstep.core.tensors import sum_dtype
 
 
 def initialize(

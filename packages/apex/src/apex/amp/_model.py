@@ -11,7 +11,7 @@ from apex.amp._amp_state import _amp_state
 from apex.amp._options import Options
 from halfstep.amp._model import cast_parameters, device_types_of, entry_points, holds_fp32_values
 from halfstep.amp._wrap import Precision, check_wrappable, set_precision
-from halfstep.core._tensor_lists import HALF_DTYPES
+from halfstep.core.tensors import HALF_DTYPES
 
 
 class _Casting(Precision):

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from halfstep.core._tensor_lists import HALF_DTYPES
+from halfstep.core.tensors import HALF_DTYPES
 
 
 class Options(NamedTuple):

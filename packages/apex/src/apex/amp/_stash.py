@@ -8,11 +8,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from apex.amp.scaler import LossScaler
+from halfstep.amp._gradient_check import gradients_of
 from halfstep.amp._masters import SwappedMasters
-from halfstep.amp._measure import measure, moved
 from halfstep.amp._scaler import params_of
-from halfstep.amp._verdict import gradients_of
-from halfstep.core._saved_state import check_fits
+from halfstep.amp.tensor_norms import scaled_norms
+from halfstep.core.saved_state import check_fits
+from halfstep.core.tensors import moved
 
 Result = TypeVar("Result")
 
@@ -85,7 +86,7 @@ class Stash:
             inverse = torch.full(
                 (), 1 / scaler.loss_scale(), dtype=torch.float32, device=sources[0].device
             )
-            overflowed = ~measure(sources, outputs, inverse).values.isfinite().all()  # type: ignore[arg-type]
+            overflowed = ~scaled_norms(sources, outputs, inverse).values.isfinite().all()  # type: ignore[arg-type]
             flag = scaler._overflow_buf = moved(scaler._overflow_buf, overflowed.device)
             flag.masked_fill_(overflowed, 1)
 

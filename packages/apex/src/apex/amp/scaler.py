@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep.amp._scale import Rules, Scale, check_scale
-from halfstep.core._saved_state import saved_number
+from halfstep.amp._scale_state import Rules, Scale, check_scale
+from halfstep.core.saved_state import saved_number
 
 __all__ = ["LossScaler"]
 

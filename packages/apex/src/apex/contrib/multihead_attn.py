@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from apex.normalization import FusedLayerNorm
-from halfstep.core._checks import check_float, check_number
+from halfstep.core.checks import check_float, check_number
 from halfstep.normalization import layer_norm
 
 __all__ = ["EncdecMultiheadAttn", "SelfMultiheadAttn"]

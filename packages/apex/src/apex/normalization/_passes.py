@@ -7,10 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from halfstep.core._checks import check_float, check_number
-from halfstep.core._chunks import sum_dtype
-from halfstep.core._tensor_lists import in_memory
-from halfstep.normalization._backends import FAMILY, choose
+from halfstep.core.checks import check_float, check_number
+from halfstep.core.tensors import in_memory, sum_dtype
+from halfstep.normalization._backends import BACKENDS, choose
 from halfstep.normalization._functional import _check_shape
 from halfstep.normalization._operands import Operands
 
@@ -32,7 +31,7 @@ def forward(input: Tensor, norm: Norm) -> tuple[Tensor, Tensor, Tensor]:
     """The output, and each row's mean and reciprocal deviation."""
     operands = _operands(input, norm)
     backend = choose(operands)
-    output, stats = FAMILY.run(backend, lambda module: module.forward(operands))
+    output, stats = BACKENDS.run(backend, lambda module: module.forward(operands))
     return output, stats[0], stats[1]
 
 
@@ -52,7 +51,7 @@ def backward(
     check_float("mean", mean, saved.device, (operands.rows,))
     stats = torch.stack([mean, invvar]).to(sum_dtype(*operands[:4]))
     arguments = (operands, stats, in_memory(grad.to(operands.output_dtype)), True, True)
-    result = FAMILY.run(choose(operands), lambda module: module.backward(*arguments))
+    result = BACKENDS.run(choose(operands), lambda module: module.backward(*arguments))
     return result.input.to(saved.dtype), result.weight, result.bias
 
 

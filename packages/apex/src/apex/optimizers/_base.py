@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from halfstep.core._checks import check_float, check_number
-from halfstep.core._chunks import sum_dtype
-from halfstep.core._saved_state import check_fits, check_keys, saved_number
+from halfstep.core.checks import check_float, check_number
+from halfstep.core.saved_state import check_fits, check_keys, saved_number
+from halfstep.core.tensors import sum_dtype
 
 Group = dict[str, Any]
 Closure = Callable[[], Any] | None

@@ -13,8 +13,8 @@ from apex.amp.scaler import LossScaler
 from halfstep.amp._masters import check_swappable
 from halfstep.amp._scaler import params_of
 from halfstep.amp._wrap import backward_in
-from halfstep.core._checks import check_float
-from halfstep.core._chunks import sum_dtype
+from halfstep.core.checks import check_float
+from halfstep.core.tensors import sum_dtype
 
 
 class OptimizerWrapper:

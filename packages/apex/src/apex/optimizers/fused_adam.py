@@ -10,9 +10,9 @@ from torch.optim.optimizer import ParamsT
 
 import amp_C
 from apex.optimizers._base import Closure, Group, WideStateOptimizer, evaluate, refuse_amsgrad
-from halfstep.amp._measure import measure
-from halfstep.core._checks import check_number
-from halfstep.core._tensor_lists import HALF_DTYPES
+from halfstep.amp.tensor_norms import scaled_norms
+from halfstep.core.checks import check_number
+from halfstep.core.tensors import HALF_DTYPES
 from halfstep.optimizers._arguments import Settings
 from halfstep.optimizers._state import check_options
 from halfstep.optimizers._update import Row, Update
@@ -254,6 +254,6 @@ def _divisor(
     if max_norm <= 0 or not grads:
         return scale
     if norm is None:
-        norm = measure([measure(grads).values]).values[0]
+        norm = scaled_norms([scaled_norms(grads).values]).values[0]
     excess = torch.as_tensor((norm / scale + _CLIP_EPS) / max_norm)
     return excess.clamp(min=1) * scale

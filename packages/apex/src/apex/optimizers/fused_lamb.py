@@ -15,8 +15,9 @@ from apex.optimizers._base import (
     widened,
     write_back,
 )
-from halfstep.amp._measure import measure, moved
-from halfstep.core._checks import check_number
+from halfstep.amp.tensor_norms import scaled_norms
+from halfstep.core.checks import check_number
+from halfstep.core.tensors import moved
 from halfstep.optimizers._state import check_options
 
 __all__ = ["FusedLAMB"]
@@ -71,7 +72,7 @@ class FusedLAMB(WideStateOptimizer):
         grads: list[Any] = [param.grad for params in trained for param in params]
         divisor = torch.ones(())
         if grads and self.defaults["max_grad_norm"]:
-            norm = measure([measure(grads).values]).values[0]
+            norm = scaled_norms([scaled_norms(grads).values]).values[0]
             divisor = (norm / self.defaults["max_grad_norm"]).clamp_(min=1)
         for group, params in zip(self.param_groups, trained, strict=True):
             group["step"] = group.get("step", 0) + 1
@@ -106,7 +107,10 @@ class FusedLAMB(WideStateOptimizer):
             torch._foreach_add_(updates, weights, alpha=decay)
 
         if decay or self.use_nvlamb:
-            weight_norms, update_norms = measure(weights).in_order(), measure(updates).in_order()
+            weight_norms, update_norms = (
+                scaled_norms(weights).in_order(),
+                scaled_norms(updates).in_order(),
+            )
             defined = (weight_norms != 0) & (update_norms != 0)
             torch._foreach_mul_(updates, (weight_norms / update_norms).where(defined, 1).unbind())
         torch._foreach_add_(weights, updates, alpha=-float(group["lr"]))

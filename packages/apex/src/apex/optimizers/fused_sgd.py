@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from apex.optimizers._base import Closure, Group, WideStateOptimizer, evaluate, widened, write_back
-from halfstep.core._checks import check_number
+from halfstep.core.checks import check_number
 
 __all__ = ["FusedSGD"]
 

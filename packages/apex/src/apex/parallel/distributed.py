@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.futures import Future
 
 from apex.parallel.sync_batchnorm import SyncBatchNorm
-from halfstep.core._chunks import sum_dtype
+from halfstep.core.tensors import sum_dtype
 
 __all__ = ["DistributedDataParallel"]
 

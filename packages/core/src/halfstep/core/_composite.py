@@ -1,12 +1,11 @@
 """When, and how, an op steps aside for its spelling in torch's own differentiable ops."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from halfstep.core._backend import is_plain
+from halfstep.core.tensors import is_plain
 
 _is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 
@@ -48,12 +47,6 @@ def needs_grad(*tensors: Tensor | None) -> bool:
             if tensor is not None and tensor.requires_grad:
                 return True
     return False
-
-
-def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    if device.type == "meta":  # which torch.autocast refuses
-        return contextlib.nullcontext()
-    return torch.autocast(device.type, enabled=False)
 
 
 def differentiate(

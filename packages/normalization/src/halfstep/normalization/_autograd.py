@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep.core._backend import Backend
+from halfstep.core._backend_mode import Backend
 from halfstep.core._composite import (
     differentiate,
     direct_apply,
@@ -13,9 +13,9 @@ from halfstep.core._composite import (
     needs_composite_backward,
     needs_grad,
 )
-from halfstep.core._tensor_lists import in_memory
+from halfstep.core.tensors import in_memory
 from halfstep.normalization import _composite, _registered
-from halfstep.normalization._backends import FAMILY, choose
+from halfstep.normalization._backends import BACKENDS, choose
 from halfstep.normalization._operands import Operands
 
 
@@ -28,7 +28,7 @@ def norm(operands: Operands) -> Tensor:
     backend = choose(operands)
     if needs_grad(*tensors):
         return _apply_norm(*tensors, operands, backend)
-    return FAMILY.run(backend, lambda module: module.infer(operands))
+    return BACKENDS.run(backend, lambda module: module.infer(operands))
 
 
 class Norm(torch.autograd.Function):
@@ -44,7 +44,7 @@ class Norm(torch.autograd.Function):
         operands: Operands,
         backend: Backend,
     ) -> Tensor:
-        output, stats = FAMILY.run(backend, lambda module: module.forward(operands))
+        output, stats = BACKENDS.run(backend, lambda module: module.forward(operands))
         ctx.save_for_backward(input, residual, weight, bias, operands.seed, stats)
         ctx.settings, ctx.backend = operands[5:], backend
         return output
@@ -61,7 +61,7 @@ class Norm(torch.autograd.Function):
             return *grads, None, None
         _, residual_grad, weight_grad, bias_grad, *_ = ctx.needs_input_grad
         arguments = (operands(*tensors), stats, in_memory(grad), weight_grad, bias_grad)
-        result = FAMILY.run(ctx.backend, lambda module: module.backward(*arguments))
+        result = BACKENDS.run(ctx.backend, lambda module: module.backward(*arguments))
         if residual_grad and result.residual is None:
             result = result._replace(residual=result.input)
         return *result, None, None

@@ -5,8 +5,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from halfstep.core._backend import Backend
-from halfstep.core._family import Family, probe_values
+from halfstep.core._backend_mode import Backend
+from halfstep.core.backends import Backends, probe_values
 from halfstep.normalization import _cuda, _simd, _torch
 from halfstep.normalization._operands import Gradients, Operands
 
@@ -34,7 +34,7 @@ def choose(operands: Operands) -> Backend:
         None if weight is None else weight.dtype,
         None if bias is None else bias.dtype,
     )
-    return FAMILY.choose(input, residual, weight, bias, use=use)
+    return BACKENDS.choose(input, residual, weight, bias, use=use)
 
 
 def _probe(backend: NormBackend, device: torch.device, use: tuple[Any, ...]) -> list[Tensor | None]:
@@ -59,6 +59,6 @@ def _probe(backend: NormBackend, device: torch.device, use: tuple[Any, ...]) -> 
     return [output, stats, *backend.backward(operands, stats, grad, True, True)]
 
 
-FAMILY = Family[NormBackend](
+BACKENDS = Backends[NormBackend](
     "normalization", {"torch": _torch, "cuda": _cuda, "simd": _simd}, _probe
 )

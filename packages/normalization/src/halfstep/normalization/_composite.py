@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from halfstep.core._chunks import sum_dtype
+from halfstep.core.tensors import sum_dtype
 from halfstep.normalization import _dropout
 from halfstep.normalization._operands import Operands
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from halfstep.core._checks import check_float, check_number
-from halfstep.core._protocol import outside_function_mode
-from halfstep.core._tensor_lists import in_memory
+from halfstep.core.amp_modes import outside_function_mode
+from halfstep.core.checks import check_float, check_number
+from halfstep.core.tensors import in_memory
 from halfstep.normalization import _autograd
 from halfstep.normalization._dropout import draw_seed
 from halfstep.normalization._operands import Operands

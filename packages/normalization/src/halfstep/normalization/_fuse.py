@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-from halfstep.core._subclass import add_override
+from halfstep.core.subclass import add_override
 from halfstep.normalization._functional import dropout_add_layer_norm
 from halfstep.normalization._modules import FusedLayerNorm, FusedRMSNorm
 

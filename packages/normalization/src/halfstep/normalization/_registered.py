@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep.core._chunks import sum_dtype
 from halfstep.core._registration import note_source
-from halfstep.normalization._backends import FAMILY, choose
+from halfstep.core.tensors import sum_dtype
+from halfstep.normalization._backends import BACKENDS, choose
 from halfstep.normalization._operands import Gradients, Operands, empty_gradients, empty_outputs
 
 note_source(__file__, __name__)
@@ -28,7 +28,7 @@ def norm(operands: Operands) -> Tensor:
 )
 def _forward(*fields: Any) -> tuple[Tensor, Tensor]:
     operands = _operands(fields)
-    return FAMILY.run(choose(operands), lambda module: module.forward(operands))
+    return BACKENDS.run(choose(operands), lambda module: module.forward(operands))
 
 
 @torch.library.custom_op(
@@ -43,7 +43,7 @@ def _backward(
     operands = _operands(fields)
     arguments = (operands, stats, grad.contiguous(), weight_grad, bias_grad)
     backend = choose(operands)
-    return _present(FAMILY.run(backend, lambda module: module.backward(*arguments)))
+    return _present(BACKENDS.run(backend, lambda module: module.backward(*arguments)))
 
 
 @_forward.register_fake

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from halfstep.core._chunks import row_chunks, sum_dtype
+from halfstep.core.chunks import row_chunks
+from halfstep.core.tensors import sum_dtype
 from halfstep.normalization import _dropout
 from halfstep.normalization._operands import Gradients, Operands, empty_gradients, empty_outputs
 

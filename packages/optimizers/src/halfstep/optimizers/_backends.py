@@ -5,7 +5,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from halfstep.core._family import Family, probe_values
+from halfstep.core.backends import Backends, probe_values
 from halfstep.optimizers import _cuda, _simd, _torch
 from halfstep.optimizers._arguments import Columns, Settings
 
@@ -38,6 +38,6 @@ def _probe(backend: AdamBackend, device: torch.device, use: tuple[Any, ...]) -> 
     return [tensor for column in columns for tensor in column]
 
 
-FAMILY: Family[AdamBackend] = Family(
+BACKENDS: Backends[AdamBackend] = Backends(
     "Adam", {"torch": _torch, "cuda": _cuda, "simd": _simd}, _probe
 )

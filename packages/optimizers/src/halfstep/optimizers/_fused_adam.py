@@ -8,9 +8,9 @@ from torch import Tensor
 from torch._compile import _disable_dynamo  # unlike the public one, it imports Dynamo lazily
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from halfstep.core._checks import check_float
-from halfstep.core._protocol import Handover
-from halfstep.core._tensor_lists import HALF_DTYPES
+from halfstep.core.checks import check_float
+from halfstep.core.step_protocol import Handover
+from halfstep.core.tensors import HALF_DTYPES
 from halfstep.optimizers import _state
 from halfstep.optimizers._arguments import Settings
 from halfstep.optimizers._update import Row, Update

@@ -8,16 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep.core._checks import check_number
-from halfstep.core._chunks import sum_dtype
-from halfstep.core._saved_state import (
+from halfstep.core.checks import check_number
+from halfstep.core.saved_state import (
     check_fits,
     check_keys,
     check_optimizer_layout,
     check_version,
     saved_number,
 )
-from halfstep.core._tensor_lists import HALF_DTYPES
+from halfstep.core.tensors import HALF_DTYPES, sum_dtype
 
 VERSION = 1
 

@@ -6,8 +6,9 @@ import math
 import torch
 from torch import Tensor
 
-from halfstep.core._backend import is_plain
-from halfstep.core._tensor_lists import Scratch, batches, refresh_master
+from halfstep.core.chunks import Scratch, batches
+from halfstep.core.tensors import is_plain
+from halfstep.core.weight_storage import refresh_master
 from halfstep.optimizers._arguments import Columns, Settings
 
 _DEVICES_WITH_FUSED_ADAM = ("cpu", "cuda")

@@ -6,20 +6,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from halfstep.core._backend import is_plain
-from halfstep.core._checks import check_float
-from halfstep.core._chunks import sum_dtype
-from halfstep.core._overlap import overlapping
-from halfstep.core._tensor_lists import (
+from halfstep.core.checks import check_float
+from halfstep.core.overlap import overlapping
+from halfstep.core.tensors import (
     HALF_DTYPES,
     ORDINARY_TYPES,
     in_memory,
+    is_plain,
     local_shard,
     memory_order,
     placed_like,
+    sum_dtype,
 )
 from halfstep.optimizers._arguments import Columns, Settings
-from halfstep.optimizers._backends import FAMILY
+from halfstep.optimizers._backends import BACKENDS
 
 # One weight's entry in each of the Columns: weight, grad, exp_avg, exp_avg_sq, copy, step.
 # The copy may be None, empty or the weight itself. Without a step, Settings.step counts.
@@ -72,7 +72,7 @@ class Update:
                 raise ValueError(f"step must be at least 1, got {settings.step}")
             firsts = [column[0] for column in (columns.copies, *columns[:2]) if column]
             use = (common.weight, common.grad, common.copy, settings.refresh)
-            backend = FAMILY.choose(*firsts, use=use) if common.is_plain else "torch"
+            backend = BACKENDS.choose(*firsts, use=use) if common.is_plain else "torch"
             self._calls.append((backend, columns, _on_device(settings, common.device)))
 
     def run(self) -> None:
@@ -81,7 +81,7 @@ class Update:
             for source, stand_in in self._write_backs:
                 stand_in.copy_(source)
             for backend, columns, settings in self._calls:
-                FAMILY.run(backend, lambda module: module.adam(columns, settings))  # noqa: B023
+                BACKENDS.run(backend, lambda module: module.adam(columns, settings))  # noqa: B023
             for destination, stand_in in self._write_backs:
                 destination.copy_(stand_in)
             for update, own_master, shared_master in self._sharers:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep.core._backend import Backend
+from halfstep.core._backend_mode import Backend
 from halfstep.core._composite import (
     differentiate,
     direct_apply,
@@ -14,7 +14,7 @@ from halfstep.core._composite import (
     needs_grad,
 )
 from halfstep.xentropy import _composite, _linear, _registered
-from halfstep.xentropy._backends import FAMILY, choose, losses_of
+from halfstep.xentropy._backends import BACKENDS, choose, losses_of
 from halfstep.xentropy._linear import Layer
 from halfstep.xentropy._operands import Labels
 
@@ -43,7 +43,7 @@ class CrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, labels: Labels, backend: Backend) -> Tensor:
-        loss, normalisers, share = FAMILY.run(
+        loss, normalisers, share = BACKENDS.run(
             backend, lambda module: losses_of(module, logits, labels)
         )
         ctx.save_for_backward(logits, labels.target, labels.weight, normalisers, share)
@@ -58,7 +58,7 @@ class CrossEntropy(torch.autograd.Function):
             grads = differentiate(lambda x: _composite.cross_entropy(x, labels), [logits], grad)
             return *grads, None, None
         arguments = (logits, labels, normalisers, grad.resolve_neg(), share)
-        return FAMILY.run(ctx.backend, lambda module: module.backward(*arguments)), None, None
+        return BACKENDS.run(ctx.backend, lambda module: module.backward(*arguments)), None, None
 
 
 class LinearCrossEntropy(torch.autograd.Function):

@@ -5,8 +5,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from halfstep.core._backend import Backend
-from halfstep.core._family import Family, probe_values
+from halfstep.core._backend_mode import Backend
+from halfstep.core.backends import Backends, probe_values
 from halfstep.xentropy import _cuda, _simd, _torch
 from halfstep.xentropy._operands import Labels
 
@@ -45,7 +45,7 @@ def losses_of(
 
 
 def choose(logits: Tensor, labels: Labels) -> Backend:
-    return FAMILY.choose(logits, use=use_of(logits.dtype, labels))
+    return BACKENDS.choose(logits, use=use_of(logits.dtype, labels))
 
 
 def use_of(dtype: torch.dtype, labels: Labels) -> tuple[torch.dtype, bool, bool]:
@@ -67,6 +67,6 @@ def _probe(
     return [loss, normalisers, share, grad]
 
 
-FAMILY = Family[CrossEntropyBackend](
+BACKENDS = Backends[CrossEntropyBackend](
     "xentropy", {"torch": _torch, "cuda": _cuda, "simd": _simd}, _probe
 )

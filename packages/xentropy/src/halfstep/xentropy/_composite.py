@@ -3,8 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from halfstep.core._chunks import sum_dtype
-from halfstep.core._composite import without_autocast
+from halfstep.core.tensors import sum_dtype, without_autocast
 from halfstep.xentropy import _torch
 from halfstep.xentropy._operands import Labels
 

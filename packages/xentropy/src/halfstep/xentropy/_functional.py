@@ -3,10 +3,9 @@
 import torch
 from torch import Tensor
 
-from halfstep.core._checks import check_dense, check_float, check_number
-from halfstep.core._chunks import sum_dtype
-from halfstep.core._protocol import outside_function_mode
-from halfstep.core._tensor_lists import in_memory
+from halfstep.core.amp_modes import outside_function_mode
+from halfstep.core.checks import check_dense, check_float, check_number
+from halfstep.core.tensors import in_memory, sum_dtype
 from halfstep.xentropy import _autograd, _composite
 from halfstep.xentropy._linear import Layer
 from halfstep.xentropy._operands import Labels, with_adjacent_classes

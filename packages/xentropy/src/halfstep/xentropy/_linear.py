@@ -11,11 +11,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from halfstep.core._backend import Backend
-from halfstep.core._chunks import row_chunks, sum_dtype
-from halfstep.core._composite import without_autocast
-from halfstep.core._products import add_product_, padded_size, prefers_onednn
-from halfstep.xentropy._backends import FAMILY, use_of
+from halfstep.core._backend_mode import Backend
+from halfstep.core.chunks import row_chunks
+from halfstep.core.cpu_matmul import add_matmul_, padded_size, prefers_onednn
+from halfstep.core.tensors import sum_dtype, without_autocast
+from halfstep.xentropy._backends import BACKENDS, use_of
 from halfstep.xentropy._operands import Labels
 
 # On a CPU, the allocator reuses buffers of this many floats instead of mapping new pages.
@@ -52,7 +52,7 @@ def product_dtype(layer: Layer) -> torch.dtype:
 
 def choose(layer: Layer, labels: Labels, dtype: torch.dtype) -> Backend:
     """The kernels read logits in the products' ``dtype``, which under autocast no operand has."""
-    return FAMILY.choose(*layer, use=use_of(dtype, labels))
+    return BACKENDS.choose(*layer, use=use_of(dtype, labels))
 
 
 def forward(
@@ -64,7 +64,7 @@ def forward(
     losses, grads = _sweep(backend, layer, labels, dtype, ones * lift, wanted)
     if labels.reduction == "none":
         return losses, lift.reciprocal(), grads
-    loss, share = FAMILY.run(backend, lambda module: module.total(losses, labels))
+    loss, share = BACKENDS.run(backend, lambda module: module.total(losses, labels))
     return loss, share / lift, grads
 
 
@@ -162,13 +162,13 @@ def _sweep_all(
         # NaN in an ignored row would otherwise reach the weight's gradient as 0 * NaN.
         input = layer.input[rows].to(dtype).where(chunk.counted[:, None], 0)
         logits = _logits(input, weight, bias)
-        losses[rows], normalisers = FAMILY.run(
+        losses[rows], normalisers = BACKENDS.run(
             backend, lambda module: module.forward(logits, chunk)
         )
         if not any(wanted):
             return
         arguments = (logits, chunk, normalisers, upstream[rows], None)
-        grad = FAMILY.run(backend, lambda module: module.backward(*arguments))
+        grad = BACKENDS.run(backend, lambda module: module.backward(*arguments))
         if grad_input is not None:
             _multiply_into(grad_input[rows], grad, weight, add=False)
         if grad_weight is not None:
@@ -188,12 +188,12 @@ def _logits(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     logits = input.new_empty(len(input), len(weight))
     if bias is not None:
         logits.copy_(bias)
-    return add_product_(logits, input, weight.t(), beta=int(bias is not None))
+    return add_matmul_(logits, input, weight.t(), beta=int(bias is not None))
 
 
 def _multiply_into(out: Tensor, left: Tensor, right: Tensor, add: bool) -> None:
     if left.dtype == out.dtype:
-        add_product_(out, left, right, beta=int(add))
+        add_matmul_(out, left, right, beta=int(add))
     elif add:
         torch.addmm(out, left, right, out_dtype=out.dtype, out=out)
     else:

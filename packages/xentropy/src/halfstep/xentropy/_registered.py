@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep.core._chunks import sum_dtype
 from halfstep.core._registration import note_source
+from halfstep.core.tensors import sum_dtype
 from halfstep.xentropy import _linear
-from halfstep.xentropy._backends import FAMILY, choose, losses_of
+from halfstep.xentropy._backends import BACKENDS, choose, losses_of
 from halfstep.xentropy._linear import Layer
 from halfstep.xentropy._operands import Labels, with_adjacent_classes
 
@@ -41,7 +41,7 @@ def linear_cross_entropy(
 )
 def _forward(logits: Tensor, *fields: Any) -> tuple[Tensor, ...]:
     arguments = (with_adjacent_classes(logits), _labels(fields))
-    loss, normalisers, share = FAMILY.run(
+    loss, normalisers, share = BACKENDS.run(
         choose(*arguments), lambda module: losses_of(module, *arguments)
     )
     return loss, normalisers, loss.new_ones(()) if share is None else share
@@ -56,7 +56,7 @@ def _backward(
     logits: Tensor, normalisers: Tensor, grad: Tensor, share: Tensor, *fields: Any
 ) -> Tensor:
     arguments = (with_adjacent_classes(logits), _labels(fields), normalisers, grad, share)
-    return FAMILY.run(choose(*arguments[:2]), lambda module: module.backward(*arguments))
+    return BACKENDS.run(choose(*arguments[:2]), lambda module: module.backward(*arguments))
 
 
 @torch.library.custom_op(

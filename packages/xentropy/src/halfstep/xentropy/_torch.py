@@ -6,7 +6,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from halfstep.core._chunks import row_chunks, sum_dtype
+from halfstep.core.chunks import row_chunks
+from halfstep.core.tensors import sum_dtype
 from halfstep.xentropy._operands import Labels, check_targets_in_range
 
 

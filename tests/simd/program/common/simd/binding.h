@@ -22,7 +22,7 @@ struct Value {
 using Argument = std::vector<Value>;  // one value, unless it is a list of tensors
 using Kernel = std::function<i64(Team, const std::vector<Argument>&)>;
 
-inline std::map<std::string, Kernel> kernels;  // by names such as "halfstep_amp.measure"
+inline std::map<std::string, Kernel> kernels;  // by names such as "halfstep_amp.scaled_norms"
 
 template <class T>
 T convert(const Argument& argument) {

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 import torch
 
-from halfstep.core import _backend
+from halfstep.core import _backend_mode
 from halfstep.core._errors import KernelsUnavailableError
 from halfstep.core.cuda import _gpu
 from halfstep.core.cuda._driver import Driver
@@ -151,4 +151,4 @@ def split_cure(error: BaseException) -> tuple[str, str | None]:
 
 def _severity() -> Status:
     """Kernels that cannot run are no problem to someone who has turned them off."""
-    return "note" if _backend.mode == "torch" else "problem"
+    return "note" if _backend_mode.mode == "torch" else "problem"

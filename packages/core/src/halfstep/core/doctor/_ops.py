@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from halfstep.core import _backend
+from halfstep.core import _backend_mode
 from halfstep.core._errors import KernelsUnavailableError
 from halfstep.core.cuda import _gpu
 from halfstep.core.doctor import _commands
@@ -16,13 +16,13 @@ from halfstep.core.doctor._self_test import TOLERANCE, self_test
 
 
 def check_mode() -> Iterator[Finding]:
-    mode = _backend.mode
-    if mode in _backend.MODES:
+    mode = _backend_mode.mode
+    if mode in _backend_mode.MODES:
         yield Finding("mode", "ok", f"{mode} (HALFSTEP_BACKEND)", facts={"mode": mode})
         return
-    _backend.set_backend("auto")
+    _backend_mode.set_backend("auto")
     detail = (
-        f"HALFSTEP_BACKEND is {mode!r}, not one of {', '.join(_backend.MODES)}, "
+        f"HALFSTEP_BACKEND is {mode!r}, not one of {', '.join(_backend_mode.MODES)}, "
         "so every op fails; the checks below assume auto"
     )
     yield Finding("mode", "problem", detail, _commands.set_mode("auto"), {"mode": mode})
@@ -46,7 +46,7 @@ def check_op(package: str, device: torch.device) -> Iterator[Finding]:
         return
     except KernelsUnavailableError as refusal:
         why, cure = split_cure(refusal.__cause__ or refusal)
-    if _backend.mode == "native":
+    if _backend_mode.mode == "native":
         detail = f"fails, as native mode allows no fallback: {why}"
         cure = cure or _commands.set_mode("auto")
         yield Finding(topic_of(package, device), "problem", detail, cure, {"backend": None})
@@ -55,9 +55,9 @@ def check_op(package: str, device: torch.device) -> Iterator[Finding]:
         yield dataclasses.replace(fallback, status="problem", cure=cure or cure_for_fault(device))
 
 
-def _choose(device: torch.device) -> tuple[_backend.Backend, str]:
+def _choose(device: torch.device) -> tuple[_backend_mode.Backend, str]:
     """The backend that ops aim for, and why."""
-    if _backend.mode == "torch":
+    if _backend_mode.mode == "torch":
         return "torch", "the mode is torch"
     try:
         is_nvidia = _gpu.gpus.find(device) is not None
@@ -67,14 +67,14 @@ def _choose(device: torch.device) -> tuple[_backend.Backend, str]:
         return "cuda", "an NVIDIA GPU"
     if device.type != "cpu":
         return "torch", "not an NVIDIA GPU"
-    if _backend.mode == "native":
+    if _backend_mode.mode == "native":
         return "simd", "the mode is native"
     return "torch", "CPU kernels need native mode"
 
 
-def _test(package: str, device: torch.device, backend: _backend.Backend, why: str) -> Finding:
+def _test(package: str, device: torch.device, backend: _backend_mode.Backend, why: str) -> Finding:
     # Native mode raises each time; auto mode would give the reason in a warning, and only once.
-    previous = _backend.set_backend("torch" if backend == "torch" else "native")
+    previous = _backend_mode.set_backend("torch" if backend == "torch" else "native")
     try:
         error = self_test(package, device)
         passed, outcome = error <= TOLERANCE, f"error {error:.0e}"
@@ -83,7 +83,7 @@ def _test(package: str, device: torch.device, backend: _backend.Backend, why: st
     except Exception as failure:
         passed, outcome = False, describe(failure)
     finally:
-        _backend.set_backend(previous)
+        _backend_mode.set_backend(previous)
     return Finding(
         topic_of(package, device),
         "ok" if passed else "problem",

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from halfstep.core._family import probe_values
+from halfstep.core.backends import probe_values
 
 TOLERANCE = 4 * torch.finfo(torch.float16).eps  # of a tensor's largest element
 

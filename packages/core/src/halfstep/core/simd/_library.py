@@ -25,7 +25,7 @@ class Library:
 
     Arguments follow that file, less the leading team. A tensor or None becomes an ``Array``::
 
-        Library("amp").call("measure", sources, targets, multiplier, norms)
+        Library("amp").call("scaled_norms", sources, targets, multiplier, norms)
     """
 
     def __init__(self, package: str) -> None:

@@ -11,7 +11,7 @@ _LEAST_SIDE = 16
 MOST_BLOCK_ELEMENTS = 1 << 22  # it allocates its result
 
 
-def add_product_(
+def add_matmul_(
     total: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1
 ) -> Tensor:
     """``total.addmm_(left, right, beta=beta, alpha=alpha)``, outside autograd."""
@@ -21,7 +21,7 @@ def add_product_(
     right = _without_gaps(right)
     rows = max(_LEAST_SIDE, MOST_BLOCK_ELEMENTS // total.shape[1])
     for block, operand in zip(total.split(rows), left.split(rows), strict=True):
-        product = onednn_product(operand, right)
+        product = onednn_matmul(operand, right)
         if beta == 0:
             torch.mul(product, alpha, out=block)
         else:
@@ -29,7 +29,7 @@ def add_product_(
     return total
 
 
-def onednn_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+def onednn_matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """``left @ right + bias``, with one bias for each column."""
     weight = _without_gaps(right).t()
     product: Tensor = torch.ops.mkldnn._linear_pointwise(left, weight, bias, "none", [], "")

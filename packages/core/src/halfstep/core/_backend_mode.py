@@ -9,6 +9,7 @@ from torch import Tensor
 
 from halfstep.core._errors import KernelsUnavailableError
 from halfstep.core.cuda import _gpu
+from halfstep.core.tensors import is_plain
 
 Backend = Literal["cuda", "simd", "torch"]
 
@@ -57,12 +58,6 @@ def backend_for(tensor: Tensor) -> Backend:
 
 def kernels_can_read(tensor: Tensor) -> bool:
     return tensor.dtype in KERNEL_DTYPES and is_plain(tensor)
-
-
-def is_plain(tensor: Tensor) -> bool:
-    """Whether the tensor owns real memory: a wrapper subclass has ``data_ptr() == 0``."""
-    kind = type(tensor)
-    return kind is Tensor or kind.__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
 _reported: set[str] = set()

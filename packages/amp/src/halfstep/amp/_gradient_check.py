@@ -8,15 +8,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from halfstep.amp._measure import Norms, measure, moved
 from halfstep.amp._torch import dtype_for_squares
-from halfstep.core._tensor_lists import is_distributed, placed_like
+from halfstep.amp.tensor_norms import Norms, scaled_norms
+from halfstep.core.tensors import is_distributed, moved, placed_like
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 
-class Verdict(NamedTuple):
+class GradientCheck(NamedTuple):
     """What one step's gradients came to. Both scalars are on the scaler's device."""
 
     norm: Tensor
@@ -48,13 +48,13 @@ def gradients_of(params: list[Tensor]) -> dict[Tensor, Tensor]:
     return gradients
 
 
-def judge(
+def check_gradients(
     gradients: Mapping[Tensor, Tensor],
     multiplier: Tensor | None,
     targets: Mapping[Tensor, Tensor] | None,
     device: torch.device,
     group: "ProcessGroup | None",
-) -> Verdict:
+) -> GradientCheck:
     """Measure ``gradient * multiplier`` for each parameter, storing the products in ``targets``.
 
     Under torch.distributed every rank of ``group`` must call this, with gradients or without.
@@ -69,7 +69,9 @@ def judge(
         sources = (
             list(gradients.values()) if len(by_shards) == 1 else [gradients[p] for p in params]
         )
-        measured = measure(sources, [targets[p] for p in params] if targets else None, multiplier)
+        measured = scaled_norms(
+            sources, [targets[p] for p in params] if targets else None, multiplier
+        )
         evidence.append((params, measured))
         norms[shards] = torch.linalg.vector_norm(moved(measured.values, device).to(wide))
 
@@ -77,7 +79,7 @@ def judge(
     if dist.is_available() and dist.is_initialized() and dist.get_world_size(group) > 1:
         norm = _norm_over_ranks(norm, norms, group)
     norm = norm.float()
-    return Verdict(norm, (norm < math.inf).logical_not_(), evidence)
+    return GradientCheck(norm, (norm < math.inf).logical_not_(), evidence)
 
 
 def _shard_count(param: Tensor) -> int:

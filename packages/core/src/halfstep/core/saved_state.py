@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from halfstep.core._tensor_lists import is_distributed
+from halfstep.core.tensors import is_distributed
 
 
 def check_keys(name: str, saved: object, keys: Iterable[str]) -> None:

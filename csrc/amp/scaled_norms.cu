@@ -39,7 +39,8 @@ __forceinline__ void add_squares(Source* source, Target* target, float multiplie
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads) measure(const GRID_CONSTANT Params params) {
+extern "C" __global__ void __launch_bounds__(kThreads)
+    scaled_norms(const GRID_CONSTANT Params params) {
   // Find this block's elements.
   const auto [tensor, start, size] = find_tile<kTile>(params.sizes, params.first_blocks);
   Source* source = params.sources[tensor] + start;
@@ -52,7 +53,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) measure(const GRID_CONSTA
   add_squares<kVector>(source, target, multiplier, 0, vectors_end, sums);
   add_squares<1>(source, target, multiplier, vectors_end, size, sums);
 
-  // Leave the tile's two sums for finish.cu.
+  // Leave the tile's two sums for add_tile_sums.cu.
   reduce<kThreads>(sums, Add{});
   if (threadIdx.x == 0) {
     params.tile_sums[2 * i64(blockIdx.x)] = sums[0];

@@ -1,13 +1,9 @@
 """How halfstep.amp works with the other op packages, without any importing another."""
 
-import functools
-from collections.abc import Callable, Mapping
-from typing import NamedTuple, ParamSpec, Protocol
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol
 
-import torch
 from torch import Tensor
-
-Arguments = ParamSpec("Arguments")
 
 
 class Handover(NamedTuple):
@@ -34,25 +30,3 @@ def is_fused(optimizer: object) -> bool:
     """Whether this is a FusedOptimizer."""
     # Of the class: a wrapper that forwards attribute reads would swallow the handover.
     return hasattr(type(optimizer), "_handover")
-
-
-def is_avoidable(mode: object) -> bool:
-    """Whether this is one of amp's modes, which would only slow down ops that widen themselves."""
-    return hasattr(mode, "_halfstep_avoidable")
-
-
-def outside_function_mode(op: Callable[Arguments, Tensor]) -> Callable[Arguments, Tensor]:
-    """Spare an op amp's function mode, which is called even to read a tensor's shape."""
-
-    @functools.wraps(op)
-    def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Tensor:
-        if (
-            torch.compiler.is_compiling()
-            or not torch._C._is_torch_function_mode_enabled()
-            or not is_avoidable(torch.overrides._get_current_function_mode())
-        ):
-            return op(*args, **kwargs)
-        with torch.overrides._pop_mode_temporarily():
-            return op(*args, **kwargs)
-
-    return wrapper

@@ -10,7 +10,7 @@ import torch
 from torch.testing._internal.two_tensor import TwoTensor
 
 import halfstep
-from halfstep.core import _backend
+from halfstep.core import _backend_mode
 from halfstep.core._errors import KernelsUnavailableError
 from halfstep.core.cuda import _gpu, _nvrtc
 from halfstep.core.cuda._driver import Driver
@@ -33,7 +33,7 @@ def test_the_environment_gives_the_first_mode():
 
 
 def test_a_bad_mode_from_the_environment_is_named_at_first_use(monkeypatch):
-    monkeypatch.setattr(_backend, "mode", "fast")
+    monkeypatch.setattr(_backend_mode, "mode", "fast")
     with pytest.raises(ValueError, match=r"HALFSTEP_BACKEND .* 'fast'"):
         halfstep.backend_for(torch.ones(1))
 

@@ -11,16 +11,16 @@ from torch.utils._python_dispatch import (
     _pop_mode_temporarily,
 )
 
-from halfstep.core._backend import Backend, backend_for, fall_back, kernels_can_read
+from halfstep.core._backend_mode import Backend, backend_for, fall_back, kernels_can_read
 from halfstep.core._errors import KernelsUnavailableError, PassingFailureError
-from halfstep.core._protocol import is_avoidable
+from halfstep.core.amp_modes import is_avoidable
 from halfstep.core.cuda._gpu import gpu_of
 
 Module = TypeVar("Module")
 Result = TypeVar("Result")
 
 
-class Family(Generic[Module]):
+class Backends(Generic[Module]):
     """One module per backend, all with the same functions.
 
     ``probe(module, device, use)`` runs those functions on a tiny input from ``probe_values`` and

@@ -32,8 +32,8 @@ HALFSTEP_LOOPS void multiply(const Source* source, Tile tile, float factor, Targ
 
 }  // namespace
 
-void measure(Team team, const Arrays& sources, const Arrays& targets, Array multiplier,
-             Array norms) {
+void scaled_norms(Team team, const Arrays& sources, const Arrays& targets, Array multiplier,
+                  Array norms) {
   const float factor = multiplier ? *multiplier.as<float>() : 1;
   const Tiling tiling(sources, kTile);
   std::vector<double> tile_sums(tiling.tiles.size()), sums(sources.size());

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from halfstep.core._backend import is_plain
-from halfstep.core._tensor_lists import ORDINARY_TYPES, local_shard
+from halfstep.core.tensors import ORDINARY_TYPES, is_plain, local_shard
 
 
 def overlapping(tensors: Sequence[Tensor]) -> list[list[int]]:

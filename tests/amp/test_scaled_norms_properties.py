@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.amp.reference import check_measure
+from tests.amp.reference import check_scaled_norms
 from tests.support.compare import DTYPES
 from tests.support.layouts import LAYOUTS
 
@@ -22,5 +22,5 @@ def test_any_list_matches_float64(backend, tensors, multiplier, spread, stores):
     for shape, dtype, layout, target_layout in tensors:
         sources.append(layout((backend.randn(*shape) * spread).to(dtype)))
         targets.append(target_layout(backend.randn(*shape)))
-    check_measure(sources, targets if stores else None, multiplier)
-    backend.assert_ran("amp/finish" if backend.is_cuda else "amp/measure")
+    check_scaled_norms(sources, targets if stores else None, multiplier)
+    backend.assert_ran("amp/add_tile_sums" if backend.is_cuda else "amp/scaled_norms")

@@ -6,10 +6,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from halfstep.amp._backends import FAMILY
-from halfstep.core._backend import is_plain
-from halfstep.core._checks import check_float
-from halfstep.core._tensor_lists import ORDINARY_TYPES, in_memory, local_shard, memory_order
+from halfstep.amp._backends import BACKENDS
+from halfstep.core.checks import check_float
+from halfstep.core.tensors import (
+    ORDINARY_TYPES,
+    in_memory,
+    is_plain,
+    local_shard,
+    memory_order,
+    moved,
+)
 
 
 class Norms(NamedTuple):
@@ -25,13 +31,8 @@ class Norms(NamedTuple):
         return torch.stack([by_index[index] for index in range(len(by_index))])
 
 
-def moved(tensor: Tensor, device: torch.device) -> Tensor:
-    # An asynchronous copy to the host could be read before it has arrived.
-    return tensor.to(device, non_blocking=device.type != "cpu")
-
-
 @torch.no_grad()
-def measure(
+def scaled_norms(
     sources: Sequence[Tensor],
     targets: Sequence[Tensor] | None = None,
     multiplier: Tensor | None = None,
@@ -63,14 +64,14 @@ def measure(
     for (plain, _, *dtypes), (_, inputs, outputs) in kinds.items():  # type: ignore[assignment]
         for tensor in (inputs[0], *outputs[:1]):
             check_float("each gradient", tensor)
-        use = ("measure", *dtypes)
-        backends.append(FAMILY.choose(inputs[0], *outputs[:1], use=use) if plain else "torch")
+        use = ("scaled_norms", *dtypes)
+        backends.append(BACKENDS.choose(inputs[0], *outputs[:1], use=use) if plain else "torch")
 
     order, parts = [], []
     for backend, (indices, inputs, outputs) in zip(backends, kinds.values(), strict=True):
         device = inputs[0].device
         factor = None if multiplier is None else in_memory(moved(multiplier, device).float())
-        norms = FAMILY.run(backend, lambda module: module.measure(inputs, outputs, factor))  # noqa: B023
+        norms = BACKENDS.run(backend, lambda module: module.scaled_norms(inputs, outputs, factor))  # noqa: B023
         order += indices
         parts.append(moved(norms, sources[0].device))
     for destination, stand_in in write_backs:

@@ -7,7 +7,7 @@ import torch
 
 import halfstep
 from halfstep.core._errors import KernelsUnavailableError
-from halfstep.core._family import Family, probe_values
+from halfstep.core.backends import Backends, probe_values
 from halfstep.core.cuda._gpu import gpu_of
 from tests.support.kernels import ADD, inline_kernel
 from tools.emulator import EmulatedGpu, plug_in
@@ -32,7 +32,9 @@ def probe(add, device, dtype):
 
 
 def family_of(add):
-    return Family("adding", {"torch": lambda input: input + 1, "cuda": add}, mock.Mock(wraps=probe))
+    return Backends(
+        "adding", {"torch": lambda input: input + 1, "cuda": add}, mock.Mock(wraps=probe)
+    )
 
 
 @pytest.fixture(autouse=True)

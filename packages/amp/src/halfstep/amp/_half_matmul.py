@@ -7,10 +7,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from halfstep.core._products import (
+from halfstep.core.cpu_matmul import (
     MOST_BLOCK_ELEMENTS,
-    add_product_,
-    onednn_product,
+    add_matmul_,
+    onednn_matmul,
     padded_size,
     prefers_onednn,
 )
@@ -68,10 +68,10 @@ def addmm(
             wide_left = _scratch.widened("left", left, pad, keep_order=False)
             if bias is not None:
                 bias = torch.nn.functional.pad(bias.float(), (0, pad(columns) - columns))
-            total = onednn_product(wide_left, wide_right, bias)
+            total = onednn_matmul(wide_left, wide_right, bias)
         else:
             total, keep = _start(bias, out.shape, pad), 0 if bias is None else beta
-            add_product_(total, _scratch.widened("left", left, pad), wide_right, keep, alpha)
+            add_matmul_(total, _scratch.widened("left", left, pad), wide_right, keep, alpha)
         return out.copy_(_corner(total, out.shape))
 
     if bias is not None:
@@ -90,7 +90,7 @@ def addmm(
             keep = 0 if bias is None else beta
             for inner in _tiles(depth):
                 wide = tile("left", left, row, inner), tile("right", right, inner, column)
-                add_product_(total, *wide, keep, alpha)
+                add_matmul_(total, *wide, keep, alpha)
                 keep = 1
             part.copy_(_corner(total, part.shape))
     return out

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep.core._checks import check_number
-from halfstep.core._saved_state import check_keys, check_version, saved_number
+from halfstep.core.checks import check_number
+from halfstep.core.saved_state import check_keys, check_version, saved_number
 
 VERSION = 1
 

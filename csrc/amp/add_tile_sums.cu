@@ -1,8 +1,10 @@
-// Turns the sums that measure.cu left for each tile into one norm for each tensor, a block each.
+// Turns the sums that scaled_norms.cu left for each tile into one norm for each tensor, a block
+// each.
 #include "amp/squares.cuh"
 #include "common/reduce.cuh"
 
-extern "C" __global__ void __launch_bounds__(kThreads) finish(const GRID_CONSTANT Params params) {
+extern "C" __global__ void __launch_bounds__(kThreads)
+    add_tile_sums(const GRID_CONSTANT Params params) {
   const int tensor = blockIdx.x;
   const int tiles = (params.sizes[tensor] + kTile - 1) / kTile;
   const float* tile_sums = params.tile_sums + 2 * i64(params.first_blocks[tensor]);

@@ -1,0 +1,65 @@
+"""How the PyTorch paths widen 16-bit data without holding an fp32 copy of all of it."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+# On a CPU a chunk and its temporaries stay in cache; elsewhere launches cost more than traffic.
+_CPU_CHUNK_ELEMENTS = 1 << 19
+_ACCELERATOR_CHUNK_ELEMENTS = 1 << 24
+
+
+def chunk_elements(device: torch.device) -> int:
+    if device.type != "cpu":
+        return _ACCELERATOR_CHUNK_ELEMENTS
+    return _CPU_CHUNK_ELEMENTS * max(1, torch.get_num_threads() // 2)
+
+
+def row_chunks(matrix: Tensor) -> list[slice]:
+    rows, width = matrix.shape
+    step = max(1, chunk_elements(matrix.device) // max(1, width))
+    return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
+
+
+def batches(*columns: Sequence[Tensor]) -> Iterator[tuple[list[int], list[list[Tensor]]]]:
+    """Cut parallel lists of contiguous tensors into batches of at most one chunk of elements.
+
+    Yields the index that each flat piece came from, and the pieces of every column. Large tensors
+    are split, small ones gathered, and empty ones left out. An empty column stays empty.
+    """
+    limit = chunk_elements(columns[0][0].device)
+    indices: list[int] = []
+    pieces: list[list[Tensor]] = [[] for _ in columns]
+    filled = 0
+    for index, tensor in enumerate(columns[0]):
+        size = tensor.numel()
+        flat = [column[index].view(-1) if column else None for column in columns]
+        for start in range(0, size, limit):
+            length = min(limit, size - start)
+            if filled + length > limit:
+                yield indices, pieces
+                indices, pieces, filled = [], [[] for _ in columns], 0
+            indices.append(index)
+            filled += length
+            for collected, whole in zip(pieces, flat, strict=True):
+                if whole is not None:
+                    collected.append(whole if length == size else whole[start : start + length])
+    if indices:
+        yield indices, pieces
+
+
+class Scratch:
+    """One buffer that holds each batch of a list in turn, in another dtype."""
+
+    def __init__(self, tensors: Sequence[Tensor], dtype: torch.dtype) -> None:
+        size = min(chunk_elements(tensors[0].device), sum(map(Tensor.numel, tensors)))
+        self._buffer = torch.empty(size, dtype=dtype, device=tensors[0].device)
+        self.in_use = self._buffer  # the latest copies, end to end
+
+    def copy_of(self, pieces: list[Tensor]) -> list[Tensor]:
+        sizes = [piece.numel() for piece in pieces]
+        self.in_use = self._buffer[: sum(sizes)]
+        copies = list(self.in_use.split_with_sizes(sizes))
+        torch._foreach_copy_(copies, pieces)
+        return copies

@@ -1,0 +1,66 @@
+"""Small questions about a tensor, and conversions of one, that every package needs."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+HALF_DTYPES = (torch.float16, torch.bfloat16)
+# Testing for these exact types is the quick way to rule out a wrapper subclass.
+ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether the tensor owns real memory: a wrapper subclass has ``data_ptr() == 0``."""
+    kind = type(tensor)
+    return kind is Tensor or kind.__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+def is_distributed(tensor: Tensor) -> bool:
+    """Whether this is a DTensor, found out without the slow import of its module."""
+    return type(tensor) not in ORDINARY_TYPES and hasattr(tensor, "device_mesh")
+
+
+def local_shard(tensor: Tensor) -> Tensor:
+    """This rank's part of a DTensor, sharing its memory; any other tensor as it is."""
+    return tensor._local_tensor if is_distributed(tensor) else tensor  # type: ignore[attr-defined]
+
+
+def placed_like(grad: Tensor, param: Tensor) -> Tensor:
+    """A gradient sharded as its parameter is: tensor parallelism can leave partial sums."""
+    if is_distributed(param) and grad.placements != param.placements:  # type: ignore[attr-defined]
+        grad = grad.redistribute(placements=param.placements)  # type: ignore[attr-defined]
+    return grad
+
+
+def widened(value: Any) -> Any:
+    """A 16-bit tensor in fp32, and anything else as it is."""
+    return value.float() if isinstance(value, Tensor) and value.dtype in HALF_DTYPES else value
+
+
+def in_memory(tensor: Tensor) -> Tensor:
+    """The tensor as a kernel reads it: contiguous, and with a lazy sign applied."""
+    return tensor.contiguous().resolve_neg()
+
+
+def memory_order(tensor: Tensor) -> list[int]:
+    """The permutation that makes a transposed or channels-last tensor contiguous."""
+    return sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+
+
+def sum_dtype(*tensors: Tensor | None) -> torch.dtype:
+    """The dtype that sums are taken in: fp32, unless an operand is wider."""
+    wide = any(tensor is not None and tensor.dtype == torch.float64 for tensor in tensors)
+    return torch.float64 if wide else torch.float32
+
+
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    if device.type == "meta":  # which torch.autocast refuses
+        return contextlib.nullcontext()
+    return torch.autocast(device.type, enabled=False)
+
+
+def moved(tensor: Tensor, device: torch.device) -> Tensor:
+    # An asynchronous copy to the host could be read before it has arrived.
+    return tensor.to(device, non_blocking=device.type != "cpu")

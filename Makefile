@@ -34,10 +34,10 @@ test-clients: $(VENV)/dev.installed
 	$(BIN)/python tools/clients.py $(ARGS)
 
 test-install: $(VENV)/dev.installed
-	$(BIN)/python tools/install_matrix.py $(ARGS)
+	$(BIN)/python -m tools.install_matrix $(ARGS)
 
 benchmark: $(VENV)/dev.installed
-	$(BIN)/python tools/benchmark.py $(ARGS)
+	$(BIN)/python -m tools.benchmark $(ARGS)
 
 dist: $(VENV)/dev.installed
 	$(BIN)/python tools/packaging/build_dist.py

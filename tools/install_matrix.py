@@ -1,54 +1,9 @@
-"""Installs the last commit in every supported way, and trains a few steps in each install.
+"""Runs ``python -m tools.install_matrix`` from any folder. The code is in install_matrix/."""
 
-    python tools/install_matrix.py [--quick] [ROW ...]
-
-Run it from an environment with the dev extra, on Linux or macOS. Most rows borrow that
-environment's torch; the rest download their own with uv, about 15 GB in all.
-"""
-
-import argparse
-import subprocess
+import runpy
 import sys
-import tempfile
-import time
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-
-from tools.install_matrix_parts.rows import QUICK, ROWS
-from tools.install_matrix_parts.workshop import NotAvailableError, RowError, Workshop
-
-
-def run_row(name: str, workshop: Workshop) -> str:
-    """Print the row's line, and return its outcome."""
-    start = time.monotonic()
-    try:
-        outcome, remark = "passed", ROWS[name](workshop)
-    except NotAvailableError as error:
-        outcome, remark = "not run", str(error)
-    except (RowError, OSError, subprocess.TimeoutExpired) as error:
-        outcome, remark = "FAILED", str(error)
-    finally:
-        workshop.clear_row()
-    print(f"{outcome:<8}{name:<16}{time.monotonic() - start:4.0f} s  {remark}", flush=True)
-    return outcome
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description="Install the last commit in every supported way.")
-    parser.add_argument("--quick", action="store_true", help=f"run only: {', '.join(QUICK)}")
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join(ROWS))
-    arguments = parser.parse_args()
-    if unknown := [name for name in arguments.rows if name not in ROWS]:
-        parser.error(f"no row is called {unknown[0]}; choose from {', '.join(ROWS)}")
-    names = [*(QUICK if arguments.quick else ()), *arguments.rows] or list(ROWS)
-
-    with tempfile.TemporaryDirectory(prefix="halfstep-matrix-") as scratch:
-        workshop = Workshop(Path(scratch).resolve())
-        outcomes = [run_row(name, workshop) for name in dict.fromkeys(names)]
-    print(", ".join(f"{outcomes.count(outcome)} {outcome}" for outcome in dict.fromkeys(outcomes)))
-    return 1 if "FAILED" in outcomes or "passed" not in outcomes else 0
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+    runpy.run_module("tools.install_matrix", run_name="__main__")

@@ -53,6 +53,10 @@ class RecordingGpu(Gpu):
         scalars: Sequence[float] = (),
     ) -> None:
         self.load(variant)
+        self.on_launch(variant, blocks, tensors)
+
+    def on_launch(self, variant: Variant, blocks: int, tensors: Sequence[Tensor | None]) -> None:
+        """Does nothing here. A subclass may count what the launch would have done."""
 
 
 @contextlib.contextmanager

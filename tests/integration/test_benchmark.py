@@ -6,9 +6,9 @@ import sys
 import pytest
 import torch
 
-from tools import benchmark
-from tools.benchmarking.case import Case, Contender, Setup
-from tools.benchmarking.measure import WrongResultError, measure
+from tools.benchmark.__main__ import main
+from tools.benchmark.case import Case, Contender, Setup
+from tools.benchmark.runner import WrongResultError, run_case
 
 SETUP = Setup(torch.device("cpu"), torch.float16, quick=True, rounds=2)
 
@@ -18,7 +18,7 @@ def run(monkeypatch, tmp_path):
     def run(*arguments):
         options = ["--quick", "--rounds=2", "--device=cpu", f"--output={tmp_path}"]
         monkeypatch.setattr(sys, "argv", ["benchmark.py", *options, *arguments])
-        benchmark.main()
+        main()
 
     return run
 
@@ -55,7 +55,7 @@ def giving(value):
 @pytest.mark.parametrize("wrong", [2.1, torch.nan])
 def test_a_wrong_result_stops_ours_and_marks_a_peers(wrong):
     with pytest.raises(WrongResultError):
-        measure(Case("op", "2", {"torch path": giving(wrong)}, giving(2.0)), SETUP)
+        run_case(Case("op", "2", {"torch path": giving(wrong)}, giving(2.0)), SETUP)
     case = Case("op", "2", {"torch path": giving(2.0), "eager": giving(wrong)}, giving(2.0))
-    ours, peer = measure(case, SETUP)["contenders"].values()
+    ours, peer = run_case(case, SETUP)["contenders"].values()
     assert (ours["agrees"], peer["agrees"], ours["peak_mb"]) == (True, False, 1.0)

@@ -9,10 +9,10 @@ import time
 import pytest
 
 from halfstep.core import _backend_mode
-from tools import benchmarking
-from tools.gpu_check import PHASES
-from tools.gpu_check_parts import measurements
-from tools.gpu_check_parts.processes import Runner
+from tools import benchmark
+from tools.gpu_check import measurements
+from tools.gpu_check.processes import Runner
+from tools.gpu_check.sections import PHASES
 from tools.packaging.link_tree import ROOT
 from tools.simulated_cuda import simulating_environment
 
@@ -68,14 +68,14 @@ def test_a_bert_step_is_set_against_its_peers(tmp_path):
 
 
 def test_rows_are_saved_as_they_are_measured(monkeypatch, tmp_path):
-    def measure(case, setup):
+    def run_case(case, setup):
         if len(saved) == 2:
             raise KeyboardInterrupt  # as the deadline would end it
         saved.append({"name": case.name})
         return saved[-1]
 
     saved, file = [], tmp_path / "bandwidth.json"
-    monkeypatch.setattr(benchmarking, "measure", measure)
+    monkeypatch.setattr(benchmark, "run_case", run_case)
     monkeypatch.setattr(_backend_mode, "mode", _backend_mode.mode)
     with pytest.raises(KeyboardInterrupt):
         measurements.main("bandwidth", "emulator", str(file))

@@ -1,4 +1,4 @@
-"""What `make dist` builds. tools/install_matrix.py installs it."""
+"""What `make dist` builds. tools/install_matrix installs it."""
 
 import email
 import re
@@ -11,7 +11,7 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from halfstep.core.doctor._examine import OLDEST_TORCH
-from tools.install_matrix_parts import rows
+from tools.install_matrix import rows
 from tools.packaging.build_dist import build_dist, standalone
 from tools.packaging.metadata_hook import ROOT, requirement_url
 

@@ -3,9 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from tools.benchmarking.case import OURS
-
-Row = dict[str, Any]
+from tools.benchmark.case import OURS, Row
 
 TABLE_HEAD = (
     "| Work | Size | Contender | Median ms | Range | GB/s (of copy) | Peak MB | Speed-up |\n"
@@ -53,7 +51,7 @@ def draw_chart(report: dict[str, Any], path: Path) -> None:
             if name in row["contenders"]
         }
         drawn = axes.barh(list(bars), list(bars.values()), 0.38, color=colour, label=name)
-        backing = {"facecolor": "white", "linewidth": 0, "pad": 0.5}  # over the line at 1
+        backing = {"facecolor": "white", "linewidth": 0, "pad": 0.5}  # hides the line at 1x
         axes.bar_label(drawn, fmt="%.2fx", padding=3, fontsize=8, bbox=backing)
     axes.set_yticks(range(len(rows)), [f"{row['name']}, {row['size']}" for row in rows], fontsize=9)
     axes.set_ylim(len(rows) - 0.4, -0.6)

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from tools.install_matrix_parts.environment import Environment, Installer
-from tools.install_matrix_parts.workshop import RowError, Workshop
+from tools.install_matrix.environment import Environment, Installer
+from tools.install_matrix.workshop import RowError, Workshop
 
 OLDEST_TORCH, NEWEST_TORCH = "2.11.0", "2.14.1"
 INSTALL_TARGET_SECONDS, IMPORT_TARGET_MS = 30, 50
@@ -20,7 +20,7 @@ start, cpu_start = time.perf_counter(), time.process_time()
 import {", ".join(f"halfstep.{name}" for name in _ALL)}
 print(1000 * (time.perf_counter() - start), 1000 * (time.process_time() - cpu_start))
 """
-# Run in a clone, which lends its tools: halfstep, and so the sources, are the installed ones.
+# This runs in a clone only to import tools/. halfstep and its kernels are the installed ones.
 _COMPILE_KERNELS = """
 import torch
 from halfstep.core.cuda._nvrtc import torch_nvrtc
@@ -111,7 +111,7 @@ def upgrade(workshop: Workshop, installer: Installer) -> str:
 
 
 def own_torch(workshop: Workshop, torch: str, python: str | None = None) -> str:
-    """PyPI's build, which on Linux is for CUDA. No GPU is visible."""
+    """Install beside PyPI's torch, which on Linux is a CUDA build, with no GPU visible."""
     environment = Environment(workshop, python=python, torch=torch)
     _install_and_delete_clone(workshop, environment, ".[all,apex]")
     environment.doctor()
@@ -120,7 +120,7 @@ def own_torch(workshop: Workshop, torch: str, python: str | None = None) -> str:
 
 
 def swap_torch(workshop: Workshop) -> str:
-    """In native mode, so that binaries built under one torch must run under the other."""
+    """Build the SIMD kernels under one torch, and require them to run under another."""
     environment = Environment(workshop, torch=OLDEST_TORCH)
     _install_and_delete_clone(workshop, environment, ".[all,simd]")
     environment.variables |= {"PATH": os.environ["PATH"], "HALFSTEP_BACKEND": "native"}
@@ -148,7 +148,7 @@ def _bump_version(clone: Path) -> None:
 
 
 def _against(times: list[float], target: int, unit: str) -> str:
-    """A miss does not fail the row: a busy machine would cause it."""
+    """Describe a time against its target. A miss fails no row, as a busy machine can cause one."""
     wall, cpu = times
     verdict = "within" if wall < target else "MISSES"
     return f"{wall:.1f} {unit}, {verdict} {target} {unit} (CPU time {cpu:.1f} {unit})"

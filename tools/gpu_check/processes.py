@@ -14,20 +14,22 @@ from tools.simulated_cuda import simulating_environment
 
 Result = dict[str, Any]
 
-DEVICE_LOST = 75  # the exit code of a pytest that stopped because a fault poisoned its context
-SKIPPED = 77  # that of a measurement that lacks an optional package
+# Exit codes of the child processes.
+DEVICE_LOST = 75  # pytest stopped, because a GPU fault left its CUDA context unusable
+SKIPPED = 77  # a measurement lacks an optional package
 _OUTPUT_TAIL = 4000
 _PYTORCH_PATHS = {"cuda": "cuda-torch", "emulator": "torch"}
 
 
 class Runner:
-    """Deadlines are values of ``time.monotonic()``."""
+    """Runs sections on one backend. Each deadline is a value of ``time.monotonic()``."""
 
     def __init__(self, backend: str, scratch: Path, simulated: bool = False) -> None:
         self._backend = backend
         self._scratch = scratch
         tree = link_tree(scratch / "tree")
-        # Some wheels install a top-level `tests`, which would win over a folder with no __init__.
+        # Some wheels install a top-level package called `tests`. Python would prefer it to our
+        # folder, which has no __init__.py, so put a package that points at ours first on the path.
         (tree / "tests").mkdir()
         (tree / "tests/__init__.py").write_text(f"__path__ = [{str(ROOT / 'tests')!r}]")
         search_path = filter(None, (str(tree), str(ROOT), os.environ.get("PYTHONPATH")))
@@ -43,9 +45,9 @@ class Runner:
             self._environment = simulating_environment(self._environment)
 
     def measure(self, name: str, deadline: float) -> Result:
-        """Keep what the function of this name in ``measurements`` returns."""
+        """Run the function of this name in measurements.py, and keep the facts that it yields."""
         start, file = time.monotonic(), self._scratch / f"{name}.json"
-        module = "tools.gpu_check_parts.measurements"
+        module = "tools.gpu_check.measurements"
         code, output = self._python(name, deadline, "-m", module, name, self._backend, str(file))
         result = _result(start, timed_out=code is None, passed=code == 0)
         if code == SKIPPED:
@@ -68,7 +70,7 @@ class Runner:
         journal.touch()
         command = (
             *("-m", "pytest", path, "-q", "--tb=short", f"--backend={backend}"),
-            *("-p", "no:cacheprovider", "-p", "tools.gpu_check_parts.journal"),
+            *("-p", "no:cacheprovider", "-p", "tools.gpu_check.journal"),
             *(f"--journal={journal}", f"--basetemp={self._scratch / name}"),
             "--continue-on-collection-errors",
             "--ignore-glob=*_properties.py",  # they need hypothesis
@@ -98,9 +100,10 @@ class Runner:
         return result
 
     def _python(self, name: str, deadline: float, *arguments: str) -> tuple[int | None, str]:
-        """The exit code, or None at the deadline, and the end of the output."""
+        """Run Python. Return its exit code (None if it timed out) and the end of its output."""
         log = self._scratch / f"{name}.log"
-        with log.open("wb") as file:  # a pipe would stay open in the child's own children
+        # Not a pipe: the child's own children could hold that open after the child has ended.
+        with log.open("wb") as file:
             child = subprocess.Popen(
                 [sys.executable, *arguments],
                 cwd=ROOT,
@@ -114,7 +117,7 @@ class Runner:
         except subprocess.TimeoutExpired:
             code = None
         finally:
-            child.kill()  # and no wait: a process stuck in the driver may be slow to die
+            child.kill()  # without waiting: a process stuck in the driver may be slow to die
         return code, log.read_text(errors="replace")[-_OUTPUT_TAIL:]
 
 

@@ -17,8 +17,8 @@ import halfstep
 from halfstep.core.cuda._gpu import Gpu, Loaded
 from halfstep.core.cuda._kernel import Variant
 from halfstep.normalization import layer_norm
-from tools.benchmarking import bert, ops, steps
-from tools.benchmarking.case import Case, Setup
+from tools.benchmark import bert, ops, steps
+from tools.benchmark.case import Case, Row, Setup
 from tools.emulator import emulate, pointer_names
 from tools.machine_code import inspect
 from tools.planned_variants import RecordingGpu, recording
@@ -35,7 +35,7 @@ def layer_norm_overhead(quick: bool) -> dict[str, float]:
     with emulate(check=False) as gpu, contextlib.ExitStack() as stack:
         stack.callback(halfstep.set_backend, previous)
         layer_norm(input, (768,), weight, bias)
-        # As on a thread where torch has used this GPU.
+        # Make the context current, as it is on a thread where torch has used this GPU.
         gpu.driver.call("cuCtxPushCurrent_v2", gpu._context)
         stack.callback(gpu.driver.handle, "cuCtxPopCurrent_v2")
         # Leave out the emulator's own bookkeeping, which wraps the shipped launch.
@@ -51,7 +51,7 @@ def layer_norm_overhead(quick: bool) -> dict[str, float]:
 
 
 class _CountingGpu(RecordingGpu):
-    """An H100 on paper: grids are sized from the real machine code."""
+    """Counts launches and bytes on an imagined H100, with occupancy from the real machine code."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -65,14 +65,7 @@ class _CountingGpu(RecordingGpu):
         blocks = round(self.occupancy[variant] * _SM_THREADS / variant.threads)
         return Loaded(0, blocks * self.multiprocessors)
 
-    def launch(
-        self,
-        variant: Variant,
-        blocks: int,
-        tensors: Sequence[Tensor | None],
-        scalars: Sequence[float] = (),
-    ) -> None:
-        self.load(variant)
+    def on_launch(self, variant: Variant, blocks: int, tensors: Sequence[Tensor | None]) -> None:
         self.launches[variant] += blocks > 0
         for name, tensor in zip(pointer_names(variant.kernel), tensors, strict=True):
             if tensor is not None:
@@ -92,7 +85,7 @@ class _CountingOps(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-def launch_plans(setup: Setup) -> list[dict[str, Any]]:
+def launch_plans(setup: Setup) -> list[Row]:
     """For each op at BERT's size: launches, bytes over the fewest possible, and occupancy."""
     setup = setup._replace(device=torch.device("cpu"))
     firsts: dict[str, Case] = {}
@@ -102,7 +95,7 @@ def launch_plans(setup: Setup) -> list[dict[str, Any]]:
     return [_count(case) for case in (*firsts.values(), next(bert.cases(setup)))]
 
 
-def _count(case: Case) -> dict[str, Any]:
+def _count(case: Case) -> Row:
     gpu, torch_ops, least_bytes = _CountingGpu(), _CountingOps(), case.least_bytes
     with recording(gpu):
         run = case.contenders["native"]().run
@@ -110,7 +103,7 @@ def _count(case: Case) -> dict[str, Any]:
         gpu.launches, gpu.bytes = Counter(), 0
         with torch_ops if least_bytes else contextlib.nullcontext():
             run()
-    row: dict[str, Any] = {"name": case.name, "size": case.size, "launches": gpu.launches.total()}
+    row: Row = {"name": case.name, "size": case.size, "launches": gpu.launches.total()}
     if least_bytes:
         row |= {"torch_launches": torch_ops.count, "bytes_over_least": gpu.bytes / least_bytes}
     row["occupancy"] = {variant.kernel.name: gpu.occupancy[variant] for variant in +gpu.launches}

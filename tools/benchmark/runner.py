@@ -1,4 +1,4 @@
-"""Checks, weighs and times the contenders of one case."""
+"""Runs one case: checks each contender's results, and measures its peak memory and its time."""
 
 import contextlib
 import gc
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import halfstep
-from tools.benchmarking.case import OURS, Case, Contender, Setup
+from tools.benchmark.case import OURS, Case, Contender, Row, Setup
 
 _LEAST_SAMPLE_SECONDS = 0.05
 _SECONDS_PER_CASE = 40  # past this, a case stops once it has _LEAST_ROUNDS
@@ -24,8 +24,8 @@ class WrongResultError(AssertionError):
     """halfstep disagrees with the reference, so its speed means nothing."""
 
 
-def measure(case: Case, setup: Setup) -> dict[str, Any]:
-    """One row of the report."""
+def run_case(case: Case, setup: Setup) -> Row:
+    """Return the case's row of the report."""
     gc.collect()
     if any(name == "compiled" for name in setup.only or case.contenders):
         torch.compiler.reset()  # or a new size would be compiled for dynamic shapes
@@ -48,7 +48,7 @@ def measure(case: Case, setup: Setup) -> dict[str, Any]:
             raise WrongResultError(f"{case.name}, {case.size}: {name} differs from the reference")
         runs[name] = contender.run
 
-    row: dict[str, Any] = {"name": case.name, "size": case.size, "contenders": entries}
+    row: Row = {"name": case.name, "size": case.size, "contenders": entries}
     if case.timed:
         if case.least_bytes:
             runs[_COPY] = _copier(case.least_bytes, setup.device)
@@ -69,7 +69,7 @@ def _check_and_weigh(
 
 
 def _agrees(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
-    """Every element, within a few roundings of its own size and of a typical element's."""
+    """Each element may be off by a few roundings of itself, plus a few of a typical element."""
     info = torch.finfo(dtype)
     tolerance = max(8 * info.eps, 1e-3)
     floor = tolerance * max(expected.square().mean().sqrt().item(), info.smallest_normal)
@@ -95,7 +95,7 @@ def _peak_bytes(run: Callable[[], object], device: torch.device) -> int:
 
 
 def _copier(moved_bytes: int, device: torch.device) -> Callable[[], object]:
-    """A copy that moves as many bytes, between buffers that already exist."""
+    """A plain copy that moves this many bytes: the yardstick for a kernel's bandwidth."""
     source = torch.rand(max(1, min(moved_bytes, 2**31) // 8), device=device)
     target = torch.empty_like(source)
     return lambda: target.copy_(source)
@@ -127,7 +127,7 @@ def _time_interleaved(
     return samples
 
 
-def _summarise(row: dict[str, Any], least_bytes: int, samples: dict[str, list[float]]) -> None:
+def _summarise(row: Row, least_bytes: int, samples: dict[str, list[float]]) -> None:
     medians = {name: statistics.median(times) for name, times in samples.items()}
     if _COPY in samples:
         row["copy_gb_per_s"] = min(least_bytes, 2**31) / medians[_COPY] / 1e9

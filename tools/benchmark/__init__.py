@@ -1,17 +1,17 @@
-"""Measures halfstep against its peers, for tools/benchmark.py and the GPU check."""
+"""Measures halfstep against its peers: eager and compiled PyTorch, Liger and Apex.
+
+``__main__.py`` has the command line. The functions here give the GPU check its figures.
+"""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import torch
 
-from tools.benchmarking import ops, steps
-from tools.benchmarking.case import OURS, Case, Setup
-from tools.benchmarking.measure import measure
+from tools.benchmark import ops, steps
+from tools.benchmark.case import OURS, Case, Row, Setup
+from tools.benchmark.runner import run_case
 
 __all__ = ["bandwidth_rows", "bert_rows"]
-
-Row = dict[str, Any]
 
 
 def bandwidth_rows(device: torch.device, quick: bool) -> Iterator[Row]:
@@ -21,8 +21,8 @@ def bandwidth_rows(device: torch.device, quick: bool) -> Iterator[Row]:
 
 
 def bert_rows(device: torch.device, quick: bool) -> Iterator[Row]:
-    """Whole steps against the eager peers; then again with a peer that compiles for minutes."""
-    from tools.benchmarking import bert  # it needs transformers
+    """Whole BERT steps. The compiled peer comes last, because it takes minutes to compile."""
+    from tools.benchmark import bert  # it needs transformers
 
     setup = Setup(device, torch.float16, quick, rounds=2 if quick else 7)
     cases = list(bert.cases(setup))
@@ -34,6 +34,6 @@ def bert_rows(device: torch.device, quick: bool) -> Iterator[Row]:
 def _rows(cases: Iterable[Case], setup: Setup) -> Iterator[Row]:
     for case in cases:
         try:
-            yield measure(case, setup)
+            yield run_case(case, setup)
         except Exception as error:  # the other cases' figures are still wanted
             yield {"name": case.name, "size": case.size, "error": repr(error)}

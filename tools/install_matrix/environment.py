@@ -11,16 +11,17 @@ from typing import Any, Literal
 
 from packaging.requirements import Requirement
 
-from tools.install_matrix_parts.workshop import NotAvailableError, RowError, Workshop, run
+from tools.install_matrix.workshop import NotAvailableError, RowError, Workshop, run
 
 Installer = Literal["pip", "uv"]
 
 _HIDDEN = ("PYTHON", "HALFSTEP_", "VIRTUAL_ENV", "CONDA_", "CXX", "CC")
-_GIT_NEEDS = ("git", "basename", "sed", "uname", "grep", "wc", "expr")  # some of git is shell
+# Parts of git are shell scripts, which call these programs.
+_GIT_NEEDS = ("git", "basename", "sed", "uname", "grep", "wc", "expr")
 
 
 class Environment:
-    """Has the calling environment's torch, or its own of the version given."""
+    """Borrows the calling environment's torch, unless ``torch`` names a version to install."""
 
     def __init__(
         self,
@@ -72,7 +73,7 @@ class Environment:
         self.pip("uninstall", name, *(["--yes"] if self._installer == "pip" else []))
 
     def install_torch(self, version: str) -> None:
-        """With uv, whose cache lets rows share the gigabytes."""
+        """Always uses uv, whose cache lets all rows share one download of each torch."""
         self._uv_pip("install", f"torch=={version}")
 
     def doctor(self, status: int = 0) -> dict[str, dict[str, Any]]:
@@ -91,7 +92,7 @@ class Environment:
 
         The records list no files, so no installer can delete the originals through the links.
         """
-        if any(self._site.glob("setuptools-*")):  # older than torch may want
+        if any(self._site.glob("setuptools-*")):  # venv's own copy may be too old for torch
             self.uninstall("setuptools")
         links = self._home / "borrowed"
         links.mkdir()

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from halfstep.normalization import dropout_add_layer_norm, layer_norm, rms_norm
 from halfstep.xentropy import cross_entropy, linear_cross_entropy
-from tools.benchmarking.case import OURS, Case, Contender, Setup
-from tools.benchmarking.peers import gpu_peers
+from tools.benchmark.case import OURS, Case, Contender, Setup
+from tools.benchmark.peers import gpu_peers
 
 EPS, DROPOUT, SMOOTHING, LOSS_SCALE = 1e-5, 0.1, 0.1, 1024.0
 Function = Callable[..., Tensor]
@@ -24,7 +24,7 @@ class Op(NamedTuple):
     eager: Function
     inputs: Callable[[], list[Tensor]]
     matrix_bytes: int
-    passes: tuple[int, int]  # over a matrix of that size: the fewest in forward, and in backward
+    passes: tuple[int, int]  # the fewest reads and writes of such a matrix: forward, backward
 
 
 def layer_norm_op(setup: Setup, rows: int, width: int) -> Op:
@@ -131,7 +131,8 @@ def cases(setup: Setup) -> Iterator[Case]:
     yield _case(linear_op(setup, rows, bert, words, ignored=0.85), setup)
     yield _case(linear_op(setup, pick(8, 256, 8192), llm, pick(203, 32000, 128256)), setup)
     yield _alone(_case(linear_op(setup, rows * 10, bert, words, ignored=0.85), setup))
-    if setup.device.type == "cpu":  # too slow to time; on a GPU it is the first of these
+    # A CPU is too slow to time this size, so only its memory is measured. A GPU timed it above.
+    if setup.device.type == "cpu":
         case = _case(linear_op(setup, rows * 8, bert, words), setup)
         contenders = {name: case.contenders[name] for name in (*OURS, "eager")}
         yield case._replace(contenders=contenders, reference=None, timed=False)
@@ -178,7 +179,7 @@ def _compiled(function: Function) -> Function:
 
 
 def _torch_linear_cross_entropy(input: Tensor, weight: Tensor, target: Tensor) -> Tensor:
-    api: Any = torch.nn  # newer than the oldest torch that this runs on
+    api: Any = torch.nn  # untyped, because the oldest supported torch lacks this function
     loss: Tensor = api.functional.linear_cross_entropy(
         _operand(input), _operand(weight), target, options=api.LinearCrossEntropyOptions()
     )
@@ -205,7 +206,8 @@ def _contender(
     def results() -> Sequence[Tensor]:
         if not op.name.startswith("dropout"):
             return both_ways()
-        # Masks differ. With nothing to drop, only the input's gradient shows them, as zeros.
+        # Each contender draws its own dropout mask. With an input of zeros, the mask shows only as
+        # zeros in the input's gradient, and those are filled in from the residual's gradient.
         values = tensors[0].detach().clone()
         tensors[0].detach().zero_()
         output, masked, unmasked, *others = both_ways()

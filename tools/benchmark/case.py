@@ -1,13 +1,15 @@
 """What a benchmark is made of."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 # Our contenders, and the backend mode that each runs in. Every other name is a peer.
 OURS = {"native": "native", "torch path": "torch"}
+
+Row = dict[str, Any]  # one case's figures, as they go into the report
 
 
 class Setup(NamedTuple):
@@ -35,6 +37,7 @@ class Case(NamedTuple):
     name: str
     size: str
     contenders: dict[str, Callable[[], Contender]]
-    reference: Callable[[], Contender] | None  # in fp32; None where there are no peers
-    least_bytes: int = 0  # each input read once and each output written once; 0 if compute-bound
+    reference: Callable[[], Contender] | None  # gives the right results, in fp32; None if no peers
+    # The bytes moved if each input is read once and each output written once; 0 if compute-bound.
+    least_bytes: int = 0
     timed: bool = True

@@ -12,7 +12,7 @@ from halfstep.amp import MixedPrecision
 from halfstep.normalization import fuse_norms
 from halfstep.optimizers import FusedAdam
 from halfstep.xentropy import cross_entropy, linear_cross_entropy
-from tools.benchmarking.case import OURS, Case, Contender, Setup
+from tools.benchmark.case import OURS, Case, Contender, Setup
 
 _LR = 1e-5
 _LOSS_SCALE = 1024.0  # static, so that no timed step is a skipped one
@@ -106,7 +106,7 @@ def _plain(
 
 def _contender(model: Bert, step: Callable[[], None]) -> Contender:
     def results() -> list[Tensor]:
-        """The loss without dropout. The step after it makes the optimizer's state."""
+        """Return the loss without dropout. Also take a step, to allocate the optimizer's state."""
         with torch.no_grad():
             loss = model.eval()()
         model.train()

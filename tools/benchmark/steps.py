@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from halfstep.amp import MixedPrecision
 from halfstep.optimizers import FusedAdam
-from tools.benchmarking.case import OURS, Case, Contender, Setup
-from tools.benchmarking.peers import apex_adam
+from tools.benchmark.case import OURS, Case, Contender, Setup
+from tools.benchmark.peers import apex_adam
 
 LR, DECAY, SCALE = 1e-2, 0.01, 1024.0
 Shapes = Sequence[tuple[int, ...]]
@@ -24,7 +24,7 @@ def optimizer_cases(setup: Setup) -> Iterator[Case]:
 
 
 def kernel_cases(setup: Setup) -> Iterator[Case]:
-    """A few large tensors: with BERT's hundreds, a GPU would wait for Python."""
+    """Steps on a few large tensors. With BERT's hundreds of tensors, a GPU waits for Python."""
     shapes = [(setup.pick(16, 2048, 4096),) * 2] * 16
     yield _o2_case(setup, shapes)
     yield _adam_case(setup, shapes)
@@ -32,7 +32,7 @@ def kernel_cases(setup: Setup) -> Iterator[Case]:
 
 def cases(setup: Setup) -> Iterator[Case]:
     yield from optimizer_cases(setup)
-    # Ten times a CPU's size is what memory allows, and only for one contender.
+    # The large case is ten times the CPU's usual one. Memory allows that for only one contender.
     large = _o2_case(setup, _shapes(setup, setup.pick(10, 80, 160)))
     first = next(name for name in OURS if not setup.only or name in setup.only)
     yield large._replace(contenders={first: large.contenders[first]}, reference=None)

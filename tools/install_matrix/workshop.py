@@ -59,7 +59,7 @@ class Workshop:
         shutil.rmtree(self._row, ignore_errors=True)
 
     def clone(self) -> Path:
-        """The commit that was HEAD at the first call, in a path that needs quoting."""
+        """Clone the commit that was HEAD at the first call. The space in the path tests quoting."""
         self._commit = self._commit or run("git", "rev-parse", "HEAD", cwd=ROOT).strip()
         clone = self.folder() / "a clone"
         run("git", "clone", "--no-checkout", ROOT, clone, cwd=self._scratch)
@@ -67,7 +67,7 @@ class Workshop:
         return clone
 
     def dist(self, pattern: str) -> Path:
-        """A folder with some of what `make dist` builds. The checkout it came from is gone."""
+        """A folder with the files of `make dist` that match. Their checkout is deleted."""
         clone, dist = self.clone(), self.folder()
         run(sys.executable, "tools/packaging/build_dist.py", cwd=clone)
         for file in (clone / "dist").glob(pattern):
@@ -84,7 +84,7 @@ class Workshop:
         return target / "bin/uv"
 
     def python(self, version: str) -> Path:
-        """Look on PATH and among pyenv's, whose shims on PATH may refuse to run."""
+        """Find this Python on PATH, or else in pyenv's folder: a pyenv shim may refuse to run."""
         pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
         on_path = shutil.which(f"python{version}")
         candidates = [Path(on_path)] if on_path else []

@@ -1,4 +1,7 @@
-"""The sections that gather facts instead of running tests. Arguments: NAME BACKEND FILE."""
+"""The sections that gather facts instead of running tests.
+
+The GPU check runs each as ``python -m tools.gpu_check.measurements NAME BACKEND OUTPUT_FILE``.
+"""
 
 import contextlib
 import importlib.util
@@ -16,7 +19,7 @@ import halfstep
 from halfstep.core.cuda._gpu import gpu_of
 from halfstep.core.cuda._nvrtc import torch_nvrtc
 from tools.emulator import emulate
-from tools.gpu_check_parts.processes import SKIPPED
+from tools.gpu_check.processes import SKIPPED
 from tools.simulated_cuda import is_simulated
 
 
@@ -53,13 +56,14 @@ def doctor(device: torch.device) -> Iterator[tuple[str, Any]]:
 
 
 def bandwidth(device: torch.device) -> Iterator[tuple[str, Any]]:
-    from tools.benchmarking import bandwidth_rows  # if it is broken, only this section is
+    # Imported here, so that a broken benchmark does not fail the sections that do not use it.
+    from tools.benchmark import bandwidth_rows
 
     return _row_by_row(bandwidth_rows(device, _is_stand_in(device)))
 
 
 def bert(device: torch.device) -> Iterator[tuple[str, Any]]:
-    from tools.benchmarking import bert_rows
+    from tools.benchmark import bert_rows
 
     if not importlib.util.find_spec("transformers"):
         print("transformers is not installed")
@@ -87,7 +91,7 @@ def main(name: str, backend: str, file: str) -> None:
     halfstep.set_backend("native")
     facts = {}
     with emulate(check=False) if emulated else contextlib.nullcontext():
-        # Saved one by one, to keep those from before a failure or the deadline.
+        # Save after each fact, so that a failure or the deadline loses none of the earlier ones.
         for key, value in measure(torch.device("cpu" if emulated else "cuda:0")):
             facts[key] = value
             Path(f"{file}.new").write_text(json.dumps(facts, default=str))

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tools.gpu_check_parts.processes import DEVICE_LOST
+from tools.gpu_check.processes import DEVICE_LOST
 
 _DETAIL_TAIL = 2000
 
@@ -45,7 +45,8 @@ class Journal:
             self._outcome = (report.outcome, report.longreprtext)
 
     def pytest_runtest_logfinish(self, nodeid: str) -> None:
-        # A fault is reported at the next wait, and from then on by every call in the process.
+        # CUDA reports a fault only at the next wait for the device, and every later call in the
+        # process then fails. So wait now, blame this test, and let a new process run the rest.
         try:
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()

@@ -1,0 +1,1 @@
+"""Checks the kernels on a GPU. ``__main__.py`` has the command line."""

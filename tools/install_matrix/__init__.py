@@ -1,0 +1,1 @@
+"""Installs halfstep in every supported way. ``__main__.py`` has the command line."""

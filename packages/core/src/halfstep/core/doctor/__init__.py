@@ -1,4 +1,4 @@
-"""``halfstep doctor``. This process never imports torch: all that can crash runs in a child."""
+"""``halfstep doctor``. Importing torch can crash, so checks that need it run in a subprocess."""
 
 from halfstep.core.doctor._apex import check_apex
 from halfstep.core.doctor._child import examine_in_child

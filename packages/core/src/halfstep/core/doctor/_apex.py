@@ -1,4 +1,4 @@
-"""Whose code ``import apex`` would run. It is not imported to find out."""
+"""Finds out whose code ``import apex`` would run, without importing it."""
 
 import sys
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ _DESCRIPTIONS = {
     "nvidia": "NVIDIA's Apex",
     "unrelated": "an unrelated package (PyPI's apex is a toolkit for Pyramid)",
 }
-# NVIDIA's builds of these win over our modules of the same names.
+# Python imports NVIDIA's compiled extensions of these names in preference to our modules.
 _EXTENSIONS = ("amp_C", "fused_adam_cuda", "fused_layer_norm_cuda", "xentropy_cuda")
 
 
@@ -67,7 +67,7 @@ def _hidden_install() -> str | None:
 
 
 def _removal(origin: Path) -> str:
-    """Uninstall a distribution; a stray folder or file is only moved out of the way."""
+    """The command that removes this apex: uninstall it if it was installed, else move it aside."""
     stray = origin.parent if origin.name == "__init__.py" else origin
     if _has_record(stray.parent) and not _has_record(stray.parent, "*+halfstep"):
         return _commands.pip("uninstall", "apex")

@@ -1,6 +1,5 @@
 """Runs the examination in a child process, and reports on one that crashes or hangs."""
 
-import dataclasses
 import json
 import signal
 import subprocess
@@ -10,37 +9,20 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from halfstep.core.doctor import _commands
-from halfstep.core.doctor._report import Finding
+from halfstep.core.doctor._report import Finding, Starting
 
-DEADLINE_SECONDS = 600  # native mode may have four SIMD modules to build
+DEADLINE_SECONDS = 600  # in native mode, each package may first have to build its SIMD kernels
 
 # With the parent's search path, the child finds the same halfstep and the same torch.
 _PROGRAM = (
     "import sys; sys.path[:] = sys.argv[2:]; "
-    "from halfstep.core.doctor._child import write_journal; write_journal(sys.argv[1])"
+    "from halfstep.core.doctor._examine import write_journal; write_journal(sys.argv[1])"
 )
 
 
-def write_journal(path: str) -> None:
-    """In the child: one line as each check starts, and one for each finding."""
-    from halfstep.core.doctor._examine import examine
-
-    with Path(path).open("w", buffering=1, encoding="utf-8") as journal:
-        for entry in examine():
-            print(json.dumps(dataclasses.asdict(entry)), file=journal)
-        print("null", file=journal)
-
-
-@dataclasses.dataclass
-class Starting:
-    """Announces a check, with the cure to offer should it never end."""
-
-    starting: str
-    cure: str
-
-
 def examine_in_child() -> Iterator[Finding]:
-    # Files, because native code prints where it likes, and a pipe may outlive a hung child.
+    # The findings get their own file, because native code may print to stdout. The output goes
+    # to a file too, because a pipe could stay open after a hung child is killed.
     with tempfile.TemporaryDirectory(prefix="halfstep-doctor-") as folder:
         journal, output = Path(folder, "journal"), Path(folder, "output")
         journal.touch()
@@ -62,7 +44,7 @@ def examine_in_child() -> Iterator[Finding]:
 
 
 def _run(journal: Path, output: Path) -> str:
-    """Say how the child ended."""
+    """Run the child, and say in words how it ended."""
     command = [sys.executable, "-W", "ignore", "-c", _PROGRAM, str(journal), *sys.path]
     with output.open("wb") as log:
         try:

@@ -1,4 +1,4 @@
-"""Commands for the user to paste, aimed at this environment and at where halfstep came from."""
+"""Commands to paste. They act on this environment, and install from where halfstep came from."""
 
 import json
 import shlex
@@ -16,8 +16,8 @@ from halfstep._extras import EXTRAS
 
 
 def pip(verb: str, *arguments: str) -> str:
-    # uv's environments have no pip. Asking every finder would make setuptools drop its distutils,
-    # and break torch.compile in this process.
+    # uv's environments have no pip. Ask only PathFinder: when setuptools' finder is asked for pip,
+    # it withdraws its copy of distutils, which breaks torch.compile in this process.
     if PathFinder.find_spec("pip") is None:
         return uv_pip(verb, *arguments)
     confirm = ["--yes"] if verb == "uninstall" else []
@@ -29,7 +29,7 @@ def uv_pip(verb: str, *arguments: str) -> str:
 
 
 def torch_for(backend: str = "auto") -> str:
-    """uv knows where each build of torch lives, and which one suits the driver."""
+    """Reinstall torch with uv, which knows where each build is and which suits the driver."""
     return uv_pip("install", "--reinstall-package", "torch", f"--torch-backend={backend}", "torch")
 
 
@@ -57,7 +57,7 @@ def install_extras(extras: Iterable[str]) -> str:
 
 
 def reinstall_halfstep() -> str:
-    """Remove first: pip leaves alone a version that it has, and forcing it would replace torch."""
+    """Uninstall first: pip skips a version it has, and --force-reinstall would replace torch."""
     extras = {name: extra for name, extra in EXTRAS.items() if version_of(name) is not None}
     names = ["halfstep", "halfstep-core", *(name.replace(".", "-") for name in extras)]
     return f"{pip('uninstall', *names)} && {install_extras(extras.values())}"

@@ -1,17 +1,26 @@
-"""The checks that need torch, in order."""
+"""The checks that need torch, in order. They run in the doctor's child process."""
 
+import dataclasses
 import functools
+import json
 import re
 from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
 from halfstep.core.doctor import _commands
-from halfstep.core.doctor._child import Starting
 from halfstep.core.doctor._install import installed_packages
-from halfstep.core.doctor._report import Finding, describe, guarded
+from halfstep.core.doctor._report import Finding, Starting, describe, guarded
 
 OLDEST_TORCH = "2.11"
+
+
+def write_journal(path: str) -> None:
+    """Write a line of JSON as each check starts, one for each finding, and null at the end."""
+    with Path(path).open("w", buffering=1, encoding="utf-8") as journal:
+        for entry in examine():
+            print(json.dumps(dataclasses.asdict(entry)), file=journal)
+        print("null", file=journal)
 
 
 def examine() -> Iterator[Finding | Starting]:

@@ -124,7 +124,7 @@ def _check_nvidia_gpu(device: torch.device, name: str) -> Finding:
 
 
 def check_simd() -> Iterator[Finding]:
-    """Only ever a note: a cache may make up for a missing tool, and the ops' checks will tell."""
+    """A missing tool is only a note: cached kernels need none, and the self-tests will tell."""
     purpose = "the optional CPU kernels"
     if missing := [name for name in ("ninja", "pybind11") if find_spec(name) is None]:
         detail = f"{purpose} need {' and '.join(missing)}"
@@ -140,7 +140,7 @@ def check_simd() -> Iterator[Finding]:
 
 
 def split_cure(error: BaseException) -> tuple[str, str | None]:
-    """Part one of core's messages, which read "cause (details); cure"."""
+    """Split an error from core, which reads "cause (details); cure", into cause and cure."""
     message, depth = str(error), 0
     for index, character in enumerate(message.partition("\n")[0]):
         depth += (character == "(") - (character == ")")

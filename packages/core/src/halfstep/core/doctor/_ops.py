@@ -33,7 +33,7 @@ def topic_of(package: str, device: torch.device) -> str:
 
 
 def cure_for_fault(device: torch.device) -> str:
-    """For a crash or a wrong result: leave the kernels out if they ran, else suspect torch."""
+    """After a crash or a wrong result: turn the kernels off if they ran, else reinstall torch."""
     if _choose(device)[0] != "torch":
         return _commands.set_mode("torch")
     return _commands.torch_for()
@@ -73,7 +73,7 @@ def _choose(device: torch.device) -> tuple[_backend_mode.Backend, str]:
 
 
 def _test(package: str, device: torch.device, backend: _backend_mode.Backend, why: str) -> Finding:
-    # Native mode raises each time; auto mode would give the reason in a warning, and only once.
+    # Native mode raises an error whenever the kernels cannot run. Auto mode would only warn, once.
     previous = _backend_mode.set_backend("torch" if backend == "torch" else "native")
     try:
         error = self_test(package, device)

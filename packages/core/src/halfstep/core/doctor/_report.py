@@ -22,6 +22,14 @@ class Finding:
     facts: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
+@dataclasses.dataclass
+class Starting:
+    """Says that a check is starting, and which cure to offer if it crashes or hangs."""
+
+    starting: str
+    cure: str
+
+
 def guarded(topic: str, check: Callable[[], Iterable[Finding]]) -> Iterator[Finding]:
     """Run a check, and turn whatever it raises into a finding."""
     try:
@@ -33,7 +41,7 @@ def guarded(topic: str, check: Callable[[], Iterable[Finding]]) -> Iterator[Find
 
 
 def describe(error: BaseException) -> str:
-    """The type and the message's first line: torch appends pages of advice and C++ frames."""
+    """The error's type and first line only, as torch appends pages of advice and C++ frames."""
     first_line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line}"
 

@@ -42,8 +42,12 @@ benchmark: $(VENV)/dev.installed
 dist: $(VENV)/dev.installed
 	$(BIN)/python tools/packaging/build_dist.py
 
-# The editable install links each package's top-level names, so a new one needs it again.
-$(VENV)/%.installed: pyproject.toml $(wildcard packages/*/pyproject.toml packages/*/src/halfstep)
+# Install again when the metadata changes, or when a package gains a top-level name: the editable
+# install has one link for each such name.
+INSTALL_INPUTS := pyproject.toml packages/core/src/halfstep/_packages.py \
+  $(wildcard packages/*/pyproject.toml packages/*/src/halfstep)
+
+$(VENV)/%.installed: $(INSTALL_INPUTS)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet "$(TORCH)"
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"

@@ -30,7 +30,8 @@ from tools.launches import count_launches, describe_launches
 from tools.simulated_cuda import is_simulated, simulating_environment
 
 EXAMPLE = Path(__file__).resolve().parents[1] / "examples/finetune_bert.py"
-PACKAGES = ("amp", "normalization", "optimizers", "xentropy")
+# The packages whose ops the example calls. This is not the list of all packages.
+MUST_LAUNCH = ("amp", "normalization", "optimizers", "xentropy")
 MOST_GAP = 0.005
 _STEPS = 20  # emulated kernels are slow
 _TRAINING_ROWS_SHOWN = 5
@@ -84,7 +85,7 @@ def describe_losses(kernels: Losses, pytorch: Losses) -> str:
 
 def find_failures(launches: Counter[str], kernels: Losses, pytorch: Losses) -> list[str]:
     launched = {path.partition("/")[0] for path in +launches if path.endswith(".cu")}
-    failures = [f"{package} launched no kernel" for package in PACKAGES if package not in launched]
+    failures = [f"{name} launched no kernel" for name in MUST_LAUNCH if name not in launched]
     when, gap = max(gaps_between(kernels, pytorch).items(), key=lambda item: item[1])
     if gap > MOST_GAP:
         failures.append(f"the losses differ by {gap:.2%} ({when}), which is over {MOST_GAP:.1%}")

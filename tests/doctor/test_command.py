@@ -6,9 +6,10 @@ import pytest
 import torch
 
 import halfstep
+from halfstep._packages import PACKAGES
 from halfstep.core.doctor import _child
 
-OPS = [f"{name} on cpu" for name in ("normalization", "amp", "optimizers", "xentropy")]
+OPS = [f"{name} on cpu" for name, package in PACKAGES.items() if package.floor == 2]
 
 
 def write_torch(site, source):

@@ -5,7 +5,7 @@ import importlib
 import pytest
 import torch
 
-from halfstep._extras import EXTRAS
+from halfstep._packages import PACKAGES
 from halfstep.core import _backend_mode, backends
 from halfstep.core.cuda import _gpu
 from halfstep.core.cuda._driver import Driver
@@ -15,9 +15,10 @@ from tools.emulator import EmulatedGpu, plug_in
 
 CPU = torch.device("cpu")
 NORMS = "halfstep.normalization"
+OPS = [f"halfstep.{name}" for name, package in PACKAGES.items() if package.floor == 2]
 
 
-@pytest.mark.parametrize("package", EXTRAS)
+@pytest.mark.parametrize("package", OPS)
 def test_the_self_test_runs_on_the_backend_that_it_names(backend, package):
     (finding,) = check_op(package, backend.device)
     assert finding.status == "ok", finding.detail
@@ -67,7 +68,7 @@ def test_an_error_is_reported_in_one_line(monkeypatch):
 
 def test_every_op_says_why_it_falls_back():
     with plug_in(lambda: _gpu.Gpu(0, Driver("absent.so"))):
-        findings = [finding for package in EXTRAS for finding in check_op(package, CPU)]
+        findings = [finding for package in OPS for finding in check_op(package, CPU)]
     for finding in findings:
         assert (finding.status, finding.cure) == ("problem", "install or update it")
         assert finding.facts == {"backend": "torch", "passed": True}

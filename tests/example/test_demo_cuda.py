@@ -11,7 +11,7 @@ import pytest
 
 from tools import demo_cuda
 
-LAUNCHES = Counter(f"{package}/kernel.cu" for package in demo_cuda.PACKAGES)
+LAUNCHES = Counter(f"{package}/kernel.cu" for package in demo_cuda.MUST_LAUNCH)
 LOSSES = {"step 1": 4.0, "step 2": 2.0}
 
 
@@ -24,7 +24,7 @@ def test_with_no_gpu_it_takes_the_simulated_device_and_says_so(example):
     )
     assert process.returncode == 0, process.stderr
     assert process.stdout.startswith("There is no NVIDIA GPU, so this is the simulated cuda device")
-    for package in demo_cuda.PACKAGES:
+    for package in demo_cuda.MUST_LAUNCH:
         assert re.search(rf"^  {package} +[1-9]", process.stdout, re.MULTILINE)
     assert "(adam 6, advance 6)" in process.stdout  # two groups, and none on the PyTorch path
     assert re.search(r"step 3 +\d\.\d{4} +\d\.\d{4}", process.stdout)

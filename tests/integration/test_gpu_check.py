@@ -8,6 +8,7 @@ import time
 
 import pytest
 
+from halfstep._packages import PACKAGES
 from halfstep.core import _backend_mode
 from tools import benchmark
 from tools.gpu_check import measurements
@@ -93,9 +94,7 @@ def test_with_no_gpu_it_says_so_and_does_not_pass(bare_environment, tmp_path):
 def test_every_sections_tests_can_be_collected(bare_environment):
     paths = [section.tests for phase in PHASES for section in phase.sections if section.tests]
     hardware = {str(path.relative_to(ROOT)) for path in ROOT.glob("tests/hardware/test_*.py")}
-    packages = {
-        f"tests/{name}" for name in ("amp", "apex", "normalization", "optimizers", "xentropy")
-    }
+    packages = {f"tests/{name}" for name in (*PACKAGES, "apex")}
     assert set(paths) >= hardware | packages
     options = ["--collect-only", "-q", "--backend=cuda", "--ignore-glob=*_properties.py"]
     process = subprocess.run(

@@ -10,9 +10,10 @@ from pathlib import Path
 import pytest
 
 import halfstep
+from halfstep._packages import PACKAGES
 
 TREE = Path(halfstep.__file__).parent
-EXTRAS = {"normalization": "norm", "amp": "amp", "optimizers": "adam", "xentropy": "xentropy"}
+EXTRAS = {name: package.extras[0] for name, package in PACKAGES.items()}
 OPTIONAL = {"core": {"ninja", "pybind11"}}  # imported where they are used
 
 # Each package gets a fork of a process that has imported torch, and nothing else.

@@ -10,13 +10,14 @@ from hatchling.builders.wheel import WheelBuilder
 from packaging.requirements import Requirement
 from packaging.version import Version
 
+from halfstep._packages import PACKAGES
 from halfstep.core.doctor._examine import OLDEST_TORCH
 from tools.install_matrix import rows
 from tools.packaging.build_dist import build_dist, standalone
 from tools.packaging.metadata_hook import ROOT, requirement_url
 
-OPS = ("normalization", "amp", "optimizers", "xentropy")
-NAMES = {"halfstep", "halfstep-core", "apex", *(f"halfstep-{name}" for name in OPS)}
+OPS = [name for name, package in PACKAGES.items() if package.floor == 2]
+NAMES = {"halfstep", "halfstep-core", "apex", *(f"halfstep-{name}" for name in PACKAGES)}
 
 
 @pytest.fixture(scope="module")
@@ -90,10 +91,28 @@ def test_in_the_checkout_every_sibling_is_a_path():
                 assert requirement.url.startswith((ROOT / "packages").as_uri())
 
 
-def test_all_is_the_four_op_packages(wheels):
+def installed_by(wheels, extra):
     requirements = requirements_of(wheels["halfstep"])
-    chosen = {r.name for r in requirements if not r.marker or r.marker.evaluate({"extra": "all"})}
-    assert chosen == NAMES - {"halfstep", "apex"}
+    return {r.name for r in requirements if not r.marker or r.marker.evaluate({"extra": extra})}
+
+
+def test_all_is_every_package_but_apex(wheels):
+    assert installed_by(wheels, "all") == NAMES - {"halfstep", "apex"}
+
+
+@pytest.mark.parametrize(
+    ("extra", "name"),
+    [
+        ("norm", "normalization"),
+        ("normalization", "normalization"),
+        ("adam", "optimizers"),
+        ("optimizers", "optimizers"),
+        ("amp", "amp"),
+        ("xentropy", "xentropy"),
+    ],
+)
+def test_a_released_extra_keeps_its_meaning(wheels, extra, name):
+    assert installed_by(wheels, extra) == {"halfstep-core", f"halfstep-{name}"}
 
 
 def test_the_oldest_torch_declared_is_the_one_checked_and_run(wheels):

@@ -50,7 +50,8 @@ def doctor(device: torch.device) -> Iterator[tuple[str, Any]]:
     yield "findings", findings
     if problems := [item["topic"] for item in findings if item["status"] == "problem"]:
         raise SystemExit(f"the doctor finds problems with {problems}")
-    on_device = [item["facts"] for item in findings if item["topic"].endswith(f" on {device}")]
+    passed = [item for item in findings if item["status"] == "ok"]  # "note" means no self-test
+    on_device = [item["facts"] for item in passed if item["topic"].endswith(f" on {device}")]
     if device.type == "cuda" and {facts["backend"] for facts in on_device} != {"cuda"}:
         raise SystemExit(f"the doctor did not test each op's kernels on {device}")
 

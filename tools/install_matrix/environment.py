@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from packaging.requirements import Requirement
 
+from tools.install_matrix.packages import has_kernels
 from tools.install_matrix.workshop import NotAvailableError, RowError, Workshop, run
 
 Installer = Literal["pip", "uv"]
@@ -82,7 +83,8 @@ class Environment:
 
     def train(self, *packages: str) -> str:
         """Check that these packages and no others are installed, and train with them."""
-        return self.python("train.py", *packages).strip()
+        kernels = filter(has_kernels, packages)
+        return self.python("train.py", " ".join(packages), " ".join(kernels)).strip()
 
     def _uv_pip(self, *arguments: str | Path, cwd: Path | None = None) -> None:
         self.run(self._workshop.uv, "pip", *arguments, "--python", self.bin / "python", cwd=cwd)

@@ -3,21 +3,21 @@
 import os
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
 from tools.install_matrix.environment import Environment, Installer
+from tools.install_matrix.packages import PACKAGES, with_dependencies
 from tools.install_matrix.workshop import RowError, Workshop
 
 OLDEST_TORCH, NEWEST_TORCH = "2.11.0", "2.14.1"
 INSTALL_TARGET_SECONDS, IMPORT_TARGET_MS = 30, 50
 
-_ALL = ("normalization", "amp", "optimizers", "xentropy")
 _TIME_IMPORT = f"""
 import time, torch
 start, cpu_start = time.perf_counter(), time.process_time()
-import {", ".join(f"halfstep.{name}" for name in _ALL)}
+import {", ".join(f"halfstep.{name}" for name in PACKAGES)}
 print(1000 * (time.perf_counter() - start), 1000 * (time.process_time() - cpu_start))
 """
 # This runs in a clone only to import tools/. halfstep and its kernels are the installed ones.
@@ -30,7 +30,7 @@ print(sum(torch_nvrtc().compile(variant, "sm_80")[1:4] == b"ELF" for variant in 
 """
 
 
-def from_clone(workshop: Workshop, requirement: str, packages: tuple[str, ...]) -> str:
+def from_clone(workshop: Workshop, requirement: str, packages: Iterable[str]) -> str:
     environment = Environment(workshop)
     _install_and_delete_clone(workshop, environment, requirement)
     return environment.train(*packages)
@@ -45,7 +45,7 @@ def timed(workshop: Workshop, installer: Installer) -> str:
     environment.doctor()
     imports = [list(map(float, environment.python("-c", _TIME_IMPORT).split())) for _ in range(3)]
     return (
-        f"{environment.train(*_ALL)}\n"
+        f"{environment.train(*PACKAGES)}\n"
         f"    install: {_against(install, INSTALL_TARGET_SECONDS, 's')}\n"
         f"    import, after torch: {_against(min(imports), IMPORT_TARGET_MS, 'ms')}"
     )
@@ -58,7 +58,10 @@ def add_and_remove(workshop: Workshop, installer: Installer) -> str:
     environment.pip("install", ".[amp]", cwd=clone)
     environment.train("normalization", "optimizers", "amp")
     environment.uninstall("halfstep-normalization")
-    return environment.train("optimizers", "amp")
+    environment.train("optimizers", "amp")
+    environment.uninstall("halfstep-optimizers")
+    environment.pip("install", ".[normalization,optimizers]", cwd=clone)  # the extras' long names
+    return environment.train("normalization", "optimizers", "amp")
 
 
 def from_git(workshop: Workshop, installer: Installer, newest_pip: bool = False) -> str:
@@ -70,14 +73,14 @@ def from_git(workshop: Workshop, installer: Installer, newest_pip: bool = False)
     # The installer's own clone is gone by now, so nothing installed may point into it.
     environment.pip("install", f"halfstep[all] @ {url}")
     environment.pip("check")
-    return environment.train(*_ALL)
+    return environment.train(*PACKAGES)
 
 
 def from_wheels(workshop: Workshop, installer: Installer) -> str:
     environment, dist = Environment(workshop, installer), workshop.dist("*.whl")
     environment.pip("install", "--no-index", "--find-links", dist, "halfstep[apex]")
     shutil.rmtree(dist)
-    return environment.train(*_ALL, "apex")
+    return environment.train(*with_dependencies("apex"))
 
 
 def from_sdists(workshop: Workshop, installer: Installer) -> str:
@@ -85,7 +88,7 @@ def from_sdists(workshop: Workshop, installer: Installer) -> str:
     Environment(workshop).pip("download", "--dest", dist, "hatchling")
     environment.pip("install", "--no-index", "--find-links", dist, "halfstep[apex]")
     shutil.rmtree(dist)
-    return environment.train(*_ALL, "apex")
+    return environment.train(*with_dependencies("apex"))
 
 
 def editable(workshop: Workshop) -> str:
@@ -94,7 +97,7 @@ def editable(workshop: Workshop) -> str:
     _bump_version(clone)
     if "99.0" not in environment.run(environment.bin / "halfstep", "--version"):
         raise RowError("an edit in the checkout did not reach the editable install")
-    return environment.train(*_ALL, "apex")
+    return environment.train(*PACKAGES, "apex")
 
 
 def upgrade(workshop: Workshop, installer: Installer) -> str:
@@ -116,7 +119,7 @@ def own_torch(workshop: Workshop, torch: str, python: str | None = None) -> str:
     _install_and_delete_clone(workshop, environment, ".[all,apex]")
     environment.doctor()
     compiled = environment.python("-c", _COMPILE_KERNELS, cwd=workshop.clone()).strip()
-    return f"{environment.train(*_ALL, 'apex')}; its NVRTC compiled {compiled} kernels"
+    return f"{environment.train(*PACKAGES, 'apex')}; its NVRTC compiled {compiled} kernels"
 
 
 def swap_torch(workshop: Workshop) -> str:
@@ -125,11 +128,11 @@ def swap_torch(workshop: Workshop) -> str:
     _install_and_delete_clone(workshop, environment, ".[all,simd]")
     environment.variables |= {"PATH": os.environ["PATH"], "HALFSTEP_BACKEND": "native"}
     cache = Path(environment.variables["HALFSTEP_CACHE_DIR"])
-    before = environment.train(*_ALL)
+    before = environment.train(*PACKAGES)
     built = {file: file.stat().st_mtime_ns for file in cache.iterdir()}
     environment.install_torch(NEWEST_TORCH)
     environment.doctor()
-    after = environment.train(*_ALL)
+    after = environment.train(*PACKAGES)
     if OLDEST_TORCH not in before or NEWEST_TORCH not in after:
         raise RowError(f"torch was not swapped: {before}, then {after}")
     if built != {file: file.stat().st_mtime_ns for file in cache.iterdir()}:
@@ -158,11 +161,12 @@ ROWS: dict[str, Callable[[Workshop], str]] = {
     "all": partial(timed, installer="pip"),
     "all-uv": partial(timed, installer="uv"),
     "core": partial(from_clone, requirement=".", packages=()),
-    "norm": partial(from_clone, requirement=".[norm]", packages=("normalization",)),
-    "amp": partial(from_clone, requirement=".[amp]", packages=("amp",)),
-    "adam": partial(from_clone, requirement=".[adam]", packages=("optimizers",)),
-    "xentropy": partial(from_clone, requirement=".[xentropy]", packages=("xentropy",)),
-    "apex": partial(from_clone, requirement=".[apex]", packages=(*_ALL, "apex")),
+    **{
+        extra: partial(from_clone, requirement=f".[{extra}]", packages=with_dependencies(name))
+        for name, package in PACKAGES.items()
+        for extra in package.extras
+    },
+    "apex": partial(from_clone, requirement=".[apex]", packages=with_dependencies("apex")),
     "subfolder": partial(from_clone, requirement="./packages/amp", packages=("amp",)),
     "editable": editable,
     "add-remove": partial(add_and_remove, installer="pip"),

@@ -1,4 +1,7 @@
-"""Runs inside an install: checks that it has exactly the packages named, and trains with them."""
+"""Runs inside an install: checks that it has exactly the packages named, and trains with them.
+
+python train.py "PACKAGE ..." "THOSE OF THEM THAT HAVE KERNELS ..."
+"""
 
 import importlib
 import platform
@@ -11,23 +14,23 @@ import torch
 from torch import nn
 
 import halfstep
+from halfstep._packages import PACKAGES
 
-EXTRAS = {"normalization": "norm", "amp": "amp", "optimizers": "adam", "xentropy": "xentropy"}
 STEPS = 20
 
 
-def import_exactly(wanted: list[str]) -> dict[str, ModuleType]:
+def import_exactly(wanted: list[str], kernels: list[str]) -> dict[str, ModuleType]:
     packages = {}
-    for name, extra in EXTRAS.items():
+    for name, package in PACKAGES.items():
         try:
             packages[name] = importlib.import_module(f"halfstep.{name}")
         except ModuleNotFoundError as error:
-            assert f'".[{extra}]"' in str(error), error
+            assert f'".[{package.extras[0]}]"' in str(error), error
     assert sorted(packages) == sorted(set(wanted) - {"apex"}), f"found {sorted(packages)}"
     assert (find_spec("apex") is not None) == ("apex" in wanted), find_spec("apex")
     sources = Path(halfstep.__file__).with_name("csrc")
     found = {file.parent.name for file in sources.glob("*/*.cu*")}
-    assert found == {"common", *packages}, f"{sources} has kernels for {sorted(found)}"
+    assert found == {"common", *kernels}, f"{sources} has kernels for {sorted(found)}"
     return packages
 
 
@@ -78,8 +81,8 @@ def train_with_apex() -> list[float]:
     return losses
 
 
-def main(wanted: list[str]) -> None:
-    packages = import_exactly(wanted)
+def main(wanted: list[str], kernels: list[str]) -> None:
+    packages = import_exactly(wanted, kernels)
     losses = train_with_apex() if "apex" in wanted else train(packages)
     assert losses[-1] < losses[0] / 2, losses
     print(
@@ -89,4 +92,4 @@ def main(wanted: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main(sys.argv[1].split(), sys.argv[2].split())

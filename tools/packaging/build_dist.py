@@ -4,6 +4,7 @@ python tools/packaging/build_dist.py [--output FOLDER]
 """
 
 import argparse
+import json
 import re
 import shutil
 import sys
@@ -15,7 +16,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 from hatchling.builders.sdist import SdistBuilder
 from hatchling.builders.wheel import WheelBuilder
 
-from tools.packaging.metadata_hook import ROOT, version_of
+from tools.packaging.metadata_hook import ROOT, package_extras, version_of
 
 
 def local_version(name: str) -> str:
@@ -27,10 +28,14 @@ def local_version(name: str) -> str:
 def standalone(pyproject: str) -> str:
     """Rewrite a pyproject.toml to need nothing outside its own folder."""
     name = re.findall(r'^name = "(.+?)"', pyproject, re.MULTILINE)[0]
+    # The copy has no metadata hook, so write out the extras and the version that it would give.
+    extras = [f"{extra} = {json.dumps(needs)}" for extra, needs in package_extras().items()]
+    table = "\n".join(["[project.optional-dependencies]", *extras])
+    text = pyproject.replace("[tool.hatch.metadata.hooks.custom.extras]", table)
+    text = re.sub(r"^dynamic = .*", f'version = "{local_version(name)}"', text, flags=re.MULTILINE)
     text = re.sub(
-        r'"([\w-]+) @ \{root[^"]+"', lambda pin: f'"{pin[1]}=={local_version(pin[1])}"', pyproject
+        r'"([\w-]+) @ \{root[^"]+"', lambda pin: f'"{pin[1]}=={local_version(pin[1])}"', text
     )
-    text = text.replace('dynamic = ["version"]', f'version = "{local_version(name)}"')
     text = re.sub(
         r"build-backend = .*\nbackend-path = .*", 'build-backend = "hatchling.build"', text
     )

@@ -1,4 +1,8 @@
-"""Gives every package core's version, and sibling URLs that outlive `pip install git+...`."""
+"""Fills in the metadata that no pyproject.toml spells out.
+
+Every package gets core's version, and the root project gets an extra for each package. Under
+`pip install git+...`, the packages refer to each other by git URL instead of by path.
+"""
 
 import re
 import runpy
@@ -18,8 +22,16 @@ def _git(*arguments: str) -> str:
 
 def version_of(name: str) -> str:
     version = runpy.run_path(str(ROOT / "packages/core/src/halfstep/_version.py"))["__version__"]
-    # No public index takes a local version, so a pin can never reach another "apex".
+    # No public index accepts a version with a "+", so a pin on it can never match another "apex".
     return f"0.1+halfstep.{version}" if name == "apex" else str(version)
+
+
+def package_extras() -> dict[str, list[str]]:
+    """The extras that follow from the list of packages: each package's own, and `all`."""
+    packages = runpy.run_path(str(ROOT / "packages/core/src/halfstep/_packages.py"))["PACKAGES"]
+    paths = {name: f"halfstep-{name} @ {{root:uri}}/packages/{name}" for name in packages}
+    extras = {extra: [paths[name]] for name in packages for extra in packages[name].extras}
+    return extras | {"all": list(paths.values())}
 
 
 def requirement_url(origin: str) -> str:
@@ -36,8 +48,11 @@ def requirement_url(origin: str) -> str:
 class HalfstepMetadata(MetadataHookInterface):
     def update(self, metadata: dict[str, Any]) -> None:
         metadata["version"] = version_of(metadata["name"])
+        if "optional-dependencies" in metadata["dynamic"]:
+            metadata["optional-dependencies"] = package_extras() | self.config["extras"]
 
-        # pip deletes its clone but keeps the metadata, in site-packages and in its wheel cache.
+        # pip deletes its clone, but keeps the metadata in site-packages and in its wheel cache.
+        # A path into the clone would then lead nowhere.
         in_pip_clone = re.search(r"pip-(install|req-build|wheel|download)-", str(ROOT))
         if in_pip_clone and (ROOT / ".git").exists():
             origin = requirement_url(_git("config", "remote.origin.url"))

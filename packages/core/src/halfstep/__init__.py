@@ -6,8 +6,8 @@ The ops live in separately installed packages: ``halfstep.normalization``, ``hal
 
 import typing as _typing
 
-from halfstep._extras import explain_missing_packages as _explain_missing_packages
 from halfstep._moved import find_moved_modules as _find_moved_modules
+from halfstep._packages import explain_missing_packages as _explain_missing_packages
 from halfstep._version import __version__
 
 __all__ = ["__version__", "backend_for", "set_backend"]

@@ -12,7 +12,7 @@ from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
-from halfstep._extras import EXTRAS
+from halfstep._packages import EXTRAS
 
 
 def pip(verb: str, *arguments: str) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import halfstep
-from halfstep._extras import EXTRAS
+from halfstep._packages import EXTRAS
 from halfstep.core.doctor import _commands
 from halfstep.core.doctor._report import Finding
 

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 from collections.abc import Iterator
+from importlib.util import find_spec
 
 import torch
 
@@ -12,7 +13,9 @@ from halfstep.core.cuda import _gpu
 from halfstep.core.doctor import _commands
 from halfstep.core.doctor._hardware import split_cure
 from halfstep.core.doctor._report import Finding, describe
-from halfstep.core.doctor._self_test import TOLERANCE, self_test
+from halfstep.core.self_testing import widened
+
+TOLERANCE = 4 * torch.finfo(torch.float16).eps  # relative to a tensor's largest element
 
 
 def check_mode() -> Iterator[Finding]:
@@ -40,7 +43,10 @@ def cure_for_fault(device: torch.device) -> str:
 
 
 def check_op(package: str, device: torch.device) -> Iterator[Finding]:
-    importlib.import_module(package)  # a failure here is the install's, not the device's
+    # This imports the package. If that raises, the caller blames the install and not the device.
+    if find_spec(f"{package}.self_test") is None:
+        yield Finding(topic_of(package, device), "note", "imports, but has no self-test")
+        return
     try:
         yield _test(package, device, *_choose(device))
         return
@@ -76,7 +82,9 @@ def _test(package: str, device: torch.device, backend: _backend_mode.Backend, wh
     # Native mode raises an error whenever the kernels cannot run. Auto mode would only warn, once.
     previous = _backend_mode.set_backend("torch" if backend == "torch" else "native")
     try:
-        error = self_test(package, device)
+        pairs = importlib.import_module(f"{package}.self_test").run(device)
+        errors = [(widened(got) - exact).abs().max() / exact.abs().max() for got, exact in pairs]
+        error = torch.stack(errors).nan_to_num(torch.inf, torch.inf).max().item()
         passed, outcome = error <= TOLERANCE, f"error {error:.0e}"
     except KernelsUnavailableError:
         raise

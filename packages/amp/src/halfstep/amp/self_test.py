@@ -1,0 +1,19 @@
+"""For ``halfstep doctor``: one step at O2, and one that overflows."""
+
+import torch
+
+from halfstep.amp import MixedPrecision
+from halfstep.core.self_testing import Pairs, fp16_values, widened
+
+__all__ = ["run"]
+
+
+def run(device: torch.device) -> Pairs:
+    start, grad = fp16_values(device, 300), fp16_values(device, 300, seed=1)
+    model = torch.nn.ParameterList([start.float()])
+    mp = MixedPrecision(model, torch.optim.SGD(model.parameters(), lr=0.5), "O2", loss_scale=128.0)
+    norms = []
+    for factor in (1.0, torch.inf):  # the second step must be skipped
+        mp.backward((model[0] * grad).float().sum() * factor)
+        norms.append(mp.step().grad_norm)
+    return [(norms[0], widened(grad).norm()), (model[0], widened(start) - 0.5 * widened(grad))]

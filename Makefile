@@ -27,6 +27,7 @@ lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/python tools/check_imports.py
 	find csrc tools tests -name '*.cu' -o -name '*.cuh' -o -name '*.cpp' -o -name '*.h' \
 	  | xargs $(BIN)/clang-format --dry-run --Werror
 

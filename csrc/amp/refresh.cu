@@ -1,6 +1,7 @@
 // For many tensors: a weight that is no longer its master, rounded, replaces that master.
 #include "common/table.cuh"
 #include "common/vector.cuh"
+#include "common/weight_storage.h"
 
 constexpr int kVector = 8;
 
@@ -15,7 +16,7 @@ __forceinline__ void take_over(float* master, const Weight* weight, int begin, i
     bool any_edited = false;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      const bool edited = widen(round_to<Weight>(masters[i])) != weights[i];
+      const bool edited = is_edited<Weight>(masters[i], weights[i]);
       values[i] = edited ? weights[i] : masters[i];
       any_edited |= edited;
     }

@@ -227,7 +227,7 @@ def test_a_pickle_that_holds_only_the_count_of_skips_diverges_on_time(model):
     """The first release's pickles have nothing of what the host knows about that count."""
     optimizer, scaler = FusedAdam(model.parameters()), LossScaler(1.0, max_skipped_steps=3)
     step(scaler, model, optimizer, filled(model, math.nan))
-    del scaler._scale._most_stalled
+    del scaler._state._most_stalled
     scaler = pickle.loads(pickle.dumps(scaler))
     step(scaler, model, optimizer, filled(model, math.nan))
     with pytest.raises(DivergenceError):

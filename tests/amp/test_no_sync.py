@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from halfstep.amp import DivergenceError, LossScaler, _scale_state
+from halfstep.amp import DivergenceError, LossScaler, scale_state
 from tests.amp.models import LEVELS, Run
 from tests.optimizers.reference import assert_identical
 from tests.support.backends import AVAILABLE, ON_CUDA_DEVICE
@@ -40,11 +40,11 @@ def scale_on_a_gpu(backend, scaler):
     if backend.device.type == "cuda":
         yield
         return
-    value = scaler._scale.value
+    value = scaler._state.value
     with (
         mock.patch.object(torch.Tensor, "is_cuda", property(lambda tensor: tensor is value)),
-        mock.patch.object(_scale_state, "_Reading", LateReading),
-        mock.patch.object(_scale_state.Scale, "is_capturing", return_value=False),
+        mock.patch.object(scale_state, "_Reading", LateReading),
+        mock.patch.object(scale_state.ScaleState, "is_capturing", return_value=False),
     ):
         yield
 

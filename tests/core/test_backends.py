@@ -27,14 +27,16 @@ def on_kernel(variant=ADD, amount=1.0):
     return add
 
 
-def probe(add, device, dtype):
-    return [add(probe_values(64, seed=0, device=device, dtype=dtype)), None]
+class Adding(Backends):
+    def __init__(self, add):
+        super().__init__("adding", torch=lambda input: input + 1, cuda=add)
+        self.probe = mock.Mock(wraps=self._probe)
 
+    def _probe(self, add, like):
+        return [add(probe_values(64, seed=0, device=like.device, dtype=like.dtype)), None]
 
-def family_of(add):
-    return Backends(
-        "adding", {"torch": lambda input: input + 1, "cuda": add}, mock.Mock(wraps=probe)
-    )
+    def choose(self, *tensors):
+        return super().choose(tensors, lambda add: self.probe(add, tensors[0]))
 
 
 @pytest.fixture(autouse=True)
@@ -45,34 +47,34 @@ def gpu():
 
 
 def test_the_check_runs_once_per_dtype_and_is_not_counted():
-    family = family_of(on_kernel())
+    adding = Adding(on_kernel())
     with count_launches() as launches:
         for dtype in [torch.float32, torch.float16] * 2:
-            assert family.choose(torch.ones(64, dtype=dtype)) == "cuda"
-    assert family.probe.call_count == 2 * 2
+            assert adding.choose(torch.ones(64, dtype=dtype)) == "cuda"
+    assert adding.probe.call_count == 2 * 2
     assert not launches
 
 
 def test_the_check_leaves_random_state_alone():
     state = torch.get_rng_state()
-    family_of(on_kernel()).choose(torch.ones(64))
+    Adding(on_kernel()).choose(torch.ones(64))
     assert torch.equal(torch.get_rng_state(), state)
 
 
 def test_the_check_waits_until_graph_capture_is_over(gpu):
-    family = family_of(on_kernel())
+    adding = Adding(on_kernel())
     gpu.capturing = True
-    assert family.choose(torch.ones(64)) == "cuda"
-    assert not family.probe.called
+    assert adding.choose(torch.ones(64)) == "cuda"
+    assert not adding.probe.called
     gpu.capturing = False
-    assert family.choose(torch.ones(64)) == "cuda"
-    assert family.probe.called
+    assert adding.choose(torch.ones(64)) == "cuda"
+    assert adding.probe.called
 
 
 def test_one_operand_that_kernels_cannot_read_sends_the_call_to_pytorch():
-    family, input = family_of(on_kernel()), torch.ones(64)
-    assert family.choose(input, None, input.half()) == "cuda"
-    assert family.choose(input, None, input.double()) == "torch"
+    adding, input = Adding(on_kernel()), torch.ones(64)
+    assert adding.choose(input, None, input.half()) == "cuda"
+    assert adding.choose(input, None, input.double()) == "torch"
 
 
 BAD_KERNELS = [
@@ -84,25 +86,25 @@ BAD_KERNELS = [
 
 @pytest.mark.parametrize(("add", "cause"), BAD_KERNELS)
 def test_a_failed_check_warns_once_and_stays_on_pytorch(add, cause):
-    family = family_of(add)
+    adding = Adding(add)
     with pytest.warns(RuntimeWarning, match=cause):
-        assert family.choose(torch.ones(64)) == "torch"
-    assert family.choose(torch.ones(64)) == "torch"
+        assert adding.choose(torch.ones(64)) == "torch"
+    assert adding.choose(torch.ones(64)) == "torch"
 
 
 @pytest.mark.parametrize(("add", "cause"), BAD_KERNELS)
 def test_a_failed_check_is_an_error_in_native_mode(add, cause):
     halfstep.set_backend("native")
     with pytest.raises(KernelsUnavailableError, match=cause):
-        family_of(add).choose(torch.ones(64))
+        Adding(add).choose(torch.ones(64))
 
 
 def test_a_variant_that_will_not_build_falls_back_and_is_not_built_again(gpu):
-    family = family_of(on_kernel(UNBUILDABLE))
+    adding = Adding(on_kernel(UNBUILDABLE))
     gpu.compile = mock.Mock(wraps=gpu.compile)
 
     def call():
-        return family.run("cuda", lambda add: add(torch.ones(64)))
+        return adding.run("cuda", lambda add: add(torch.ones(64)))
 
     with pytest.warns(RuntimeWarning, match="not_declared"):
         assert call().eq(2).all()
@@ -114,6 +116,6 @@ def test_a_variant_that_will_not_build_falls_back_and_is_not_built_again(gpu):
 
 
 def test_a_failed_launch_is_never_retried_on_pytorch():
-    family = family_of(on_kernel(inline_kernel("params.output[-1] = 0;", *ADD.kernel.fields)))
+    adding = Adding(on_kernel(inline_kernel("params.output[-1] = 0;", *ADD.kernel.fields)))
     with pytest.raises(RuntimeError, match="ILLEGAL_ADDRESS"):
-        family.run("cuda", lambda add: add(torch.ones(64)))
+        adding.run("cuda", lambda add: add(torch.ones(64)))

@@ -50,7 +50,7 @@ def test_a_wrong_result_fails_the_self_test(monkeypatch, package, function, fact
 
 
 def test_an_optimizer_that_does_nothing_fails_the_self_test(monkeypatch):
-    monkeypatch.setattr("halfstep.optimizers._torch.adam", lambda *arguments: None)
+    monkeypatch.setattr("halfstep.optimizers._torch.update", lambda *arguments: None)
     (finding,) = check_op("halfstep.optimizers", CPU)
     assert (finding.status, finding.facts["passed"]) == ("problem", False)
 

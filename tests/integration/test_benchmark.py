@@ -44,7 +44,7 @@ def test_the_launch_plans_are_counted(run, tmp_path):
         "scaled_norms",
         "add_tile_sums",
         "advance",
-        "adam",
+        "update",
     }
 
 

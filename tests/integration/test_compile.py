@@ -79,7 +79,7 @@ def test_the_norms_pass_opcheck(backend, form):
     }[form]
     opcheck("norm", *leaves(*tensors), *settings)
     _, stats = torch.ops.halfstep.norm(*tensors, *settings)
-    opcheck("norm_backward", stats, grad, True, True, *tensors, *settings)
+    opcheck("norm_backward", [stats], grad, [t is not None for t in tensors], *tensors, *settings)
     backend.assert_ran("normalization/forward", "normalization/backward")
 
 
@@ -90,13 +90,16 @@ def test_the_losses_pass_opcheck(backend, reduction):
     logits = backend.randn(5, 51, dtype=torch.float16)
     opcheck("cross_entropy", *leaves(logits), *labels)
     loss, normalisers, share = torch.ops.halfstep.cross_entropy(logits, *labels)
-    opcheck("cross_entropy_backward", logits, normalisers, loss, share, *labels)
+    saved = [normalisers, None if reduction == "none" else share]
+    opcheck("cross_entropy_backward", saved, loss, [True], logits, *labels)
 
     layer = [backend.randn(*shape) for shape in [(5, 8), (51, 8), (51,)]]
     early = [reduction != "none"] * 3
     opcheck("linear_cross_entropy", *leaves(*layer), torch.float32, early, *labels)
-    if reduction == "none":
-        opcheck("linear_cross_entropy_backward", loss, *layer, torch.float32, [True] * 3, *labels)
+    operands = (*layer, torch.float32, early, *labels)
+    _, factor, *grads = torch.ops.halfstep.linear_cross_entropy(*operands)
+    saved = [factor, *(grad if early[0] else None for grad in grads)]
+    opcheck("linear_cross_entropy_backward", saved, loss, [True] * 3, *operands)
     backend.assert_ran("xentropy/forward", "xentropy/backward")
 
 

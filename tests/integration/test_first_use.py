@@ -77,7 +77,11 @@ CASES = {
         lambda: loss(label_smoothing=0.1),
         loss,
     ),
-    "Adam with no masters": (("optimizers/adam.cu", {"Weight": float16}), step, lambda: step("O3")),
+    "Adam with no masters": (
+        ("optimizers/adam.cpp", {"Weight": float16}),
+        step,
+        lambda: step("O3"),
+    ),
     "unscaling": (
         ("amp/scaled_norms.cu", {"kHasTarget": True}),
         step,

@@ -41,7 +41,8 @@ def assert_sound(variants, *target):
 
 def test_the_sweep_reaches_every_kernel_file(variants):
     files = {f"{file.parent.name}/{file.name}" for file in SOURCE_ROOT.glob("*/*.cu")}
-    assert {variant.kernel.path for variant in variants} == files
+    formulas = {f"optimizers/{file.name}" for file in SOURCE_ROOT.glob("optimizers/*.cpp")}
+    assert {file for variant in variants for file in variant.kernel.files} == files | formulas
     assert files >= LOAD_A_FEW_SCALARS | STORE_A_FEW_SCALARS
 
 
@@ -52,7 +53,7 @@ def test_aligned_inputs_get_wide_variants(variants):
 
 @pytest.mark.parametrize(("nvrtc", "architecture"), TARGETS)
 def test_the_first_variant_of_every_kernel(variants, nvrtc, architecture):
-    """Those of the first-use checks, without which a family does not run at all."""
+    """Those of the first-use checks, without which an op does not run at all."""
     first = {variant.kernel: variant for variant in reversed(variants)}
     assert_sound(first.values(), nvrtc, architecture)
 

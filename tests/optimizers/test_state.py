@@ -144,7 +144,7 @@ DAMAGE = {
     "'state' must be a dict": lambda s: s.update(state=[]),
     "'param_groups' must be a list": lambda s: s.update(param_groups=None),
     "has 2 parameter groups": lambda s: s["param_groups"].append({"params": []}),
-    "has 1 parameters": lambda s: s["param_groups"][0]["params"].pop(),
+    r"sizes \[1\], but these have \[2\]": lambda s: s["param_groups"][0]["params"].pop(),
     "group 0 lacks 'betas'": lambda s: s["param_groups"][0].pop("betas"),
     "amsgrad": lambda s: s["param_groups"][0].update(amsgrad=True),
     "lr must be": lambda s: s["param_groups"][0].update(lr=float("nan")),

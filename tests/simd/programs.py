@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import fcntl
 import hashlib
+import math
 import os
 import shutil
 import struct
@@ -17,7 +18,7 @@ from unittest import mock
 import pytest
 import torch
 
-from halfstep.core.simd._build import COMMON_FLAGS, KERNEL_OPTIMISATION, SOURCE_ROOT
+from halfstep.core.simd._build import BINDING, COMMON_FLAGS, KERNEL_OPTIMISATION, SOURCE_ROOT
 from halfstep.core.simd._library import Library
 from halfstep.core.simd._toolchain import WIDTH_FLAGS, find_compiler, vector_width
 from tests.support.backends import use_backend
@@ -78,11 +79,11 @@ def require(tool, package):
 
 def compiled(build):
     sources = [
-        *sorted(SOURCE_ROOT.glob("*/simd/*")),
+        *sorted(path for path in SOURCE_ROOT.rglob("*") if path.suffix in (".cpp", ".h")),
         *sorted(path for path in HERE.rglob("*") if path.suffix in (".cpp", ".h")),
     ]
-    units = [*sorted(SOURCE_ROOT.glob("*/simd/*.cpp")), HERE / "program/main.cpp"]
-    command = [*build.compiler, f"-I{HERE / 'program'}", *COMMON_FLAGS, *build.flags, *units]
+    units = [path for path in sources if path.suffix == ".cpp" and path.name != BINDING]
+    command = [*build.compiler, *COMMON_FLAGS, *build.flags, *units]
     version = subprocess.check_output([*build.compiler, "--version"])
     recipe = repr((command, version, [path.read_bytes() for path in sources]))
     program = CACHE / hashlib.sha256(recipe.encode()).hexdigest()[:20]
@@ -114,7 +115,7 @@ def run_on(build, threads=3):
         with subprocess.Popen(command, stderr=errors, **pipes) as process:
 
             def call(library, kernel, *arguments):
-                return _call(process, f"halfstep_{library.package}.{kernel}", threads, arguments)
+                return _call(process, f"{library.package}.{kernel}", threads, arguments)
 
             with (
                 contextlib.suppress(EOFError, BrokenPipeError),  # the crash is reported below
@@ -136,7 +137,9 @@ def _call(process, name, threads, arguments):
 
     def pack(value):
         if not isinstance(value, torch.Tensor):
-            return struct.pack("<qdqq", int(value or 0), value or 0, -1, 0)
+            return struct.pack(
+                "<qdqq", int(value or 0) if value != -math.inf else 0, value or 0, -1, 0
+            )
         index = -1
         if value.numel():
             last = sum((size - 1) * value.stride(dim) for dim, size in enumerate(value.shape))

@@ -22,7 +22,7 @@ from tests.support.layouts import leaves
 # Each task counts itself in, and waits until the count reaches a goal.
 MEETING = """
 #include <unistd.h>
-#include "common/simd/binding.h"
+#include "common/simd/kernel.h"
 using namespace halfstep;
 
 bool meet(Team team, Array count, i64 tasks, i64 goal, i64 seconds) {
@@ -35,7 +35,7 @@ bool meet(Team team, Array count, i64 tasks, i64 goal, i64 seconds) {
   });
   return !gave_up;
 }
-PYBIND11_MODULE(halfstep_meeting, module) { define(module, "meet", meet); }
+HALFSTEP_KERNEL(meeting, meet);
 """
 
 
@@ -44,7 +44,7 @@ def meeting(tmp_path_factory):
     root = tmp_path_factory.mktemp("meeting")
     shutil.copytree(_build.SOURCE_ROOT / "common/simd", root / "common/simd")
     (root / "meeting/simd").mkdir(parents=True)
-    (root / "meeting/simd/module.cpp").write_text(MEETING)
+    (root / "meeting/simd/meet.cpp").write_text(MEETING)
     library = Library("meeting")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_build, "SOURCE_ROOT", root)

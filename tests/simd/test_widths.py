@@ -12,8 +12,9 @@ from halfstep.amp._simd import scaled_norms
 from halfstep.core.simd._build import SOURCE_ROOT
 from halfstep.core.simd._toolchain import WIDTH_FLAGS, vector_width
 from halfstep.normalization import layer_norm
-from halfstep.optimizers._arguments import Columns, Settings
-from halfstep.optimizers._simd import adam
+from halfstep.optimizers._simd import update
+from halfstep.optimizers.adam import Adam
+from halfstep.optimizers.formula import Columns, Settings
 from halfstep.xentropy import cross_entropy
 from tests.normalization.reference import check_norm
 from tests.simd import programs
@@ -52,9 +53,11 @@ def test_avx512_compiles_on_any_cpu():
 
 def test_the_tests_below_know_every_kernel():
     defined = {
-        f"{path.parts[-3]}/{name}"
-        for path in SOURCE_ROOT.glob("*/simd/module.cpp")
-        for name in re.findall(r'define\(module, "(\w+)"', path.read_text())
+        f"{path.relative_to(SOURCE_ROOT).parts[0]}/{in_kernel or in_formula}"
+        for path in SOURCE_ROOT.rglob("*.cpp")
+        for in_kernel, in_formula in re.findall(
+            r"HALFSTEP_(?:KERNEL\(\w+, (\w+)|FORMULA\((\w+))", path.read_text()
+        )
     }
     assert defined == {
         *("normalization/forward", "normalization/backward", "normalization/weight_grad"),
@@ -180,8 +183,12 @@ def check_adam(program, sizes, weight_dtype, grad_dtype, copy_dtype):
     if copies:
         copies[-1][-1] = w[-1] = 7.0  # edited from outside, so it overrides its master
 
-    settings = Settings(0.1, 0.8, 0.9, 1e-3, 0.2, grad_scale=4.0, refresh=bool(copies))
-    adam(Columns(weights, grads, means, squares, copies, steps), settings)
+    settings = Settings(0.1, grad_scale=4.0, refresh=bool(copies))
+    update(
+        Columns(weights, grads, [means, squares], copies, steps),
+        Adam(0.8, 0.9, 1e-3, 0.2),
+        settings,
+    )
     m, v = 0.8 * m + 0.2 * g / 4, 0.9 * v + 0.1 * (g / 4) ** 2
     w = w - 0.1 * (m / (1 - 0.8**3) / ((v / (1 - 0.9**3)).sqrt() + 1e-3) + 0.2 * w)
     for actual, expected in [(weights, w), (means, m), (squares, v), *[(copies, w)] * bool(copies)]:

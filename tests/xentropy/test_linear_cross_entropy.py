@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from halfstep.xentropy import _linear, linear_cross_entropy
+from halfstep.xentropy import _functional, _linear, linear_cross_entropy
 from tests.support.compare import DTYPES, FP32_ERROR, assert_close
 from tests.support.layouts import LAYOUTS, leaves
 from tests.xentropy.reference import exact_loss, targets
@@ -32,7 +32,7 @@ def check(backend, layer, target, weight=None, scale=100.0, **options):
     grad = (torch.rand(loss.shape) + 1) * scale
     loss.backward(grad.to(loss))
     # Where products are in 16 bits, the logits and their gradients are rounded once each.
-    product = _linear.product_dtype(_linear.Layer(x.flatten(0, -2), w, b))
+    product = _linear.product_dtype(x.flatten(0, -2), w, b)
     rounding = max(1, torch.finfo(product).eps / FP32_ERROR)
 
     x, w, b = exact = leaves(*layer, dtype=torch.float64)
@@ -87,7 +87,8 @@ class WideProducts(TorchFunctionMode):
 
 @pytest.mark.parametrize("product", [float16, float32])
 def test_the_loss_scale_comes_before_any_rounding(backend, product, monkeypatch):
-    monkeypatch.setattr(_linear, "product_dtype", lambda layer: product)
+    for module in (_linear, _functional):
+        monkeypatch.setattr(module, "product_dtype", lambda *layer: product)
     (input, weight, _), target = case(backend, shape=(400,))
     with WideProducts():
         input, *_ = check(backend, [input, weight * 1e-5, None], target, scale=16384.0)

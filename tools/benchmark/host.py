@@ -24,7 +24,7 @@ from tools.machine_code import inspect
 from tools.planned_variants import RecordingGpu, recording
 
 _ARCHITECTURE, _SM_THREADS = 90, 2048
-_READ_AND_WRITTEN = re.compile(rb"params\.(weights|exp_avgs|exp_avg_sqs|copies|steps)\[")
+_READ_AND_WRITTEN = re.compile(rb"params\.(weights|states|copies|steps)\[")
 
 
 def layer_norm_overhead(quick: bool) -> dict[str, float]:

@@ -1,7 +1,7 @@
 // Sums the squares of many tensors a tile at a time, and scales each tile while it is in cache.
 #include <cmath>
 
-#include "amp/simd/kernels.h"
+#include "common/simd/kernel.h"
 #include "common/simd/loops.h"
 #include "common/simd/memory.h"
 
@@ -32,6 +32,8 @@ HALFSTEP_LOOPS void multiply(const Source* source, Tile tile, float factor, Targ
 
 }  // namespace
 
+// The L2 norm of each source * multiplier. Targets, if there are any, receive the products; a
+// target may be its source. Each list has one dtype, and no multiplier stands for 1.
 void scaled_norms(Team team, const Arrays& sources, const Arrays& targets, Array multiplier,
                   Array norms) {
   const float factor = multiplier ? *multiplier.as<float>() : 1;
@@ -59,5 +61,6 @@ void scaled_norms(Team team, const Arrays& sources, const Arrays& targets, Array
     norms.as<float>()[tensor] = std::sqrt(sums[tensor]) * std::fabs(factor);
   }
 }
+HALFSTEP_KERNEL(amp, scaled_norms);
 
 }  // namespace halfstep::amp

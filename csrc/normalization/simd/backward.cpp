@@ -2,7 +2,7 @@
 //
 // With n the normalised values and g = grad * weight, averaged along the row:
 //   grad_source = rstd * (g - mean(g) - n * mean(g * n))
-#include "normalization/simd/kernels.h"
+#include "common/simd/kernel.h"
 #include "normalization/simd/source.h"
 
 namespace halfstep::normalization {
@@ -75,6 +75,7 @@ HALFSTEP_LOOPS void flush(float* sums, Array partial, i64 part, i64 width, bool 
 
 }  // namespace
 
+// Each partial is parts by width, and receives each part's sums down the columns.
 void backward(Team team, Array input, Array residual, Array weight, Array seed, Array stats,
               Array grad_output, Array grad_input, Array grad_residual, Array weight_partial,
               Array bias_partial, i64 width, i64 parts, int keep_threshold, float keep_scale,
@@ -109,7 +110,9 @@ void backward(Team team, Array input, Array residual, Array weight, Array seed, 
     });
   });
 }
+HALFSTEP_KERNEL(normalization, backward);
 
+// Adds up the rows of a partial, in order.
 void weight_grad(Team team, Array partial, Array grad) {
   const i64 width = grad.size, parts = partial.size / width;
   with_type(grad.dtype, [&](auto type) {
@@ -125,5 +128,6 @@ void weight_grad(Team team, Array partial, Array grad) {
     });
   });
 }
+HALFSTEP_KERNEL(normalization, weight_grad);
 
 }  // namespace halfstep::normalization

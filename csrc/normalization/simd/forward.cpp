@@ -1,7 +1,7 @@
 // Layer norm or RMS norm. Memory is read once: the later passes find the row, as fp32, in cache.
 #include <cmath>
 
-#include "normalization/simd/kernels.h"
+#include "common/simd/kernel.h"
 #include "normalization/simd/source.h"
 
 namespace halfstep::normalization {
@@ -61,6 +61,8 @@ HALFSTEP_LOOPS void normalise(const Row row, const float* x, const float* weight
 
 }  // namespace
 
+// Arrays are contiguous. Their rows are shared out in `parts` runs, one to a thread.
+// stats receives the rows' means, then their reciprocal deviations.
 void forward(Team team, Array input, Array residual, Array weight, Array bias, Array seed,
              Array output, Array stats, i64 width, i64 parts, float eps, int keep_threshold,
              float keep_scale, bool centered) {
@@ -86,5 +88,6 @@ void forward(Team team, Array input, Array residual, Array weight, Array bias, A
     });
   });
 }
+HALFSTEP_KERNEL(normalization, forward);
 
 }  // namespace halfstep::normalization

@@ -3,7 +3,7 @@
 // With d the weighted, smoothed target distribution: grad = upstream * (sum(d) * softmax - d).
 #include <cmath>
 
-#include "xentropy/simd/kernels.h"
+#include "common/simd/kernel.h"
 #include "xentropy/simd/rows.h"
 
 namespace halfstep::xentropy {
@@ -35,6 +35,7 @@ HALFSTEP_LOOPS void differentiate(const Logit* logits, const float* weight, i64 
 
 }  // namespace
 
+// The arrays, and the result for a target out of range, are as in forward.
 bool backward(Team team, Array logits, Array target, Array weight, Array normalisers,
               Array upstream, Array share, Array grad_logits, i64 classes, i64 row_stride,
               i64 ignore_index, double smoothing, i64 upstream_stride) {
@@ -64,5 +65,6 @@ bool backward(Team team, Array logits, Array target, Array weight, Array normali
   });
   return true;
 }
+HALFSTEP_KERNEL(xentropy, backward);
 
 }  // namespace halfstep::xentropy

@@ -3,7 +3,7 @@
 #include <cmath>
 #include <limits>
 
-#include "xentropy/simd/kernels.h"
+#include "common/simd/kernel.h"
 #include "xentropy/simd/rows.h"
 
 namespace halfstep::xentropy {
@@ -57,6 +57,9 @@ HALFSTEP_LOOPS RowSums sum_row(const Logit* logits, const float* weight, i64 cla
 
 }  // namespace
 
+// Each row's loss and normalisers, as op.py describes them. Rows of logits are row_stride elements
+// apart, and the other arrays are contiguous. Ignored rows are never read, so NaN in them cannot
+// leak. If a target is out of range, it does nothing and returns false.
 bool forward(Team team, Array logits, Array target, Array weight, Array losses, Array normalisers,
              i64 classes, i64 row_stride, i64 ignore_index, double smoothing) {
   if (!targets_in_range(target, classes, ignore_index)) return false;
@@ -86,7 +89,9 @@ bool forward(Team team, Array logits, Array target, Array weight, Array losses, 
   });
   return true;
 }
+HALFSTEP_KERNEL(xentropy, forward);
 
+// The sum or mean of the losses that forward gave for these targets, and the share each has in it.
 void total(Team, Array losses, Array target, Array weight, Array loss, Array share,
            i64 ignore_index, bool mean) {
   double sum = 0, divisor = 0;
@@ -100,5 +105,6 @@ void total(Team, Array losses, Array target, Array weight, Array loss, Array sha
   *share.as<float>() = factor;
   *loss.as<float>() = sum * factor;
 }
+HALFSTEP_KERNEL(xentropy, total);
 
 }  // namespace halfstep::xentropy

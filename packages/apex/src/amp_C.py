@@ -13,8 +13,9 @@ from torch import Tensor
 from halfstep.amp.tensor_norms import scaled_norms
 from halfstep.core.checks import check_dense, check_float
 from halfstep.core.tensors import moved, sum_dtype
-from halfstep.optimizers._arguments import Settings
-from halfstep.optimizers._update import Update
+from halfstep.optimizers.adam import Adam
+from halfstep.optimizers.formula import Settings
+from halfstep.optimizers.update import Update
 
 __all__ = ["multi_tensor_adam", "multi_tensor_axpby", "multi_tensor_l2norm", "multi_tensor_scale"]
 
@@ -76,17 +77,9 @@ def multi_tensor_adam(
 ) -> None:
     """For ``[grads, params, exp_avgs, exp_avg_sqs]``: one step of Adam. It ignores ``flag``."""
     columns = _checked(flag, tensor_lists, "grads", "params", "exp_avgs", "exp_avg_sqs")
-    settings = Settings(
-        lr,
-        beta1,
-        beta2,
-        eps,
-        weight_decay,
-        decoupled=bool(adam_w_mode),
-        bias_correction=bool(bias_correction),
-        step=int(step),
-    )
-    Update([(p, g, m, v, None, None) for g, p, m, v in zip(*columns, strict=True)], settings).run()
+    adam = Adam(beta1, beta2, eps, weight_decay, bool(adam_w_mode), bool(bias_correction))
+    rows = [(p, g, m, v, None, None) for g, p, m, v in zip(*columns, strict=True)]
+    Update(rows, adam, Settings(lr, step=int(step))).run()
 
 
 def _checked(flag: Tensor, tensor_lists: TensorLists, *names: str) -> TensorLists:

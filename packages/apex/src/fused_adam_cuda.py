@@ -2,8 +2,9 @@
 
 from torch import Tensor
 
-from halfstep.optimizers._arguments import Settings
-from halfstep.optimizers._update import Update
+from halfstep.optimizers.adam import Adam
+from halfstep.optimizers.formula import Settings
+from halfstep.optimizers.update import Update
 
 __all__ = ["adam"]
 
@@ -31,16 +32,6 @@ def adam(
     """
     if eps_mode not in (0, 1):
         raise ValueError(f"eps_mode must be 0 or 1, got {eps_mode!r}")
-    settings = Settings(
-        lr,
-        beta1,
-        beta2,
-        eps,
-        weight_decay,
-        bias_correction=bool(bias_correction),
-        grad_scale=scale,
-        step=int(step),
-        folds_corrections=True,
-        eps_inside_root=eps_mode == 0,
-    )
-    Update([(p, grad, m, v, p_out, None)], settings).run()
+    adam = Adam(beta1, beta2, eps, weight_decay, bias_correction=bool(bias_correction))
+    adam.folds_corrections, adam.eps_inside_root = True, eps_mode == 0
+    Update([(p, grad, m, v, p_out, None)], adam, Settings(lr, scale, step=int(step))).run()

@@ -5,7 +5,8 @@ from typing import cast
 from torch import Tensor
 
 from apex.normalization import _passes
-from apex.normalization._passes import Norm, Shape
+from apex.normalization._passes import Norm
+from halfstep.normalization.op import Shape
 
 __all__ = ["backward", "backward_affine", "forward", "forward_affine"]
 

@@ -5,8 +5,9 @@
 #include <cstdio>
 #include <cstdlib>
 #include <memory>
+#include <string>
 
-#include "common/simd/binding.h"
+#include "common/simd/kernel.h"
 
 using namespace halfstep;
 
@@ -32,11 +33,24 @@ struct Buffer {
   char* data() const { return memory.get() + misalignment; }
 };
 
-Value receive_value(const std::vector<Buffer>& buffers) {
-  Value value = {receive(), receive<double>(), {}};
-  const i64 buffer = receive(), dtype = receive();
-  value.array = {buffer < 0 ? nullptr : buffers.at(buffer).data(), Dtype(dtype), value.integer};
-  return value;
+// A list of values, each of which is sent both as a number and as a tensor.
+Argument receive_argument(const std::vector<Buffer>& buffers) {
+  Argument argument;
+  for (i64 values = receive(); values; --values) {
+    argument.integer = receive();
+    argument.reals.push_back(argument.real = receive<double>());
+    const i64 buffer = receive(), dtype = receive();
+    void* data = buffer < 0 ? nullptr : buffers.at(buffer).data();
+    argument.arrays.push_back(argument.array = {data, Dtype(dtype), argument.integer});
+  }
+  return argument;
+}
+
+const Kernel& find_kernel(const std::string& name) {
+  for (const Kernel& kernel : kernels()) {
+    if (name == std::string(kernel.package) + "." + kernel.name) return kernel;
+  }
+  std::abort();
 }
 
 void serve() {
@@ -45,12 +59,9 @@ void serve() {
   const Team team(receive(), 0);
   const std::vector<Buffer> buffers(receive());
   std::vector<Argument> arguments(receive());
-  for (Argument& argument : arguments) {
-    argument.resize(receive());
-    for (Value& value : argument) value = receive_value(buffers);
-  }
+  for (Argument& argument : arguments) argument = receive_argument(buffers);
 
-  const i64 result = kernels.at(name)(team, arguments);
+  const i64 result = find_kernel(name).call(team, arguments.data());
   std::fwrite(&result, sizeof result, 1, stdout);
   for (const Buffer& buffer : buffers) std::fwrite(buffer.data(), 1, buffer.size, stdout);
   std::fflush(stdout);

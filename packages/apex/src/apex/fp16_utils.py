@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apex.amp._stash import check_masters, load_masters
+from apex.amp._accumulator import check_masters, load_masters
 from apex.amp.scaler import LossScaler
 from apex.optimizers._wrapper import OptimizerWrapper
 from halfstep.core.saved_state import check_keys
@@ -32,7 +32,7 @@ class FP16_Optimizer(OptimizerWrapper):
     @property
     def fp32_from_fp16_groups(self) -> list[list[Tensor]]:
         """The masters, by group."""
-        masters = set(self._stash.masters().values())
+        masters = set(self._accumulator.masters().values())
         return [
             [tensor for tensor in group if tensor in masters] for group in self._current_groups()
         ]
@@ -46,14 +46,14 @@ class FP16_Optimizer(OptimizerWrapper):
         self, loss: Tensor, update_master_grads: bool = True, retain_graph: bool = False
     ) -> None:
         """Scale the loss and backpropagate it. Several calls accumulate."""
-        self._stash.set_aside(self.loss_scaler)
+        self._accumulator.set_aside(self.loss_scaler)
         self._scaled_backward(loss, retain_graph)
         if update_master_grads:
             self.update_master_grads()
 
     def update_master_grads(self) -> None:
         """Unscale the passes since the last call into the masters' gradients; set ``overflow``."""
-        if self._stash.pending is not None:
+        if self._accumulator.pending is not None:
             self._unscale()
 
     def clip_master_grads(self, max_norm: float, norm_type: float = 2) -> Tensor | int:
@@ -61,7 +61,9 @@ class FP16_Optimizer(OptimizerWrapper):
         self.update_master_grads()
         if self.overflow:
             return -1
-        return torch.nn.utils.clip_grad_norm_(self._stash.pairs().values(), max_norm, norm_type)
+        return torch.nn.utils.clip_grad_norm_(
+            self._accumulator.pairs().values(), max_norm, norm_type
+        )
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the weights, unless a gradient overflowed.
@@ -73,8 +75,8 @@ class FP16_Optimizer(OptimizerWrapper):
             return self._step()
 
         def evaluate() -> Any:
-            self._stash.copy_masters_to_model()
-            return self._stash.until_finite(closure, [self.loss_scaler])
+            self._accumulator.copy_masters_to_model()
+            return self._accumulator.until_finite(closure, [self.loss_scaler])
 
         return self._step(evaluate)
 
@@ -96,7 +98,7 @@ class FP16_Optimizer(OptimizerWrapper):
         if not isinstance(scaler, LossScaler):
             raise TypeError(f"the saved loss_scaler is a {type(scaler).__name__}, not a LossScaler")
         saved = [master for group in state_dict["fp32_from_fp16"] for master in group]
-        masters = list(self._stash.masters().values())
+        masters = list(self._accumulator.masters().values())
         check_masters("the saved fp32_from_fp16", saved, masters)
 
         self.optimizer.load_state_dict(state_dict["optimizer_state_dict"])

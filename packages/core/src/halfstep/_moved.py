@@ -5,10 +5,14 @@ import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-# For each module that is gone: the module that took over, and each name, old to new.
+# For each module that is gone: the module that took over, and the names that changed.
 _MOVED = {
-    "halfstep.core._subclass": ("halfstep.core.subclass", {"_new_instance": "_new_instance"}),
-    "halfstep.amp._scale": ("halfstep.amp._scale_state", {"Rules": "Rules", "Scale": "Scale"}),
+    "halfstep.core._subclass": ("halfstep.core.subclass", {}),
+    "halfstep.amp._scale": ("halfstep.amp.scale_state", {"Scale": "ScaleState"}),
+    "halfstep.amp._masters": ("halfstep.amp.masters", {}),
+    "halfstep.amp._measure": ("halfstep.amp.tensor_norms", {}),
+    "halfstep.amp._verdict": ("halfstep.amp._gradient_check", {"Verdict": "GradientCheck"}),
+    "apex.amp._stash": ("apex.amp._accumulator", {"Stash": "GradientAccumulator"}),
 }
 
 
@@ -25,9 +29,9 @@ class _MovedModules:
 
     @staticmethod
     def exec_module(module: ModuleType) -> None:
-        successor, names = _MOVED[module.__name__]
-        for old, new in names.items():
-            setattr(module, old, getattr(importlib.import_module(successor), new))
+        successor, renamed = _MOVED[module.__name__]
+        found = importlib.import_module(successor)
+        module.__getattr__ = lambda name: getattr(found, renamed.get(name, name))  # type: ignore[method-assign]
 
 
 def find_moved_modules() -> None:

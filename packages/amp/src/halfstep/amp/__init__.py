@@ -2,8 +2,8 @@
 
 from halfstep.amp._mixed_precision import MixedPrecision
 from halfstep.amp._overflow import find_overflow
-from halfstep.amp._scale_state import DivergenceError
 from halfstep.amp._scaler import LossScaler
 from halfstep.amp._tensorboard import TensorBoardLogger
+from halfstep.amp.scale_state import DivergenceError
 
 __all__ = ["DivergenceError", "LossScaler", "MixedPrecision", "TensorBoardLogger", "find_overflow"]

@@ -6,7 +6,6 @@ has it. And state that the optimizer has yet to create is there as a placeholder
 torch.distributed.checkpoint loads only into what exists.
 """
 
-import collections
 import copy
 from collections.abc import Mapping
 from typing import Any
@@ -15,11 +14,17 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from halfstep.amp._masters import Masters, SwappedMasters
-from halfstep.core.saved_state import check_fits, check_keys, check_list, check_optimizer_layout
+from halfstep.amp.masters import Masters, SwappedMasters
+from halfstep.core.saved_state import (
+    check_fits,
+    check_group_sizes,
+    check_keys,
+    check_list,
+    check_optimizer_layout,
+)
 from halfstep.core.tensors import sum_dtype
-
-State = dict[str, Any]
+from halfstep.core.torch_private import without_global_step_hooks
+from halfstep.core.weight_storage import STORAGE_KEYS, State, saved_weight, storage_in
 
 KEYS = ("optimizer", "shapes", "placeholders")
 
@@ -36,8 +41,7 @@ def save_optimizer(masters: Masters) -> State:
         if isinstance(masters, SwappedMasters):
             if not state and param.requires_grad:
                 state = _first_state(masters.optimizer, group, param) or {}
-            if (master := masters.stored(param)) is not None:
-                state["master"] = master.detach()
+            state |= masters.weight_state(param)
         if state:
             states[str(key)] = state
     groups = [{**g, "params": list(map(str, g["params"]))} for g in saved["param_groups"]]
@@ -56,10 +60,9 @@ def load_optimizer(
     check_optimizer_layout("the saved optimizer", saved)
     for key in ("shapes", "placeholders"):
         check_list(f"the saved {key!r}", checkpoint[key])
-    theirs = [len(group["params"]) for group in saved["param_groups"]]
-    ours = [len(group["params"]) for group in optimizer.param_groups]
-    if theirs != ours or len(checkpoint["shapes"]) != sum(ours):
-        raise ValueError(f"the saved parameter groups have sizes {theirs}, but these have {ours}")
+    check_group_sizes(saved, optimizer.param_groups)
+    if len(checkpoint["shapes"]) != len(_listed(saved)):
+        raise ValueError("the saved 'shapes' does not have one entry for each parameter")
 
     states, params = {}, {}
     for (key, group), param, shape in zip(
@@ -72,11 +75,11 @@ def load_optimizer(
             )
         state = saved["state"].get(key, {})
         check_keys(f"the saved state of {name}", state, ())
-        if "master" in state:
-            check_fits(f"the saved master of {name}", state["master"], param)
+        for part, values in saved_weight(state).items():
+            check_fits(f"the saved {part} of {name}", values, param)
         if key in checkpoint["placeholders"]:
-            state = {"master": state["master"]} if "master" in state else {}
-        elif param.requires_grad or state.keys() - {"master"}:
+            state = saved_weight(state)
+        elif param.requires_grad or _optimizers_part(state):
             _check_state(name, state, masters, group, param)
         states[key], params[key] = dict(state), param
 
@@ -91,8 +94,12 @@ def _listed(saved: Mapping[str, Any]) -> list[tuple[Any, State]]:
     return [(key, group) for group in saved["param_groups"] for key in group["params"]]
 
 
+def _optimizers_part(state: State) -> State:
+    return {key: value for key, value in state.items() if key not in STORAGE_KEYS}
+
+
 def _check_state(name: str, state: State, masters: Masters, group: State, param: Tensor) -> None:
-    if not state.keys() - {"master"}:
+    if not _optimizers_part(state):
         raise ValueError(f"the saved optimizer lacks the state of {name}")
     if isinstance(masters, SwappedMasters):
         expected = _first_state(masters.optimizer, group, param)
@@ -103,7 +110,7 @@ def _check_state(name: str, state: State, masters: Masters, group: State, param:
     if not expected:
         kind = type(masters.optimizer).__name__
         raise ValueError(f"the saved state of {name} is from another optimizer than {kind}")
-    expected = {key: like for key, like in expected.items() if key != "master"}
+    expected = _optimizers_part(expected)
     check_keys(f"the saved state of {name}", state, expected)
     for key, like in expected.items():
         if isinstance(like, Tensor) and like.dim() and not like.is_sparse:
@@ -115,21 +122,21 @@ def _load_swapped(
     masters: SwappedMasters, saved: State, states: dict[str, State], params: dict[str, Tensor]
 ) -> None:
     optimizer = masters.optimizer
-    values = {key: state.pop("master", params[key]) for key, state in states.items()}
-    masters.adopt(frozen=[params[key] for key, state in states.items() if state])
+    own = {key: part for key, state in states.items() if (part := _optimizers_part(state))}
+    masters.adopt(frozen=[params[key] for key in own])
     # FusedAdam's groups lack some of AdamW's options.
     groups = [{**optimizer.defaults, **group} for group in saved["param_groups"]]
     # Without a copy, torch would share each tensor that has the right dtype and device.
-    own = {key: copy.deepcopy(state) for key, state in states.items() if state}
+    own = {key: copy.deepcopy(state) for key, state in own.items()}
     optimizer.load_state_dict({**saved, "state": own, "param_groups": groups})
     for key, param in params.items():
-        if (master := masters.stored(param)) is not None:
-            master.copy_(values[key])
+        kept = masters.weight_state(param)
+        storage_in(kept).load(param, kept, states[key])
 
 
 def _first_state(optimizer: Optimizer, group: State, param: Tensor) -> State | None:
-    """The state that a parameter has after one step, from a trial on a stand-in for both."""
-    # An optimizer from elsewhere may keep more than a shallow copy has, so it is not tried.
+    """The state that a parameter has after one step, found by stepping a new optimizer."""
+    # Only torch's optimizers are known to need nothing but their groups in order to be built.
     if not type(optimizer).__module__.startswith("torch.optim."):
         return None
     stand_in = torch.zeros_like(
@@ -137,13 +144,9 @@ def _first_state(optimizer: Optimizer, group: State, param: Tensor) -> State | N
     )
     grad = torch.ones_like(stand_in)
     stand_in.grad = grad.to_sparse() if isinstance(optimizer, torch.optim.SparseAdam) else grad
-    twin = object.__new__(type(optimizer))
-    twin.__dict__.update(
-        vars(optimizer),
-        state=collections.defaultdict(dict),
-        param_groups=[{**optimizer.defaults, **group, "params": [stand_in]}],
-    )
-    if isinstance(optimizer, torch.optim.Adagrad):  # in torch 2.11 only its constructor makes state
-        twin.state = torch.optim.Adagrad([stand_in], fused=twin.param_groups[0]["fused"]).state
-    type(optimizer).step.__wrapped__(twin)  # type: ignore[attr-defined]  # without its hooks
-    return dict(twin.state[stand_in])
+    options = {**optimizer.defaults, **group, "params": [stand_in]}
+    options.pop("param_names", None)
+    trial = type(optimizer)([options])  # type: ignore[call-arg]
+    with without_global_step_hooks():
+        trial.step()
+    return dict(trial.state[stand_in])

@@ -13,16 +13,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from halfstep.amp import _half_matmul
 from halfstep.core.tensors import HALF_DTYPES, is_plain, widened
+from halfstep.core.torch_private import (
+    TorchDispatchMode,
+    has_kernel,
+    onednn_has_bf16,
+    run_composite_kernel,
+    uses_onednn,
+    x86_multiplies,
+)
 
 Op = Callable[..., Any]
 Handler = Callable[..., Any]  # takes the op, then its arguments
-
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-_has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key  # in C++, not counting Python's
 
 
 def cpu_mode(
@@ -43,18 +47,16 @@ def can_do_without(dtype: torch.dtype) -> bool:
 
 def has_matrix_hardware(dtype: torch.dtype) -> bool:
     """Whether torch's own products in this dtype run on instructions made for it."""
-    if not (torch.backends.mkldnn.is_available() and torch._C._get_mkldnn_enabled()):
+    if not uses_onednn():
         return False
     if platform.machine().lower() in ("arm64", "aarch64"):
-        return dtype == torch.bfloat16 and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
-    if dtype == torch.float16:
-        return torch.cpu._is_amx_fp16_supported()
-    return torch.cpu._is_avx512_bf16_supported()
+        return dtype == torch.bfloat16 and onednn_has_bf16()
+    return x86_multiplies(dtype)
 
 
 class _CpuMode(TorchDispatchMode):
     supports_higher_order_operators = True
-    _halfstep_avoidable = True
+    avoidable_by_halfstep = True
 
     def __init__(self, handlers: dict[Op, Handler]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -93,29 +95,26 @@ def _dense_cpu_dtypes(args: tuple[Any, ...]) -> set[torch.dtype]:
 
 
 @functools.cache
-def _is_composite(op: Op) -> bool:
+def _is_composite(op: Any) -> bool:
     """Whether the op is written in terms of others, and may compute something."""
+    is_computing = op.namespace == "aten" and not op.is_view  # higher-order ops have another
     return (
-        isinstance(op, torch._ops.OpOverload)
-        and op.namespace == "aten"
-        and not op.is_view
-        and torch._C._dispatch_has_kernel(op.name())
-        and _has_kernel(op.name(), _COMPOSITE)
-        and not _has_kernel(op.name(), torch._C.DispatchKey.CPU)
+        is_computing and has_kernel(op, "CompositeImplicitAutograd") and not has_kernel(op, "CPU")
     )
 
 
 def _decompose(op: Any, *args: Any, **kwargs: Any) -> Any:
     """Under inference_mode, ops such as linear arrive whole instead of as the products inside.
 
-    A mode runs with autocast off. The parts need it back, unless it has dealt with the whole.
+    torch turns autocast off inside a mode. It is turned on again for the parts, unless it has
+    already cast the arguments of the whole op.
     """
-    was_cast = _has_kernel(op.name(), torch._C.DispatchKey.AutocastCPU)
+    was_cast = has_kernel(op, "AutocastCPU")
     with (
         torch.overrides.enable_reentrant_dispatch(),
         torch.autocast("cpu", enabled=False) if was_cast else contextlib.nullcontext(),
     ):
-        return op._op_dk(_COMPOSITE, *args, **kwargs)
+        return run_composite_kernel(op, *args, **kwargs)
 
 
 def _in_fp32(op: Op, *args: Any, **kwargs: Any) -> Any:
@@ -143,7 +142,7 @@ def _mixed_in_fp32(op: Op, *args: Any, **kwargs: Any) -> Any:
 
 def _lstm(op: Op, *args: Any, **kwargs: Any) -> Any:
     """Autocast hands 16-bit values to oneDNN's LSTM even where it has no code for them."""
-    if args[0].dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported():
+    if args[0].dtype == torch.bfloat16 and onednn_has_bf16():
         return op(*args, **kwargs)
     return _in_fp32(op, *args, **kwargs)
 

@@ -5,15 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from halfstep.core.cuda._gpu import gpu_of
-from halfstep.core.cuda._kernel import Kernel, Variant
-from halfstep.core.cuda._table import plan_tables, table_fields
+from halfstep.core.cuda import Kernel, gpu_of, plan_tables, table_fields
 
 _THREADS = 256
 _TILE = 16384
 _TENSORS = 144  # as many as fit into the 4 KB of a launch's parameters
 
-MEASURE = Kernel(
+SCALED_NORMS = Kernel(
     "amp/scaled_norms.cu",
     "scaled_norms",
     f"Source* sources[{_TENSORS}]",
@@ -22,7 +20,7 @@ MEASURE = Kernel(
     "float* tile_sums",
     *table_fields(_TENSORS),
 )
-FINISH = Kernel(
+ADD_TILE_SUMS = Kernel(
     "amp/add_tile_sums.cu",
     "add_tile_sums",
     "const float* tile_sums",
@@ -39,23 +37,19 @@ REFRESH = Kernel(
 )
 
 
-def measure_variant(source: torch.dtype, target: torch.dtype | None) -> Variant:
-    return MEASURE.variant(
-        _THREADS, Source=source, Target=target or source, kHasTarget=target is not None, kTile=_TILE
-    )
-
-
-def finish_variant() -> Variant:
-    return FINISH.variant(_THREADS, kTile=_TILE)
-
-
 def scaled_norms(
     sources: Sequence[Tensor], targets: Sequence[Tensor], multiplier: Tensor | None
 ) -> Tensor:
     gpu, device = gpu_of(sources[0]), sources[0].device
-    variant = measure_variant(sources[0].dtype, targets[0].dtype if targets else None)
-    finish = finish_variant()
-    gpu.load(finish)  # before a source is unscaled in place
+    variant = SCALED_NORMS.variant(
+        _THREADS,
+        Source=sources[0].dtype,
+        Target=(targets or sources)[0].dtype,
+        kHasTarget=bool(targets),
+        kTile=_TILE,
+    )
+    adding = ADD_TILE_SUMS.variant(_THREADS, kTile=_TILE)
+    gpu.load(adding)  # it may fail, so it comes before a source is unscaled in place
 
     tables = plan_tables(sources, _TILE, _TENSORS)
     tiles = max(table.blocks for table in tables)
@@ -65,7 +59,7 @@ def scaled_norms(
         pointers = (*table.pointers(sources, targets), multiplier, tile_sums)
         gpu.launch(variant, table.blocks, pointers, table.scalars)
         count = table.stop - table.start
-        gpu.launch(finish, count, (tile_sums, norms), (*table.scalars, table.start))
+        gpu.launch(adding, count, (tile_sums, norms), (*table.scalars, table.start))
     return norms
 
 

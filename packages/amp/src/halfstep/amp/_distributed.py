@@ -1,8 +1,8 @@
 """What DistributedDataParallel and FSDP2 ask of a model whose parameters are cast."""
 
-import gc
+import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from halfstep.core.tensors import HALF_DTYPES, is_distributed
+from halfstep.core.torch_private import gradient_buckets, running_ddp, synchronized_parameters
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -20,6 +21,33 @@ _FSDP_ORDER = (
 )
 
 
+_DDP_ORDER = (
+    "the model is already wrapped in DistributedDataParallel; "
+    "create MixedPrecision(model, optimizer) first, then DistributedDataParallel(model)"
+)
+
+# DDP leaves no mark on the module that it wraps, so each wrapper is noted as it is built.
+_wrappers: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+
+
+def _note_wrapper(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if isinstance(parent, DistributedDataParallel):
+        _wrappers.add(parent)
+
+
+nn.modules.module.register_module_module_registration_hook(_note_wrapper)
+
+
+def note_running_wrapper() -> None:
+    """Call in forward, for a DDP that was copied, or built before this module was imported."""
+    if torch.compiler.is_compiling() or (ddp := running_ddp()) is None or ddp in _wrappers:
+        return
+    for bucket in gradient_buckets(ddp):
+        if any(param.dtype != bucket.buffer().dtype for param in bucket.parameters()):
+            raise ValueError(_DDP_ORDER)
+    _wrappers.add(ddp)
+
+
 def check_order(model: nn.Module, halves: bool) -> None:
     """Refuse a model that was wrapped or sharded too early. ``halves`` is for O2 and O3."""
     if halves and any(map(is_distributed, model.parameters())):
@@ -28,10 +56,7 @@ def check_order(model: nn.Module, halves: bool) -> None:
     cast = [param for param in model.parameters() if halves or param.dtype in HALF_DTYPES]
     wrapped = any(isinstance(module, DistributedDataParallel) for module in model.modules())
     if wrapped or _ddp_groups(cast):
-        raise ValueError(
-            "the model is already wrapped in DistributedDataParallel; "
-            "create MixedPrecision(model, optimizer) first, then DistributedDataParallel(model)"
-        )
+        raise ValueError(_DDP_ORDER)
 
 
 def check_not_replaced(model: nn.Module, optimized: list[Tensor]) -> None:
@@ -45,7 +70,7 @@ def check_not_replaced(model: nn.Module, optimized: list[Tensor]) -> None:
 def broadcast_masters(
     params: list[Tensor], masters_of: Callable[[Iterable[Tensor]], dict[Tensor, Tensor]]
 ) -> None:
-    """DDP gives all ranks the first one's weights, but knows nothing of the digits in masters."""
+    """DDP sends the first rank's weights to the others. This does the same for their masters."""
     halves = [param for param in params if param.requires_grad and param.dtype in HALF_DTYPES]
     groups = _ddp_groups(halves)
     for param, master in masters_of(groups).items():
@@ -58,11 +83,7 @@ def _ddp_groups(params: Sequence[Tensor]) -> dict[Tensor, "ProcessGroup"]:
     """The process group of each of these that DDP keeps in step, in their order."""
     if not (params and dist.is_available() and dist.is_initialized()):
         return {}
-    # DDP leaves no mark on what it wraps, so look for the wrapper itself.
-    groups = {
-        param: candidate.process_group
-        for candidate in gc.get_objects()
-        if issubclass(type(candidate), DistributedDataParallel) and hasattr(candidate, "reducer")
-        for param in candidate._module_parameters
+    groups: dict[Tensor, Any] = {
+        p: ddp.process_group for ddp in _wrappers for p in synchronized_parameters(ddp)
     }
     return {param: groups[param] for param in params if param in groups}

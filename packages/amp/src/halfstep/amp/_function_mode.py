@@ -17,6 +17,7 @@ from halfstep.amp import _fp32_calls
 from halfstep.amp._fp32_calls import MENDERS
 from halfstep.core.amp_modes import outside_function_mode
 from halfstep.core.subclass import add_override
+from halfstep.core.torch_private import current_function_mode, pop_function_mode
 
 # In inference these take a faster path, the only one for nested tensors, but not under a mode.
 _HAVE_FAST_PATHS = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
@@ -51,7 +52,7 @@ def _infer_outside_the_mode(base: type[nn.Module]) -> dict[str, Any]:
 
 
 class _FunctionMode(TorchFunctionMode):
-    _halfstep_avoidable = True
+    avoidable_by_halfstep = True
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -70,8 +71,8 @@ class _FunctionMode(TorchFunctionMode):
             given = inputs.values() if isinstance(inputs, dict) else inputs
             inputs = [_edge(input) if isinstance(input, Tensor) else input for input in given]
         with contextlib.ExitStack() as modes:
-            while torch._C._len_torch_function_stack():  # other modes stay out, as they would
-                modes.enter_context(torch.overrides._pop_mode_temporarily())
+            while current_function_mode():  # other modes stay out, as they would
+                modes.enter_context(pop_function_mode())
             modes.enter_context(self)
             torch.autograd.backward(get_gradient_edge(loss), gradient, inputs=inputs, **options)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -15,13 +15,21 @@ from halfstep.core.tensors import is_distributed, moved, placed_like
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
+# Who decides together: a process group, None for all ranks, or "alone" for this one.
+Ranks: TypeAlias = "ProcessGroup | Literal['alone'] | None"
+
 
 class GradientCheck(NamedTuple):
-    """What one step's gradients came to. Both scalars are on the scaler's device."""
+    """The norm of one step's gradients, and whether to skip it. Both are on the scale's device."""
 
     norm: Tensor
     skipped: Tensor
     evidence: list[tuple[list[Tensor], Norms]]  # parameters, and their norms on this rank
+
+    def followed_by(self, later: "GradientCheck") -> "GradientCheck":
+        """Two checks of one step as one: either can skip it."""
+        norm = torch.where(self.skipped, self.norm, later.norm)
+        return GradientCheck(norm, self.skipped | later.skipped, self.evidence + later.evidence)
 
     def culprits(self) -> list[Tensor]:
         """The parameters whose gradients were not finite. This waits for the device."""
@@ -34,7 +42,7 @@ class GradientCheck(NamedTuple):
 
 
 def gradients_of(params: list[Tensor]) -> dict[Tensor, Tensor]:
-    """The gradients that exist, each in a form in which all of its terms have been added up."""
+    """The gradients that exist. Sparse ones are coalesced, and partial sums over ranks added up."""
     gradients = {}
     for param in params:
         grad = param.grad
@@ -53,15 +61,16 @@ def check_gradients(
     multiplier: Tensor | None,
     targets: Mapping[Tensor, Tensor] | None,
     device: torch.device,
-    group: "ProcessGroup | None",
+    ranks: Ranks,
 ) -> GradientCheck:
     """Measure ``gradient * multiplier`` for each parameter, storing the products in ``targets``.
 
-    Under torch.distributed every rank of ``group`` must call this, with gradients or without.
+    Under torch.distributed each of ``ranks`` must call this, with gradients or without.
     """
     by_shards: dict[int, list[Tensor]] = {}
     for param in gradients:
-        by_shards.setdefault(_shard_count(param) if is_distributed(param) else 1, []).append(param)
+        shards = _shard_count(param) if is_distributed(param) and ranks != "alone" else 1
+        by_shards.setdefault(shards, []).append(param)
 
     wide = dtype_for_squares(device)
     evidence, norms = [], {}
@@ -76,8 +85,13 @@ def check_gradients(
         norms[shards] = torch.linalg.vector_norm(moved(measured.values, device).to(wide))
 
     norm = norms.pop(1) if 1 in norms else torch.zeros((), dtype=wide, device=device)
-    if dist.is_available() and dist.is_initialized() and dist.get_world_size(group) > 1:
-        norm = _norm_over_ranks(norm, norms, group)
+    if (
+        ranks != "alone"
+        and dist.is_available()
+        and dist.is_initialized()
+        and dist.get_world_size(ranks) > 1
+    ):
+        norm = _norm_over_ranks(norm, norms, ranks)
     norm = norm.float()
     return GradientCheck(norm, (norm < math.inf).logical_not_(), evidence)
 

@@ -10,21 +10,20 @@ from torch.optim import Optimizer
 
 from halfstep.amp import _checkpoint
 from halfstep.amp._distributed import broadcast_masters, check_not_replaced
-from halfstep.amp._gradient_check import GradientCheck, gradients_of
-from halfstep.amp._masters import FusedMasters, attach_masters, check_swappable
-from halfstep.amp._model import device_types_of, prepare_model
-from halfstep.amp._scale_state import check_scale
-from halfstep.amp._scaler import LossScaler, params_of, scaled, static_scaler
+from halfstep.amp._gradient_check import gradients_of
+from halfstep.amp._scaler import LossScaler, static_scaler
 from halfstep.amp._wrap import backward_in
+from halfstep.amp.engine import StepEngine, scaled
+from halfstep.amp.masters import Masters, attach_masters, check_swappable, params_of
+from halfstep.amp.policy import Policy, device_types_of
+from halfstep.amp.scale_state import check_scale
 from halfstep.core.checks import check_number
 from halfstep.core.saved_state import check_keys, check_version, saved_number
-from halfstep.core.tensors import HALF_DTYPES, local_shard, moved
-from halfstep.core.weight_storage import refresh_master
+from halfstep.core.tensors import HALF_DTYPES, moved
+from halfstep.core.torch_private import uncompiled
+from halfstep.core.weight_storage import storage_in
 
 VERSION = 1
-
-_OPT_LEVELS = ("O0", "O1", "O2", "O3")
-_CLIP_EPS = 1e-6  # as in torch's clip_grad_norm_
 
 
 class StepResult(NamedTuple):
@@ -85,56 +84,53 @@ class MixedPrecision:
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-        if opt_level not in _OPT_LEVELS:
-            raise ValueError(
-                f"opt_level must be one of {_OPT_LEVELS} (letter O), got {opt_level!r}"
-            )
-        if dtype not in HALF_DTYPES:
-            raise ValueError(f"dtype must be torch.float16 or torch.bfloat16, got {dtype!r}")
+        policy = Policy.of_level(opt_level, dtype, cast_inputs, keep_fp32)
         if max_grad_norm is not None:
             check_number("max_grad_norm", max_grad_norm, 0)
             if max_grad_norm == 0:
                 raise ValueError("max_grad_norm must be above 0; None turns clipping off")
         if isinstance(optimizer, torch.optim.LBFGS):
             raise TypeError("LBFGS needs a closure, which cannot be combined with loss scaling")
-        # The module inside, if this is torch.compile's wrapper.
-        self._model: nn.Module = getattr(model, "_orig_mod", model)
+        self._model = uncompiled(model)
         check_not_replaced(self._model, params_of(optimizer))
-        if opt_level in ("O2", "O3"):
+        if policy.rounds_weights:
             check_swappable(optimizer, lasting=opt_level == "O2")
-        self._scaler = _make_scaler(loss_scale, opt_level != "O0" and dtype == torch.float16)
+        self._scaler = _make_scaler(loss_scale, policy.dtype == torch.float16)
         self._has_own_limits = isinstance(loss_scale, LossScaler)
         self._max_grad_norm = max_grad_norm
-        self._dtype = None if opt_level == "O0" else dtype
+        self._dtype = policy.dtype
 
-        kept = [keep_fp32] if isinstance(keep_fp32, str) else list(keep_fp32)
-        self._masters = attach_masters(
-            optimizer,
-            lasting=opt_level != "O3",
-            cast_model=lambda: prepare_model(self._model, opt_level, dtype, cast_inputs, kept),
-        )
+        masters = attach_masters(optimizer, opt_level != "O3", lambda: policy.apply(self._model))
+        self._engine = StepEngine(masters, self._scaler._process_group)
         types = device_types_of(self._model)
         self._spans_cpu = len(types) > 1 and "cpu" in types  # a model on one device may yet move
         if params := params_of(optimizer):
-            self._scaler._scale.move_to(params[0].device)
+            self._scaler._state.move_to(params[0].device)
 
         self._steps = 0
         self._has_started = False
         self._observers: list[Observer] = []
         self._last_scale: Tensor | None = None
-        # Both for the step under way. Its scale is fixed by its first backward, because a scaler
-        # that is shared with another model may move in the meantime.
+        # A step's first backward fixes its scale, as a shared scaler may move before the step.
         self._scale_in_use: Tensor | None = None
-        self._unscaled: GradientCheck | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_observers": []}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        if "_engine" not in state:  # a pickle from before there was one
+            self._engine = StepEngine(vars(self).pop("_masters"), None, vars(self).pop("_unscaled"))
+
+    @property
+    def _masters(self) -> Masters:
+        return self._engine.masters
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         """Scale the loss and call its ``backward(**kwargs)``. Several calls accumulate."""
         if not isinstance(loss, Tensor):
             raise TypeError(f"loss must be a Tensor, got {type(loss).__name__}")
-        if self._unscaled is not None:
+        if self._engine.unscaled is not None:
             if any(param.grad is not None for param in self._masters.params()):
                 raise RuntimeError(
                     "backward() after unscale_() would add scaled gradients to unscaled ones; "
@@ -142,17 +138,17 @@ class MixedPrecision:
                 )
             self._end_step([])
         if self._scale_in_use is None:
-            if self._scaler._scale.value.is_cpu:
-                self._scaler._scale.move_to(loss.device)
-            self._scale_in_use = self._scaler._scale.value.clone()
+            if self._scaler._state.value.is_cpu:
+                self._scaler._state.move_to(loss.device)
+            self._scale_in_use = self._scaler._state.value.clone()
         self._scaler._applied = self._scale_in_use
         with backward_in(self._dtype, loss.is_cpu or self._spans_cpu):
             scaled(loss, self._scale_in_use).backward(**kwargs)
 
     def unscale_(self) -> None:
         """Put the true fp32 gradients on ``master_params()``, to clip them or look at them."""
-        if self._unscaled is None:
-            self._unscaled, _ = self._unscale(self._masters.params())
+        if self._engine.unscaled is None:
+            self._engine.unscale(*self._scaled_gradients(self._masters.params()))
 
     def master_params(self) -> Iterator[Tensor]:
         """The fp32 tensor behind each of the optimizer's parameters that is not frozen."""
@@ -164,34 +160,17 @@ class MixedPrecision:
 
         If a gradient is not finite, on any rank, the weights and the optimizer stay as they are.
         """
-        params = self._masters.params()
-        divisor = None
-        if self._unscaled is not None:
-            # The caller may have changed the gradients since, and clamping would hide an inf.
-            gradients = self._masters.unscaled_gradients(params)
-            verdicts = [self._unscaled, self._scaler._judge(gradients, None)]
-        elif isinstance(self._masters, FusedMasters):
-            scaled_gradients, divisor = self._scaled_gradients(params)
-            gradients, verdicts = {}, [self._scaler._judge(scaled_gradients, divisor)]
-        else:
-            self._unscaled, gradients = self._unscale(params)
-            verdicts = [self._unscaled]
-
-        norm, skipped = verdicts[-1].norm, verdicts[-1].skipped
-        if len(verdicts) > 1:
-            norm = torch.where(verdicts[0].skipped, verdicts[0].norm, norm)
-            skipped = skipped | verdicts[0].skipped
-        if self._max_grad_norm is not None:
-            excess = (norm + _CLIP_EPS).div_(self._max_grad_norm).clamp_(min=1)
-            divisor = excess if divisor is None else excess.mul_(divisor)
-        self._masters.step(gradients, divisor, skipped)
-
+        engine, params = self._engine, self._masters.params()
+        pending = None if engine.unscaled else self._scaled_gradients(params)
+        check, _ = engine.step(
+            engine.masters.optimizer.step, pending, self._max_grad_norm, checks_again=True
+        )
         self._end_step(params)
         try:
-            self._scaler._conclude(verdicts, self._describe)
+            self._scaler._conclude([check], self._describe)
         finally:
-            result = StepResult(skipped, norm, self._scaler._scale.value.clone())
-            if not self._scaler._scale.is_capturing():
+            result = StepResult(check.skipped, check.norm, self._scaler._state.value.clone())
+            if not self._scaler._state.is_capturing():
                 self._count_step(result)
         return result
 
@@ -233,11 +212,11 @@ class MixedPrecision:
         check_version(name, state_dict["version"], VERSION)
         check_keys(name, state_dict, ("steps", "scaler", *_checkpoint.KEYS))
         steps = int(saved_number("the saved steps", state_dict["steps"]))
-        scale = self._scaler._scale
+        scale = self._scaler._state
         loaded = scale.read(state_dict["scaler"])
         params = self._masters.params()
         _checkpoint.load_optimizer(self._masters, state_dict, self._descriptions(params))
-        # A static scale goes with a run's dtype and arguments, and a resumed run may change those.
+        # A static scale follows from a run's dtype and arguments. If those differ, keep this run's.
         if loaded.rules == scale.rules or not (loaded.rules.is_static or scale.rules.is_static):
             scale.assign(loaded, keep_limits=self._has_own_limits)
         self._steps = steps
@@ -253,10 +232,8 @@ class MixedPrecision:
             if not isinstance(value, Tensor):
                 continue
             if value not in exported and value.dtype in HALF_DTYPES:
-                master = self._masters.stored(value) if value in optimized else None
-                source = value if master is None else master
-                exported[value] = source.to(value.device, torch.float32, copy=True)
-                refresh_master(local_shard(exported[value]), local_shard(value))
+                kept = self._masters.weight_state(value) if value in optimized else {}
+                exported[value] = storage_in(kept).read(value, kept)
             state[key] = exported[value] if value in exported else value.detach()
         return state
 
@@ -278,13 +255,13 @@ class MixedPrecision:
         return gradients, scale
 
     def _scale_of(self, gradients: Mapping[Tensor, Tensor]) -> Tensor:
-        """That of this step's backward, which may have gone through a sharer of the scaler."""
+        """The scale of this step's backward, which another user of the scaler may have run."""
         scaler = self._scaler
         scale = scaler._applied if self._scale_in_use is None else self._scale_in_use
         if scale is not None and (scale is self._scale_in_use or scale is not self._last_scale):
             self._last_scale = scale
-            return moved(scale, scaler._scale.value.device)
-        if gradients and not scaler._scale.rules.is_static:
+            return moved(scale, scaler._state.value.device)
+        if gradients and not scaler._state.rules.is_static:
             warnings.warn(
                 "these gradients are being divided by the loss scale, but no loss was multiplied "
                 "by it: call mp.backward(loss), not loss.backward(). Two MixedPrecision objects "
@@ -292,18 +269,13 @@ class MixedPrecision:
                 RuntimeWarning,
                 stacklevel=4,
             )
-        return scaler._scale.value
-
-    def _unscale(self, params: list[Tensor]) -> tuple[GradientCheck, dict[Tensor, Tensor]]:
-        gradients, scale = self._scaled_gradients(params)
-        targets = self._masters.make_targets(gradients)
-        return self._scaler._judge(gradients, scale, targets), targets
+        return scaler._state.value
 
     def _end_step(self, params: list[Tensor]) -> None:
         for param in params:
             param.grad = None
-        self._masters.finish_step()
-        self._scale_in_use = self._unscaled = None
+        self._engine.end_step()
+        self._scale_in_use = None
 
     def _descriptions(self, params: list[Tensor]) -> dict[Tensor, str]:
         names: dict[Tensor, str] = {p: repr(name) for name, p in self._model.named_parameters()}

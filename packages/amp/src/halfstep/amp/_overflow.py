@@ -13,6 +13,7 @@ from torch.autograd.graph import Node
 from torch.nn.parallel import DistributedDataParallel
 
 from halfstep.core.tensors import local_shard
+from halfstep.core.torch_private import stored_values, uncompiled
 
 Direction = Literal["forward", "backward"]
 
@@ -59,8 +60,7 @@ def _unwrapped(model: nn.Module) -> nn.Module:
     """The module whose names ``keep_fp32`` takes."""
     if isinstance(model, DistributedDataParallel):
         return _unwrapped(model.module)
-    inner = getattr(model, "_orig_mod", None)
-    return model if inner is None else _unwrapped(inner)
+    return model if uncompiled(model) is model else _unwrapped(uncompiled(model))
 
 
 @dataclasses.dataclass
@@ -209,7 +209,7 @@ def _values(tensors: list[Tensor]) -> Iterator[Tensor]:
     for tensor in tensors:
         values = local_shard(tensor).detach()
         if values.is_sparse or values.is_nested:
-            values = values._values() if values.is_sparse else values.values()
+            values = stored_values(values) if values.is_sparse else values.values()
         if values.numel():
             yield values
 

@@ -1,12 +1,15 @@
 """Brings masters of any layout up to date: sorts them into lists and runs a backend."""
 
+import functools
+import operator
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from halfstep.amp._backends import BACKENDS
-from halfstep.amp.tensor_norms import fits, is_ready
+from halfstep.amp.tensor_norms import BACKENDS, fits, is_ready
+from halfstep.core.backends import probe_values
 from halfstep.core.tensors import HALF_DTYPES, local_shard
 from halfstep.core.weight_storage import refresh_master
 
@@ -21,7 +24,15 @@ def refresh(masters: Mapping[Tensor, Tensor]) -> None:
             kinds.setdefault((param.device, param.dtype), {})[param] = master
         else:
             refresh_master(local_shard(master), local_shard(param))
-    for (_, dtype), alike in kinds.items():
-        lists = list(alike.values()), list(alike)
-        backend = BACKENDS.choose(lists[1][0], use=("refresh", dtype, torch.float32))
-        BACKENDS.run(backend, lambda module: module.refresh(*lists))  # noqa: B023
+    for alike in kinds.values():
+        weights = list(alike)
+        backend = BACKENDS.choose(weights[:1], functools.partial(_probe, weights[0]), "refresh")
+        BACKENDS.run(backend, operator.methodcaller("refresh", list(alike.values()), weights))
+
+
+def _probe(like: Tensor, backend: Any) -> list[Tensor]:
+    weight = probe_values(2053, seed=0, device=like.device, dtype=like.dtype)
+    master = weight.float() * (1 + 2**-14)  # it still rounds to its weight
+    master[5::7].zero_()
+    backend.refresh([master], [weight])
+    return [master]

@@ -2,16 +2,18 @@
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from halfstep.amp._gradient_check import GradientCheck, check_gradients, gradients_of
-from halfstep.amp._scale_state import DivergenceError, Rules, Scale
-from halfstep.core.step_protocol import FusedOptimizer, Handover, is_fused
-from halfstep.core.tensors import HALF_DTYPES, moved, sum_dtype
+from halfstep.amp._gradient_check import GradientCheck, gradients_of
+from halfstep.amp.engine import StepEngine, scaled
+from halfstep.amp.masters import Masters, params_of
+from halfstep.amp.scale_state import DivergenceError, Rules, ScaleState
+from halfstep.core.step_protocol import is_fused
+from halfstep.core.tensors import HALF_DTYPES
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -63,15 +65,19 @@ class LossScaler:
             growth_factor, backoff_factor, growth_interval, min_scale, max_scale, max_skipped_steps
         )
         rules.check_allows("init_scale", init_scale)
-        self._scale = Scale(init_scale, rules)
+        self._state = ScaleState(init_scale, rules)
         self._process_group = process_group
         self._applied: Tensor | None = None  # what the latest loss was multiplied by
         # Both since the last update.
-        self._verdicts: dict[Optimizer, GradientCheck] = {}
+        self._checks: dict[Optimizer, GradientCheck] = {}
         self._stepped: set[Optimizer] = set()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_captured": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        renamed = {"_scale": "_state", "_verdicts": "_checks"}  # since format version 1
+        self.__dict__.update({renamed.get(key, key): value for key, value in state.items()})
 
     def scale(self, outputs: Outputs) -> Outputs:
         """Multiply a loss, or each of a list or tuple of them, by the scale, in at least fp32."""
@@ -81,14 +87,14 @@ class LossScaler:
             raise TypeError(
                 f"outputs must be a Tensor, list or tuple, got {type(outputs).__name__}"
             )
-        if self._scale.value.is_cpu:
-            self._scale.move_to(outputs.device)
-        self._applied = self._scale.value.detach()
+        if self._state.value.is_cpu:
+            self._state.move_to(outputs.device)
+        self._applied = self._state.value.detach()
         return scaled(outputs, self._applied)  # type: ignore[return-value]
 
     def unscale_(self, optimizer: Optimizer) -> None:
         """Divide the optimizer's gradients by the scale, in place; at most once a step."""
-        if optimizer in self._verdicts:
+        if optimizer in self._checks:
             done = "step" if optimizer in self._stepped else "unscale_"
             raise RuntimeError(f"{done}() was already called for this optimizer since update()")
         params = params_of(optimizer)
@@ -99,8 +105,9 @@ class LossScaler:
                     "unscaling it in place would round away its small values; use "
                     "halfstep.amp.MixedPrecision, which unscales into fp32"
                 )
-        gradients = gradients_of(params)
-        self._verdicts[optimizer] = self._judge(gradients, self._scale.value, gradients)
+        self._checks[optimizer] = self._engine(optimizer).unscale(
+            gradients_of(params), self._state.value
+        )
 
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         """Unscale if that is still to do, and step unless a gradient is not finite.
@@ -111,29 +118,30 @@ class LossScaler:
             raise ValueError("a closure would recompute the gradients after they were checked")
         if optimizer in self._stepped:
             raise RuntimeError("step() was already called for this optimizer since update()")
-        grad_scale = None
-        if optimizer not in self._verdicts and is_fused(optimizer):
-            grad_scale = self._scale.value
-            self._verdicts[optimizer] = self._judge(gradients_of(params_of(optimizer)), grad_scale)
-        elif optimizer not in self._verdicts:
+        if optimizer not in self._checks and not is_fused(optimizer):
             self.unscale_(optimizer)
-        skipped = self._verdicts[optimizer].skipped
-        result = step_unless(optimizer, Handover(grad_scale, skipped, {}), *args, **kwargs)
+        engine = self._engine(optimizer)
+        pending = (
+            None if engine.unscaled else (gradients_of(params_of(optimizer)), self._state.value)
+        )
+        self._checks[optimizer], result = engine.step(
+            lambda: optimizer.step(*args, **kwargs), pending
+        )
         self._stepped.add(optimizer)
         return result
 
     def update(self, new_scale: float | Tensor | None = None) -> None:
         """Adjust the scale, once all optimizers have stepped; or set it to ``new_scale``."""
-        verdicts = self._verdicts
+        checks = self._checks
         if new_scale is not None:
             new_scale = float(new_scale) if isinstance(new_scale, Tensor) else new_scale
-            self._scale.rules.check_allows("new_scale", new_scale)
-            self._scale.value.fill_(new_scale)
-        elif not verdicts:
+            self._state.rules.check_allows("new_scale", new_scale)
+            self._state.value.fill_(new_scale)
+        elif not checks:
             raise RuntimeError("update() needs a step() or an unscale_() before it")
-        self._verdicts, self._stepped = {}, set()
+        self._checks, self._stepped = {}, set()
         if new_scale is None:
-            self._conclude(list(verdicts.values()), functools.partial(_describe, list(verdicts)))
+            self._conclude(list(checks.values()), functools.partial(_describe, list(checks)))
 
     def after_replay(self) -> None:
         """Call after each replay of a CUDA graph that holds ``update``, to get DivergenceError."""
@@ -143,72 +151,38 @@ class LossScaler:
 
     def get_scale(self) -> float:
         """The current scale. This waits for the device."""
-        return self._scale.value.item()
+        return self._state.value.item()
 
     def state_dict(self) -> dict[str, Any]:
         """The scale, its counters and the settings, as plain numbers."""
-        return self._scale.state_dict()
+        return self._state.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Load a LossScaler's or a GradScaler's state. A bad one is refused and changes nothing."""
-        self._scale.assign(self._scale.read(state_dict))
-        self._verdicts, self._stepped = {}, set()
+        self._state.assign(self._state.read(state_dict))
+        self._checks, self._stepped = {}, set()
 
-    def _judge(
-        self,
-        gradients: Mapping[Tensor, Tensor],
-        scale: Tensor | None,
-        targets: Mapping[Tensor, Tensor] | None = None,
-    ) -> GradientCheck:
-        multiplier = None if scale is None else scale.reciprocal()
-        return check_gradients(
-            gradients, multiplier, targets, self._scale.value.device, self._process_group
-        )
+    def _engine(self, optimizer: Optimizer) -> StepEngine:
+        return StepEngine(Masters(optimizer), self._process_group, self._checks.get(optimizer))
 
-    def _conclude(self, verdicts: list[GradientCheck], describe: Callable[[Tensor], str]) -> None:
+    def _conclude(self, checks: list[GradientCheck], describe: Callable[[Tensor], str]) -> None:
         """Move the scale, and raise if training has diverged."""
-        self._scale.update(functools.reduce(torch.logical_or, (v.skipped for v in verdicts)))
-        if self._scale.is_capturing():
-            self._captured = verdicts, describe
+        self._state.update(functools.reduce(torch.logical_or, (check.skipped for check in checks)))
+        if self._state.is_capturing():
+            self._captured = checks, describe
         else:
-            self._check_divergence(verdicts, describe)
+            self._check_divergence(checks, describe)
 
     def _check_divergence(
-        self, verdicts: list[GradientCheck], describe: Callable[[Tensor], str]
+        self, checks: list[GradientCheck], describe: Callable[[Tensor], str]
     ) -> None:
-        if self._scale.has_diverged():
-            culprits = [param for verdict in verdicts for param in verdict.culprits()]
-            raise DivergenceError(_explain(self._scale.rules, list(map(describe, culprits))))
+        if self._state.has_diverged():
+            culprits = [param for check in checks for param in check.culprits()]
+            raise DivergenceError(_explain(self._state.rules, list(map(describe, culprits))))
 
 
 def static_scaler(scale: float) -> LossScaler:
     return LossScaler(scale, min_scale=scale, max_scale=scale)
-
-
-def scaled(loss: Tensor, scale: Tensor) -> Tensor:
-    return loss.to(sum_dtype(loss)) * moved(scale, loss.device)
-
-
-def params_of(optimizer: Optimizer) -> list[Tensor]:
-    if not isinstance(optimizer, Optimizer):
-        raise TypeError(f"optimizer must be a torch Optimizer, got {type(optimizer).__name__}")
-    return [param for group in optimizer.param_groups for param in group["params"]]
-
-
-def step_unless(optimizer: Optimizer, handover: Handover, *args: Any, **kwargs: Any) -> Any:
-    """Step unless ``found_inf``. Only a FusedOptimizer can use the rest of the handover."""
-    if is_fused(optimizer):
-        fused = cast(FusedOptimizer, optimizer)
-        fused._handover = handover
-        try:
-            return optimizer.step(*args, **kwargs)
-        finally:
-            fused._handover = None
-    if not handover.found_inf:
-        return optimizer.step(*args, **kwargs)
-    # Without this, a scheduler warns that it was stepped before its optimizer.
-    optimizer._opt_called = True  # type: ignore[attr-defined]
-    return None
 
 
 def _describe(optimizers: list[Optimizer], param: Tensor) -> str:

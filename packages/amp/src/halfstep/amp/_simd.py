@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from halfstep.amp import _torch
-from halfstep.core.simd._library import Library
+from halfstep.core.simd import Library
 
 LIBRARY = Library("amp")
 

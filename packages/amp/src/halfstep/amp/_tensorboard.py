@@ -13,7 +13,7 @@ from torch import Tensor
 
 from halfstep.amp._mixed_precision import MixedPrecision, StepResult
 from halfstep.core.chunks import chunk_elements
-from halfstep.core.cuda._gpu import is_capturing
+from halfstep.core.cuda import is_capturing
 from halfstep.core.tensors import local_shard
 
 if TYPE_CHECKING:

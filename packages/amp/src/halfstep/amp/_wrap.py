@@ -9,12 +9,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from halfstep.amp._cpu_mode import cpu_mode
-from halfstep.amp._function_mode import backward_mode, forward_mode, keep_fast_paths
+from halfstep.amp._distributed import note_running_wrapper
+from halfstep.amp._function_mode import (
+    _infer_outside_the_mode,
+    backward_mode,
+    forward_mode,
+    keep_fast_paths,
+)
 from halfstep.amp._inputs import LABELS, cast_nested
-from halfstep.core.subclass import add_override
+from halfstep.core.subclass import add_override, remove_override
+from halfstep.core.torch_private import tree_leaves
 
 _ATTRIBUTE = "_halfstep_precision"
 
@@ -41,14 +47,20 @@ def check_wrappable(name: str, module: nn.Module) -> None:
         )
 
 
-def set_precision(module: nn.Module, precision: Precision | None) -> None:
-    """Wrap forward, replacing an earlier precision; None leaves it as its class wrote it."""
-    if precision is not None and precision.dtype is not None:
+def set_precision(module: nn.Module, precision: Precision) -> None:
+    """Wrap forward, replacing an earlier precision."""
+    if precision.dtype is not None:
         keep_fast_paths(module)
-    if precision is not None and not hasattr(type(module), _ATTRIBUTE):
+    if not hasattr(type(module), _ATTRIBUTE):
         add_override(module, _run_in_precision)
-    if hasattr(type(module), _ATTRIBUTE):
-        setattr(module, _ATTRIBUTE, precision)
+    setattr(module, _ATTRIBUTE, precision)
+
+
+def unwrap(module: nn.Module) -> None:
+    """Give a module back the forward, and if possible the class, that it had."""
+    vars(module).pop(_ATTRIBUTE, None)
+    for override in (_run_in_precision, _infer_outside_the_mode):
+        remove_override(module, override)
 
 
 @contextlib.contextmanager
@@ -66,6 +78,7 @@ def _run_in_precision(base: type[nn.Module]) -> dict[str, Any]:
         precision: Precision | None = getattr(self, _ATTRIBUTE)
         if precision is None:
             return base.forward(self, *args, **kwargs)
+        note_running_wrapper()
         if precision.inputs is not None:
             args = tuple(
                 value if index == labels_at else cast_nested(value, precision.inputs)

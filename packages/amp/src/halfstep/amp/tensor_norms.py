@@ -1,15 +1,19 @@
-"""Norms and scaled copies of tensors of any layout: sorts them into lists and runs a backend."""
+"""The norms of many tensors of any layout, and scaled copies of them, in one pass over memory."""
 
+import functools
+import operator
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from halfstep.amp._backends import BACKENDS
+from halfstep.amp import _cuda, _simd, _torch
+from halfstep.core.backends import Backends, probe_values
 from halfstep.core.checks import check_float
 from halfstep.core.tensors import (
     ORDINARY_TYPES,
+    fp32_scalar,
     in_memory,
     is_plain,
     local_shard,
@@ -17,9 +21,14 @@ from halfstep.core.tensors import (
     moved,
 )
 
+__all__ = ["scaled_norms", "total_norm"]
+
+# Each has `scaled_norms` and `refresh`, for lists of contiguous tensors of one device and dtype.
+BACKENDS = Backends("amp", torch=_torch, cuda=_cuda, simd=_simd)
+
 
 class Norms(NamedTuple):
-    """``values[k]`` is the norm of tensor ``indices[k]``: putting them in order would cost time."""
+    """``values[k]`` is the norm of tensor ``indices[k]``. Most callers need no order."""
 
     indices: list[int]
     values: Tensor
@@ -39,9 +48,9 @@ def scaled_norms(
 ) -> Norms:
     """Take the L2 norm of each ``source * multiplier``, and store the products in ``targets``.
 
-    There must be at least one source. A norm is not finite exactly where an element is not, or
-    the norm is beyond fp32. A target may be its source; a sparse one must be, and be coalesced.
-    A DTensor stands for its local shard. The norms are on the first source's device.
+    There must be at least one source. A norm is finite unless an element is not, or the norm itself
+    is beyond fp32: squares do not overflow. A target may be its source; a sparse one must be, and
+    be coalesced. A DTensor stands for its local shard. The norms are on the first source's device.
     """
     kinds: dict[tuple[object, ...], tuple[list[int], list[Tensor], list[Tensor]]] = {}
     write_backs: list[tuple[Tensor, Tensor]] = []
@@ -61,17 +70,20 @@ def scaled_norms(
             outputs.append(target)
 
     backends = []
-    for (plain, _, *dtypes), (_, inputs, outputs) in kinds.items():  # type: ignore[assignment]
-        for tensor in (inputs[0], *outputs[:1]):
+    for (plain, *_), (_, inputs, outputs) in kinds.items():  # type: ignore[assignment]
+        like = (inputs[0], *outputs[:1])
+        for tensor in like:
             check_float("each gradient", tensor)
-        use = ("scaled_norms", *dtypes)
-        backends.append(BACKENDS.choose(inputs[0], *outputs[:1], use=use) if plain else "torch")
+        probe = functools.partial(_probe, like)
+        backends.append(BACKENDS.choose(like, probe, "scaled_norms") if plain else "torch")
 
     order, parts = [], []
     for backend, (indices, inputs, outputs) in zip(backends, kinds.values(), strict=True):
         device = inputs[0].device
         factor = None if multiplier is None else in_memory(moved(multiplier, device).float())
-        norms = BACKENDS.run(backend, lambda module: module.scaled_norms(inputs, outputs, factor))  # noqa: B023
+        norms = BACKENDS.run(
+            backend, operator.methodcaller("scaled_norms", inputs, outputs, factor)
+        )
         order += indices
         parts.append(moved(norms, sources[0].device))
     for destination, stand_in in write_backs:
@@ -79,6 +91,11 @@ def scaled_norms(
     if targets is not None:
         torch.autograd.graph.increment_version(targets)
     return Norms(order, parts[0] if len(parts) == 1 else torch.cat(parts))
+
+
+def total_norm(tensors: Sequence[Tensor]) -> Tensor:
+    """The L2 norm of all their elements together."""
+    return scaled_norms([scaled_norms(tensors).values]).values[0]
 
 
 def is_ready(tensor: Tensor) -> bool:
@@ -118,3 +135,14 @@ def _real_values(tensor: Tensor) -> Tensor:
     if tensor.layout is not torch.strided:
         tensor = tensor.values()
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def _probe(like: Sequence[Tensor], backend: Any) -> list[Tensor]:
+    """For the first-use check. ``like`` is a source, and its target if there is one."""
+    device, dtype = like[0].device, like[0].dtype
+    sources = [probe_values(size, seed=size, device=device, dtype=dtype) for size in (2053, 7)]
+    targets = [target.new_zeros(source.shape) for target in like[1:] for source in sources]
+    norms = backend.scaled_norms(sources, targets, fp32_scalar(0.25, device))
+    results = [norms, *(target.clone() for target in targets)]
+    sources[1][3:4].fill_(float("inf"))
+    return [*results, backend.scaled_norms(sources, targets, None).isfinite()]

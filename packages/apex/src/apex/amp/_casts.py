@@ -7,10 +7,10 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from apex.amp._amp_state import _amp_state
-from halfstep.amp._inputs import cast_nested
+from halfstep.amp.policy import cast_nested
+from halfstep.core.torch_private import tree_leaves
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

@@ -9,16 +9,15 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from apex.amp._accumulator import GradientAccumulator
 from apex.amp._amp_state import _amp_state
-from apex.amp._model import cast_models, unwrapped, wrap_forward
+from apex.amp._model import apply_options, unwrapped
 from apex.amp._options import DISABLED, Options, resolve_options
-from apex.amp._patch import patch_optimizer, stash_of
-from apex.amp._stash import Stash
+from apex.amp._patch import accumulator_of, patch_optimizer
 from apex.amp.scaler import LossScaler
-from halfstep.amp._masters import check_swappable
-from halfstep.amp._scale_state import check_scale
-from halfstep.amp._scaler import params_of
-from halfstep.amp._wrap import backward_in
+from halfstep.amp.masters import check_swappable, params_of
+from halfstep.amp.policy import backward_in
+from halfstep.amp.scale_state import check_scale
 from halfstep.core.checks import check_float
 from halfstep.core.saved_state import check_keys, saved_number
 from halfstep.core.tensors import sum_dtype
@@ -77,14 +76,12 @@ def initialize(
     modules = [unwrapped(model) for model in _listed(models)]
     for optimizer in _listed(optimizers):
         params_of(optimizer)  # refuses what is not a torch optimizer, such as an FP16_Optimizer
-        if stash_of(optimizer) is not None:
+        if accumulator_of(optimizer) is not None:
             raise RuntimeError("an optimizer can go through amp.initialize only once")
         if options.master_weights:
             check_swappable(optimizer)
 
-    cast_models(modules, options)
-    for module in modules:
-        wrap_forward(module, options, cast_model_outputs)
+    apply_options(modules, options, cast_model_outputs)
     for optimizer in _listed(optimizers):
         patch_optimizer(optimizer, options.master_weights)
     _amp_state.opt_properties, _amp_state.loss_scalers = options, scalers
@@ -125,28 +122,28 @@ def scale_loss(
             f"num_losses={len(_amp_state.loss_scalers)}"
         )
     scaler = _amp_state.loss_scalers[loss_id]
-    stashes = [_initialized_stash(optimizer) for optimizer in _listed(optimizers)]
-    for stash in stashes:
-        if stash.pending not in (None, scaler):  # left scaled by another loss
-            stash.settle()
-        stash.set_aside(scaler)
+    accumulators = [_initialized_accumulator(optimizer) for optimizer in _listed(optimizers)]
+    for accumulator in accumulators:
+        if accumulator.pending not in (None, scaler):  # left scaled by another loss
+            accumulator.settle()
+        accumulator.set_aside(scaler)
 
     try:
         with backward_in(options.half_dtype, loss.is_cpu):
             yield loss.to(sum_dtype(loss)) * scaler.loss_scale()
     except BaseException:
-        for stash in stashes:
-            stash.abandon()
+        for accumulator in accumulators:
+            accumulator.abandon()
         raise
     if delay_unscale:
         return
     done: set[Tensor] = set()
-    for stash in stashes:
-        stash.unscale(scaler, done)
-        done.update(params_of(stash.optimizer))
+    for accumulator in accumulators:
+        accumulator.unscale(scaler, done)
+        done.update(params_of(accumulator.optimizer))
     if not delay_overflow_check and scaler.update_scale():
-        for stash in stashes:
-            stash.skips_step = True
+        for accumulator in accumulators:
+            accumulator.skips_step = True
         _report(
             f"Overflow in loss {loss_id}: skipping the step; "
             f"the loss scale is now {scaler.loss_scale():g}"
@@ -155,9 +152,9 @@ def scale_loss(
 
 def master_params(optimizer: Optimizer) -> Iterator[Tensor]:
     """The tensors that the optimizer updates. After ``scale_loss`` they hold true gradients."""
-    stash = stash_of(optimizer)
-    if stash is not None:
-        return iter(stash.pairs().values())
+    accumulator = accumulator_of(optimizer)
+    if accumulator is not None:
+        return iter(accumulator.pairs().values())
     return (param for group in optimizer.param_groups for param in group["params"])
 
 
@@ -195,14 +192,14 @@ def _options() -> Options:
     return _amp_state.opt_properties
 
 
-def _initialized_stash(optimizer: Optimizer) -> Stash:
-    stash = stash_of(optimizer)
+def _initialized_accumulator(optimizer: Optimizer) -> GradientAccumulator:
+    accumulator = accumulator_of(optimizer)
     # Wrappers such as accelerate's keep the real optimizer under this name.
-    if stash is None and hasattr(optimizer, "optimizer"):
-        stash = stash_of(optimizer.optimizer)
-    if stash is None:
+    if accumulator is None and hasattr(optimizer, "optimizer"):
+        accumulator = accumulator_of(optimizer.optimizer)
+    if accumulator is None:
         raise RuntimeError(f"this {type(optimizer).__name__} was not passed to amp.initialize")
-    return stash
+    return accumulator
 
 
 def _listed(value: Any) -> list[Any]:

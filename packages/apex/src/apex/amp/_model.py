@@ -4,14 +4,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from apex.amp._amp_state import _amp_state
 from apex.amp._options import Options
-from halfstep.amp._model import cast_parameters, device_types_of, entry_points, holds_fp32_values
-from halfstep.amp._wrap import Precision, check_wrappable, set_precision
+from halfstep.amp.policy import Policy, Precision, check_wrappable, entry_points
 from halfstep.core.tensors import HALF_DTYPES
+from halfstep.core.torch_private import NormWithStatistics, state_dict_hooks, uncompiled
 
 
 class _Casting(Precision):
@@ -34,7 +33,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
         raise RuntimeError(
             f"the model is already wrapped in {type(model).__name__}; call amp.initialize first"
         )
-    inner: nn.Module = getattr(model, "_orig_mod", model)
+    inner = uncompiled(model)
     for module in entry_points(inner).values():
         if "forward" in vars(module) and not isinstance(module, torch.jit.ScriptModule):
             raise ValueError(
@@ -45,38 +44,25 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return inner
 
 
-def cast_models(models: list[nn.Module], options: Options) -> None:
-    """Cast the weights in place."""
+def apply_options(models: list[nn.Module], options: Options, outputs: torch.dtype | None) -> None:
+    """Cast the weights in place, and have each forward cast its inputs, its ops and its outputs."""
     together, dtype = nn.ModuleList(models), options.cast_model_type
-    if dtype is None:
-        return
-    if not options.has_half_weights:
-        together.float()
-        return
-    norms = [module for module in together.modules() if isinstance(module, _NormBase)]
-    cast_parameters(together, dtype, norms if options.keep_batchnorm_fp32 else [])
-    if not options.keep_batchnorm_fp32:
-        for norm in norms:
-            norm.to(dtype)  # its statistics must match its weights
-
-
-def wrap_forward(model: nn.Module, options: Options, outputs: torch.dtype | None) -> None:
-    """Have forward cast its inputs, its ops and its outputs."""
-    types = device_types_of(model)
     kind = _Casting if options.patch_torch_functions else Precision
-    precision = kind(
-        dtype=options.half_dtype,
-        # Buffers stay in fp32, and need autocast where they meet 16-bit weights.
-        autocast=(options.has_half_weights and holds_fp32_values(model)) or None,
-        inputs=options.cast_model_type,
-        # A loss that is computed outside forward is not cast, so it must be given fp32.
-        outputs=outputs or torch.float32,
-        device_types=types if len(types) > 1 else (),
-    )
-    for module in entry_points(model).values():
-        set_precision(module, precision)
-    if options.has_half_weights and _widen_state not in model._state_dict_hooks.values():
-        model.register_state_dict_post_hook(_widen_state)
+    # A loss that is computed outside forward is not cast, so it must be given fp32.
+    forward = kind(options.half_dtype, inputs=dtype, outputs=outputs or torch.float32)
+    fp32_norms = options.keep_batchnorm_fp32
+    policy = Policy(dtype or torch.float32, forward, fp32_norms=fp32_norms, keeps_ties=False)
+    if policy.rounds_weights:
+        policy.cast(together)
+        for module in together.modules():
+            if isinstance(module, NormWithStatistics) and not fp32_norms:
+                module.to(dtype)  # its statistics must match its weights
+    elif dtype is not None:
+        together.float()
+    for model in models:
+        policy.wrap(model)
+        if policy.rounds_weights and _widen_state not in state_dict_hooks(model):
+            model.register_state_dict_post_hook(_widen_state)
 
 
 def _widen_state(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep.amp._scale_state import Rules, Scale, check_scale
+from halfstep.amp.scale_state import Rules, ScaleState, check_scale
 from halfstep.core.saved_state import saved_number
 
 __all__ = ["LossScaler"]
@@ -48,7 +48,7 @@ class LossScaler:
             start = floor = max_loss_scale = float(loss_scale)
         factors = scale_factor, 1 / scale_factor
         rules = Rules(*factors, scale_window, floor, max_loss_scale, _SKIPS_AT_FLOOR)
-        self._scale = Scale(start, rules)
+        self._state = ScaleState(start, rules)
         # Not zero once an overflow has been seen. Scripts that unscale by hand swap in their own.
         self._overflow_buf: Tensor = torch.zeros(1, dtype=torch.int32, device="cpu")
 
@@ -57,28 +57,28 @@ class LossScaler:
 
     @property
     def _loss_scale(self) -> float:
-        return self._scale.value.item()
+        return self._state.value.item()
 
     @_loss_scale.setter
     def _loss_scale(self, value: float) -> None:
         check_scale("the loss scale", float(value))
-        self._scale.value.fill_(float(value))
+        self._state.value.fill_(float(value))
 
     @property
     def _unskipped(self) -> int:
-        return int(self._scale.good_steps)
+        return int(self._state.good_steps)
 
     @_unskipped.setter
     def _unskipped(self, count: int) -> None:
-        last = self._scale.rules.growth_interval - 1
-        self._scale.good_steps.fill_(min(int(saved_number("unskipped", count)), last))
+        last = self._state.rules.growth_interval - 1
+        self._state.good_steps.fill_(min(int(saved_number("unskipped", count)), last))
 
     def update_scale(self) -> bool:
         """Move the scale after a backward pass, and return whether that overflowed."""
         overflowed = bool(self._overflow_buf.any())
         self._overflow_buf = torch.zeros_like(self._overflow_buf)
-        self._scale.update(torch.tensor(overflowed, device="cpu"))
-        if self._scale.has_diverged():
+        self._state.update(torch.tensor(overflowed, device="cpu"))
+        if self._state.has_diverged():
             warnings.warn(
                 f"gradients keep overflowing at the lowest loss scale, {self._loss_scale:g}, so "
                 "no step is being taken. Check the data and the loss for NaN, or lower the "
@@ -89,7 +89,7 @@ class LossScaler:
         return overflowed
 
     def __getstate__(self) -> dict[str, Any]:
-        rules = self._scale.rules
+        rules = self._state.rules
         return {
             "dynamic": self.dynamic,
             "_loss_scale": self._loss_scale,

@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from apex.normalization import _passes
-from apex.normalization._passes import Norm, Shape
+from apex.normalization._passes import Norm
+from halfstep.normalization.op import Shape
 
 
 class _NormFunction(torch.autograd.Function):

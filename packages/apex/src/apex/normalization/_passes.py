@@ -1,19 +1,14 @@
 """The two passes of halfstep's norms, with the row statistics in the caller's hands."""
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from halfstep.core.checks import check_float, check_number
-from halfstep.core.tensors import in_memory, sum_dtype
-from halfstep.normalization._backends import BACKENDS, choose
-from halfstep.normalization._functional import _check_shape
-from halfstep.normalization._operands import Operands
-
-Shape = int | Sequence[int]
+from halfstep.core.checks import check_float
+from halfstep.core.tensors import sum_dtype
+from halfstep.normalization.op import NORM, Operands, Shape, checked_operands
 
 
 class Norm(NamedTuple):
@@ -29,9 +24,7 @@ class Norm(NamedTuple):
 @torch.no_grad()
 def forward(input: Tensor, norm: Norm) -> tuple[Tensor, Tensor, Tensor]:
     """The output, and each row's mean and reciprocal deviation."""
-    operands = _operands(input, norm)
-    backend = choose(operands)
-    output, stats = BACKENDS.run(backend, lambda module: module.forward(operands))
+    output, stats = NORM.run_forward(_operands(input, norm))
     return output, stats[0], stats[1]
 
 
@@ -50,23 +43,16 @@ def backward(
         raise ValueError("mean may be None only with memory_efficient=True")
     check_float("mean", mean, saved.device, (operands.rows,))
     stats = torch.stack([mean, invvar]).to(sum_dtype(*operands[:4]))
-    arguments = (operands, stats, in_memory(grad.to(operands.output_dtype)), True, True)
-    result = BACKENDS.run(choose(operands), lambda module: module.backward(*arguments))
-    return result.input.to(saved.dtype), result.weight, result.bias
+    wanted = (True, False, True, True)
+    grads = NORM.run_backward(operands, [stats], grad.to(operands.output_dtype), wanted)
+    return grads[0].to(saved.dtype), grads[2], grads[3]
 
 
 def _operands(input: Tensor, norm: Norm) -> Operands:
-    check_float("input", input)
-    shape = _check_shape(norm.shape, input)
-    check_number("eps", norm.eps, 0)
-    if 0 in shape:
-        raise ValueError(f"normalized_shape {tuple(shape)} has no elements")
-    for name, tensor in (("weight", norm.weight), ("bias", norm.bias)):
-        if tensor is not None:
-            check_float(name, tensor, input.device, shape)
-    weight, bias = (None if t is None else in_memory(t) for t in (norm.weight, norm.bias))
-    width = math.prod(shape)
-    return Operands(in_memory(input), None, weight, bias, None, width, norm.eps, 0.0, norm.centered)
+    operands = checked_operands(input, *norm)
+    if not operands.width:
+        raise ValueError(f"normalized_shape {norm.shape} has no elements")
+    return operands
 
 
 def _centered_input(operands: Operands, invvar: Tensor) -> Tensor:

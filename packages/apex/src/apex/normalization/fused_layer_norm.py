@@ -13,8 +13,8 @@ from apex.normalization._autograd import (
     FusedRMSNormAffineFunction,
     FusedRMSNormFunction,
 )
-from apex.normalization._passes import Shape
 from halfstep import normalization
+from halfstep.normalization.op import Shape
 
 __all__ = [
     "FusedLayerNorm",

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from apex.amp._stash import check_masters, load_masters
+from apex.amp._accumulator import check_masters, load_masters
 from apex.amp.scaler import LossScaler
 from apex.optimizers._wrapper import OptimizerWrapper
 from halfstep.core.saved_state import check_keys, saved_number
@@ -60,7 +60,7 @@ class FP16_Optimizer(OptimizerWrapper):
             "cur_iter": self.cur_iter,
         }
         if self.dynamic_loss_scale:
-            rules = self.loss_scaler._scale.rules
+            rules = self.loss_scaler._state.rules
             values = (self.last_overflow_iter, rules.growth_factor, rules.growth_interval)
             state.update(zip(_DYNAMIC_KEYS, values, strict=True))
         return state | self._save_tensors()

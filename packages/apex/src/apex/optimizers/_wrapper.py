@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from apex.amp._patch import stash_of
-from apex.amp._stash import Stash
+from apex.amp._accumulator import GradientAccumulator
+from apex.amp._patch import accumulator_of
 from apex.amp.scaler import LossScaler
-from halfstep.amp._masters import check_swappable
-from halfstep.amp._scaler import params_of
-from halfstep.amp._wrap import backward_in
+from halfstep.amp.masters import check_swappable, params_of
+from halfstep.amp.policy import backward_in
 from halfstep.core.checks import check_float
 from halfstep.core.tensors import sum_dtype
 
@@ -32,7 +31,7 @@ class OptimizerWrapper:
     ) -> None:
         params_of(init_optimizer)  # refuses what is not a torch optimizer
         check_swappable(init_optimizer)
-        if stash_of(init_optimizer) is not None:
+        if accumulator_of(init_optimizer) is not None:
             raise RuntimeError(
                 "this optimizer went through amp.initialize; use only one of the two"
             )
@@ -44,7 +43,11 @@ class OptimizerWrapper:
         self.optimizer = init_optimizer
         self.verbose = verbose
         self.overflow = False
-        self._stash = Stash(init_optimizer, master_weights=True)
+        self._accumulator = GradientAccumulator(init_optimizer, master_weights=True)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        renamed = {"_stash": "_accumulator"}  # since format version 1
+        self.__dict__.update({renamed.get(key, key): value for key, value in state.items()})
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
@@ -76,8 +79,8 @@ class OptimizerWrapper:
 
     def _zero_grad(self, set_to_none: bool) -> None:
         self.optimizer.zero_grad(set_to_none)
-        self._stash.forget()
-        self._stash.skips_step = False
+        self._accumulator.forget()
+        self._accumulator.skips_step = False
 
     def _scaled_backward(self, loss: Tensor, retain_graph: bool) -> None:
         check_float("loss", loss)
@@ -86,16 +89,16 @@ class OptimizerWrapper:
             scaled.backward(retain_graph=retain_graph)
 
     def _unscale(self) -> None:
-        self._stash.unscale(self.loss_scaler)
-        self._stash.skips_step |= self.loss_scaler.update_scale()
-        self.overflow = self._stash.skips_step
+        self._accumulator.unscale(self.loss_scaler)
+        self._accumulator.skips_step |= self.loss_scaler.update_scale()
+        self.overflow = self._accumulator.skips_step
 
     def _step(self, *arguments: Any) -> Any:
-        if self._stash.skips_step and self.verbose:
+        if self._accumulator.skips_step and self.verbose:
             print(f"Overflow: skipping the step; the loss scale is now {self.loss_scale:g}")
-        return self._stash.step(lambda: self.optimizer.step(*arguments))
+        return self._accumulator.step(lambda: self.optimizer.step(*arguments), bool(arguments))
 
     def _current_groups(self) -> list[list[Tensor]]:
         """The tensors that the optimizer updates, brought up to date with the model."""
-        self._stash.refresh_masters()
+        self._accumulator.refresh_masters()
         return [group["params"] for group in self.param_groups]

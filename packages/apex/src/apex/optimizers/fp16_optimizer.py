@@ -24,7 +24,7 @@ class FP16_Optimizer(_scaled_at_step.FP16_Optimizer):
         return [_flatten(group) for group in self.fp32_groups]
 
     def _step(self, *arguments: Any) -> Any:
-        for tensor in self._stash.pairs().values():
+        for tensor in self._accumulator.pairs().values():
             if tensor.grad is None and tensor.requires_grad:
                 tensor.grad = torch.zeros_like(tensor)
         return super()._step(*arguments)

@@ -1,21 +1,23 @@
 """Both generations of Apex's FusedAdam, on halfstep's Adam kernel."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT
 
 import amp_C
-from apex.optimizers._base import Closure, Group, WideStateOptimizer, evaluate, refuse_amsgrad
-from halfstep.amp.tensor_norms import scaled_norms
+from apex.optimizers._base import ApexOptimizer, Closure
+from halfstep.amp.tensor_norms import total_norm
 from halfstep.core.checks import check_number
-from halfstep.core.tensors import HALF_DTYPES
-from halfstep.optimizers._arguments import Settings
-from halfstep.optimizers._state import check_options
-from halfstep.optimizers._update import Row, Update
+from halfstep.core.step_protocol import Handover
+from halfstep.core.tensors import moved
+from halfstep.core.torch_private import disable_dynamo, set_takes_grad_scaler
+from halfstep.optimizers.adam import Adam, checked_adam
+from halfstep.optimizers.base import Group, Plan, evaluate
+from halfstep.optimizers.formula import Formula, Settings
+from halfstep.optimizers.update import Row, Update
 
 __all__ = ["FusedAdam", "FusedAdam2019"]
 
@@ -23,7 +25,7 @@ _KEYWORDS_OF_2019 = {"eps_inside_sqrt", "max_grad_norm", "use_mt", "amp_scale_ad
 _CLIP_EPS = 1e-6
 
 
-class FusedAdam(WideStateOptimizer):
+class FusedAdam(ApexOptimizer):
     """With c1 = 1 - beta1^t and c2 = 1 - beta2^t, at a group's step t::
 
         p -= lr * (m / c1 / (sqrt(v / c2) + eps) + weight_decay * p)
@@ -37,9 +39,15 @@ class FusedAdam(WideStateOptimizer):
         master_weights: update an fp32 master of each 16-bit parameter, saved with the state.
     """
 
-    _required_state = ("exp_avg", "exp_avg_sq")
+    state_keys = required_state = Adam.state_keys
+    takes_handover = True
     # Subclasses that write their own step call this, with `_dummy_overflow_buf` as its flag.
     multi_tensor_adam = staticmethod(amp_C.multi_tensor_adam)
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        # A step of its own would not know of the handover, and would use scaled gradients.
+        cls.takes_handover = cls.step is FusedAdam.step
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "FusedAdam":
         is_2019 = cls is FusedAdam and _KEYWORDS_OF_2019 & kwargs.keys()
@@ -59,9 +67,9 @@ class FusedAdam(WideStateOptimizer):
         capturable: bool = False,
         master_weights: bool = False,
     ) -> None:
-        refuse_amsgrad(self, amsgrad)
         self.adam_w_mode = int(adam_w_mode)
-        self.capturable = self._step_supports_amp_scaling = bool(capturable)
+        self.capturable = bool(capturable)
+        set_takes_grad_scaler(self, self.capturable)
         self.master_weights = bool(master_weights)
         defaults = {
             "lr": lr,
@@ -70,7 +78,7 @@ class FusedAdam(WideStateOptimizer):
             "eps": eps,
             "weight_decay": weight_decay,
         }
-        super().__init__(params, defaults, set_grad_none)
+        super().__init__(params, defaults, set_grad_none, amsgrad)
         device = next((p.device for group in self.param_groups for p in group["params"]), None)
         self._dummy_overflow_buf = torch.zeros(1, dtype=torch.int32, device=device)
 
@@ -78,58 +86,52 @@ class FusedAdam(WideStateOptimizer):
         super().add_param_group(param_group)
         self._prepare_for_capture(param_group)
 
-    @_disable_dynamo
-    def step(self, closure: Closure = None) -> Any:
-        loss = evaluate(closure)
-        trained = [self._trained(group) for group in self.param_groups]
-        # Every group is checked before the first one changes.
-        plans = [self._plan(*pair) for pair in zip(self.param_groups, trained, strict=True)]
-        for group, (update, counter) in zip(self.param_groups, plans, strict=True):
-            update.run()
-            if counter is not None:
-                group["step"].copy_(counter)
-            elif not self.capturable:
-                group["step"] = group.get("step", 0) + 1
-        return loss
+    def formula(self, group: Group) -> Formula:
+        return checked_adam(group, decoupled=bool(self.adam_w_mode))
 
-    def _plan(self, group: Group, params: list[Tensor]) -> tuple[Update, Tensor | None]:
-        """The update, and if the device counts the steps, the counter that it will advance."""
-        settings = self._settings(group)._replace(
-            decoupled=bool(self.adam_w_mode), refresh=self.master_weights
-        )
-        counters: Sequence[Tensor | None] = [None] * len(params)
-        if self.capturable and params:
-            self._prepare_for_capture(group)
-            counters = group["step"].float().repeat(len(params)).unbind()
-            scale = getattr(self, "grad_scale", None)
-            settings = settings._replace(
-                grad_scale=1.0 if scale is None else scale,
-                found_inf=getattr(self, "found_inf", None),
+    def plan(self, group: Group, handover: Handover) -> Plan:
+        rows, formula, skipped = self.rows(group, handover), self.formula(group), handover.found_inf
+        # The host cannot count the steps if only a GPU knows whether this one is skipped.
+        if self.capturable or (skipped is not None and not skipped.is_cpu):
+            return self._plan_counting_on_device(group, handover, rows, formula)
+        if skipped:
+            return []
+        step = int(group.get("step", 0)) + 1
+        settings = self.settings(group, handover)._replace(step=step) if rows else Settings(0)
+        update = Update(rows, formula, settings)
+        return [update.run, lambda: group.update(step=step)]
+
+    def _plan_counting_on_device(
+        self, group: Group, handover: Handover, rows: list[Row], formula: Formula
+    ) -> Plan:
+        if not group["params"] or (self.capturable and not rows):
+            return []
+        self._prepare_for_capture(group)
+        if not isinstance(step := group.get("step", 0), Tensor):
+            step = group["step"] = torch.full(
+                (), step, dtype=torch.int32, device=group["params"][0].device
             )
-        elif params:
-            settings = settings._replace(step=int(group.get("step", 0)) + 1)
+        # The kernels advance a counter for each tensor, so each gets a copy of the group's.
+        counters = {
+            device: iter(moved(step, device).float().repeat(len(rows)))
+            for device in {row[0].device for row in rows}
+        }
+        rows = [(*row[:-1], next(counters[row[0].device])) for row in rows]
+        update = Update(rows, formula, self.settings(group, handover))
+        taken = 1 if handover.found_inf is None else moved(handover.found_inf, step.device) == 0
+        return [update.run, lambda: step.add_(taken)]
 
-        rows: list[Row] = []
-        for param, counter in zip(params, counters, strict=True):
-            weight, copy = param, None
-            if self.master_weights and param.dtype in HALF_DTYPES:
-                # A master that starts as zeros takes its parameter's values when it is refreshed.
-                weight, copy = self._wide_state(param, "master"), param
-            rows.append((weight, param.grad, *self._moments(param), copy, counter))  # type: ignore[arg-type]
-        return Update(rows, settings), counters[0] if params else None
+    def keep_masters(self, enabled: bool, unrounded: Mapping[Tensor, Tensor]) -> None:
+        super().keep_masters(enabled, unrounded)
+        for group in self.param_groups:
+            group.setdefault("step", 0)  # torch.distributed.checkpoint loads only what exists
 
-    def _settings(self, group: Group) -> Settings:
-        return Settings(
-            group["lr"],
-            beta1=group["betas"][0],
-            beta2=group["betas"][1],
-            eps=group["eps"],
-            weight_decay=group["weight_decay"],
-            bias_correction=bool(group["bias_correction"]),
-        )
-
-    def _moments(self, param: Tensor) -> tuple[Tensor, Tensor]:
-        return self._wide_state(param, "exp_avg"), self._wide_state(param, "exp_avg_sq")
+    def state_dict(self) -> dict[str, Any]:
+        state = super().state_dict()
+        for group in state["param_groups"]:
+            if "step" in group and not self.capturable:
+                group["step"] = int(group["step"])
+        return state
 
     def _prepare_for_capture(self, group: Group) -> None:
         if self.capturable and group["params"]:
@@ -143,9 +145,6 @@ class FusedAdam(WideStateOptimizer):
     def _adopt_steps(self, group: Group) -> None:
         super()._adopt_steps(group)
         self._prepare_for_capture(group)
-
-    def _check_options(self, group: Group) -> None:
-        check_options(group)
 
 
 class FusedAdam2019(FusedAdam):
@@ -182,7 +181,7 @@ class FusedAdam2019(FusedAdam):
         for group in self.param_groups:
             group.setdefault("max_grad_norm", max_grad_norm)
 
-    @_disable_dynamo
+    @disable_dynamo
     def step(
         self,
         closure: Closure = None,
@@ -207,21 +206,21 @@ class FusedAdam2019(FusedAdam):
         lists = (self._by_group("grads", grads), self._by_group("output_params", output_params))
         updates, steps = [], {}
         for group, given, outputs, norm in zip(groups, *lists, norms, strict=True):
-            self._check_options(group)
+            self.check_options(group)
             by_step: dict[int, list[Row]] = {}
             for param, grad, output in zip(group["params"], given, outputs, strict=True):
                 grad = param.grad if grad is None else grad
                 if grad is not None and param not in steps:
                     steps[param] = self.state[param].get("step", 0) + 1
-                    row = (param, grad, *self._moments(param), output, None)
+                    moments = map(self.fit_state(param).get, self.state_keys)
+                    row = (param, grad, *moments, output, None)
                     by_step.setdefault(steps[param], []).append(row)
             used = [row[1] for rows in by_step.values() for row in rows]
-            settings = self._settings(group)._replace(
-                grad_scale=_divisor(used, scale, norm, group["max_grad_norm"]),
-                folds_corrections=True,
-                eps_inside_root=self.eps_mode == 0,
-            )
-            updates += [Update(rows, settings._replace(step=n)) for n, rows in by_step.items()]
+            divisor = _divisor(used, scale, norm, group["max_grad_norm"])
+            formula = checked_adam(group, decoupled=True)
+            formula.folds_corrections, formula.eps_inside_root = True, self.eps_mode == 0
+            for step, rows in by_step.items():
+                updates.append(Update(rows, formula, Settings(group["lr"], divisor, step=step)))
         for update in updates:
             update.run()
         for param, step in steps.items():
@@ -254,6 +253,6 @@ def _divisor(
     if max_norm <= 0 or not grads:
         return scale
     if norm is None:
-        norm = scaled_norms([scaled_norms(grads).values]).values[0]
+        norm = total_norm(grads)
     excess = torch.as_tensor((norm / scale + _CLIP_EPS) / max_norm)
     return excess.clamp(min=1) * scale

@@ -1,29 +1,26 @@
-"""Apex's FusedLAMB, in torch's foreach ops."""
+"""Apex's FusedLAMB, on halfstep's Adam and torch's foreach ops."""
 
+import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from apex.optimizers._base import (
-    Closure,
-    Group,
-    WideStateOptimizer,
-    evaluate,
-    refuse_amsgrad,
-    widened,
-    write_back,
-)
-from halfstep.amp.tensor_norms import scaled_norms
+from apex.optimizers._base import ApexOptimizer, Closure, at_least_fp32, write_back
+from halfstep.amp.tensor_norms import scaled_norms, total_norm
 from halfstep.core.checks import check_number
 from halfstep.core.tensors import moved
-from halfstep.optimizers._state import check_options
+from halfstep.optimizers.adam import Adam, checked_adam
+from halfstep.optimizers.base import Group, evaluate
+from halfstep.optimizers.formula import Formula, Settings
+from halfstep.optimizers.update import Update
 
 __all__ = ["FusedLAMB"]
 
 
-class FusedLAMB(WideStateOptimizer):
+class FusedLAMB(ApexOptimizer):
     """LAMB (You et al., 2019): Adam's update u, rescaled for each tensor to its weights' norm::
 
         p -= lr * |p| / |u| * u
@@ -34,7 +31,7 @@ class FusedLAMB(WideStateOptimizer):
         use_nvlamb: rescale in groups with no weight decay too.
     """
 
-    _required_state = ("exp_avg", "exp_avg_sq")
+    state_keys = required_state = Adam.state_keys
 
     def __init__(
         self,
@@ -51,7 +48,6 @@ class FusedLAMB(WideStateOptimizer):
         max_grad_norm: float = 1.0,
         use_nvlamb: bool = False,
     ) -> None:
-        refuse_amsgrad(self, amsgrad)
         defaults = {
             "lr": lr,
             "bias_correction": bias_correction,
@@ -61,7 +57,7 @@ class FusedLAMB(WideStateOptimizer):
             "grad_averaging": grad_averaging,
             "max_grad_norm": max_grad_norm,
         }
-        super().__init__(params, defaults, set_grad_none)
+        super().__init__(params, defaults, set_grad_none, amsgrad)
         self.adam_w_mode = int(adam_w_mode)
         self.use_nvlamb = use_nvlamb
 
@@ -70,39 +66,36 @@ class FusedLAMB(WideStateOptimizer):
         loss = evaluate(closure)
         trained = [self._trained(group) for group in self.param_groups]
         grads: list[Any] = [param.grad for params in trained for param in params]
-        divisor = torch.ones(())
+        divisor: float | Tensor = 1.0
         if grads and self.defaults["max_grad_norm"]:
-            norm = scaled_norms([scaled_norms(grads).values]).values[0]
-            divisor = (norm / self.defaults["max_grad_norm"]).clamp_(min=1)
+            divisor = (total_norm(grads) / self.defaults["max_grad_norm"]).clamp_(min=1)
         for group, params in zip(self.param_groups, trained, strict=True):
             group["step"] = group.get("step", 0) + 1
             for device in dict.fromkeys(param.device for param in params):
                 self._update(group, [p for p in params if p.device == device], divisor)
         return loss
 
-    def _update(self, group: Group, params: list[Tensor], divisor: Tensor) -> None:
-        (beta1, beta2), decay = group["betas"], group["weight_decay"]
-        weights = widened(params)
-        grads = widened([param.grad for param in params])
-        grads = list(torch._foreach_div(grads, moved(divisor, params[0].device)))
+    def _update(self, group: Group, params: list[Tensor], divisor: float | Tensor) -> None:
+        decay, weights = group["weight_decay"], at_least_fp32(params)
+        grads: Sequence[Any] = [param.grad for param in params]
         if not self.adam_w_mode:
+            divisor = moved(torch.as_tensor(divisor), params[0].device)
+            grads, divisor = torch._foreach_div(at_least_fp32(list(grads)), divisor), 1.0
             torch._foreach_add_(grads, weights, alpha=decay)
 
-        firsts = [self._wide_state(param, "exp_avg") for param in params]
-        seconds = [self._wide_state(param, "exp_avg_sq") for param in params]
-        torch._foreach_mul_(firsts, beta1)
-        torch._foreach_add_(firsts, grads, alpha=1 - beta1 if group["grad_averaging"] else 1)
-        torch._foreach_mul_(seconds, beta2)
-        torch._foreach_addcmul_(seconds, grads, grads, value=1 - beta2)
-
-        corrections = [
-            1 - beta ** group["step"] if group["bias_correction"] else 1 for beta in (beta1, beta2)
-        ]
-        roots = torch._foreach_div(seconds, corrections[1])
-        torch._foreach_sqrt_(roots)
-        torch._foreach_add_(roots, group["eps"])
-        updates = list(torch._foreach_div(firsts, corrections[0]))
-        torch._foreach_div_(updates, roots)
+        # Adam's update is what a step with lr = -1 makes of a weight of zero. Without averaging,
+        # the first moment is Adam's divided by 1 - beta1.
+        states = [self.fit_state(param) for param in params]
+        firsts, seconds = ([state[key] for state in states] for key in self.state_keys)
+        share = 1.0 if group["grad_averaging"] else 1 - group["betas"][0]
+        updates = [torch.zeros_like(weight) for weight in weights]
+        rows = [(*row, None, None) for row in zip(updates, grads, firsts, seconds, strict=True)]
+        step = Update(rows, self.formula(group), Settings(-1 / share, divisor, step=group["step"]))
+        if share != 1:
+            torch._foreach_mul_(firsts, share)
+        step.run()
+        if share != 1:
+            torch._foreach_div_(firsts, share)
         if self.adam_w_mode:
             torch._foreach_add_(updates, weights, alpha=decay)
 
@@ -116,6 +109,6 @@ class FusedLAMB(WideStateOptimizer):
         torch._foreach_add_(weights, updates, alpha=-float(group["lr"]))
         write_back(params, weights)
 
-    def _check_options(self, group: Group) -> None:
-        check_options(group)
+    def formula(self, group: Group) -> Formula:
         check_number("max_grad_norm", group["max_grad_norm"] or 0, 0)
+        return dataclasses.replace(checked_adam(group, decoupled=True), weight_decay=0.0)

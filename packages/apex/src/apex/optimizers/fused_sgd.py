@@ -1,24 +1,28 @@
 """Apex's FusedSGD, in torch's foreach ops."""
 
-from typing import Any
+import math
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from apex.optimizers._base import Closure, Group, WideStateOptimizer, evaluate, widened, write_back
+from apex.optimizers._base import ApexOptimizer, at_least_fp32, write_back
 from halfstep.core.checks import check_number
+from halfstep.core.step_protocol import Handover
+from halfstep.optimizers.base import Group, Plan
 
 __all__ = ["FusedSGD"]
 
 
-class FusedSGD(WideStateOptimizer):
+class FusedSGD(ApexOptimizer):
     """``torch.optim.SGD``'s formula, computed in at least fp32.
 
     Args:
         wd_after_momentum: add ``weight_decay * p`` to the update, so that it gains no momentum.
         materialize_master_grads: False only saved Apex a copy; the steps are the same.
     """
+
+    state_keys = ("momentum_buffer",)
 
     def __init__(
         self,
@@ -43,16 +47,13 @@ class FusedSGD(WideStateOptimizer):
         self.wd_after_momentum = wd_after_momentum
         self.materialize_master_grads = materialize_master_grads
 
-    @torch.no_grad()
-    def step(self, closure: Closure = None) -> Any:
-        loss = evaluate(closure)
-        for group, params in [(group, self._trained(group)) for group in self.param_groups]:
-            if params:
-                self._update(group, params)
-        return loss
+    def plan(self, group: Group, handover: Handover) -> Plan:
+        params = self._trained(group)
+        return [lambda: self._update(group, params)] if params else []
 
+    @torch.no_grad()
     def _update(self, group: Group, params: list[Tensor]) -> None:
-        weights, changes = widened(params), widened([param.grad for param in params])
+        weights, changes = at_least_fp32(params), at_least_fp32([param.grad for param in params])
         decay, momentum = group["weight_decay"], group["momentum"]
         if decay and not self.wd_after_momentum:
             changes = list(torch._foreach_add(changes, weights, alpha=decay))
@@ -70,7 +71,7 @@ class FusedSGD(WideStateOptimizer):
         self, group: Group, params: list[Tensor], grads: list[Tensor]
     ) -> list[Tensor]:
         is_new = ["momentum_buffer" not in self.state[param] for param in params]
-        buffers = [self._wide_state(param, "momentum_buffer") for param in params]
+        buffers = [self.fit_state(param)["momentum_buffer"] for param in params]
         torch._foreach_mul_(buffers, group["momentum"])
         torch._foreach_add_(buffers, grads, alpha=1 - group["dampening"])
         for buffer, grad, new in zip(buffers, grads, is_new, strict=True):
@@ -78,9 +79,9 @@ class FusedSGD(WideStateOptimizer):
                 buffer.copy_(grad)
         return buffers
 
-    def _check_options(self, group: Group) -> None:
+    def check_options(self, group: Group, least_lr: float = -math.inf) -> None:
         if not isinstance(group["lr"], Tensor):
-            check_number("lr", group["lr"], -float("inf"))
+            check_number("lr", group["lr"], least_lr)
         for name in ("momentum", "dampening", "weight_decay"):
             check_number(name, group[name], 0)
         if group["nesterov"] and (group["momentum"] == 0 or group["dampening"] != 0):

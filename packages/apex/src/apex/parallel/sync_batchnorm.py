@@ -5,7 +5,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+
+from halfstep.core.torch_private import BatchNorm
 
 __all__ = ["SyncBatchNorm", "convert_syncbn_model"]
 
@@ -45,7 +46,8 @@ class SyncBatchNorm(nn.SyncBatchNorm):
 
     def _train_on_cpu(self, input: Tensor) -> Tensor:
         """torch has no kernels for this. In float64, sums of squares do not cancel."""
-        self._check_input_dim(input)
+        if input.dim() < 2:
+            raise ValueError(f"expected at least 2D input (got {input.dim()}D input)")
         values = input.movedim(1, -1).double()
         rows = values.flatten(0, -2)
         sums = torch.stack(
@@ -64,7 +66,7 @@ class SyncBatchNorm(nn.SyncBatchNorm):
         return output.to(input.dtype).movedim(-1, 1)
 
     def _track(self, mean: Tensor, variance: Tensor, count: float) -> None:
-        buffers: Any = self._buffers
+        buffers = dict(self.named_buffers())
         batches = buffers["num_batches_tracked"].add_(1).item()
         weight = 1 / batches if self.momentum is None else self.momentum
         unbiased = variance * (count / (count - 1))
@@ -90,7 +92,7 @@ def convert_syncbn_model(
     """Return ``module`` with a SyncBatchNorm for each batch norm, holding the same parameters."""
     converted: nn.Module = nn.SyncBatchNorm.convert_sync_batchnorm(module, process_group)
     for layer in converted.modules():
-        if isinstance(layer, _BatchNorm):
+        if isinstance(layer, BatchNorm):
             layer.__class__ = SyncBatchNorm
             vars(layer).update(channel_last=channel_last, fuse_relu=False)
     return converted

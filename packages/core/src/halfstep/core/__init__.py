@@ -1,3 +1,1 @@
-"""What the op packages share. Nothing here is public: siblings pin core's exact version."""
-
-__all__: list[str] = []
+"""What halfstep's own packages share. None of it is for users: they pin core's exact version."""

@@ -45,7 +45,7 @@ def backend_for(tensor: Tensor) -> Backend:
         return "torch"
     if mode not in MODES:
         raise ValueError(f"HALFSTEP_BACKEND must be one of {MODES}, got {mode!r}")
-    if not kernels_can_read(tensor):
+    if tensor.dtype not in KERNEL_DTYPES or not is_plain(tensor):
         return "torch"
     device = tensor.device
     try:
@@ -54,10 +54,6 @@ def backend_for(tensor: Tensor) -> Backend:
     except KernelsUnavailableError as error:
         fall_back(error)
     return "simd" if mode == "native" and tensor.is_cpu else "torch"
-
-
-def kernels_can_read(tensor: Tensor) -> bool:
-    return tensor.dtype in KERNEL_DTYPES and is_plain(tensor)
 
 
 _reported: set[str] = set()

@@ -7,12 +7,16 @@ from typing import ParamSpec
 import torch
 from torch import Tensor
 
+from halfstep.core.torch_private import current_function_mode, has_function_mode, pop_function_mode
+
+__all__ = ["outside_function_mode"]
+
 Arguments = ParamSpec("Arguments")
 
 
 def is_avoidable(mode: object) -> bool:
     """Whether this is one of amp's modes, which would only slow down ops that widen themselves."""
-    return hasattr(mode, "_halfstep_avoidable")
+    return hasattr(mode, "avoidable_by_halfstep")
 
 
 def outside_function_mode(op: Callable[Arguments, Tensor]) -> Callable[Arguments, Tensor]:
@@ -22,11 +26,11 @@ def outside_function_mode(op: Callable[Arguments, Tensor]) -> Callable[Arguments
     def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Tensor:
         if (
             torch.compiler.is_compiling()
-            or not torch._C._is_torch_function_mode_enabled()
-            or not is_avoidable(torch.overrides._get_current_function_mode())
+            or not has_function_mode()
+            or not is_avoidable(current_function_mode())
         ):
             return op(*args, **kwargs)
-        with torch.overrides._pop_mode_temporarily():
+        with pop_function_mode():
             return op(*args, **kwargs)
 
     return wrapper

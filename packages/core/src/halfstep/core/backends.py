@@ -1,63 +1,71 @@
-"""An op's backends, and the first-use check that guards its CUDA kernels."""
+"""The choice between an op's backends, and the first-use check that guards its CUDA kernels."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import (
-    _disable_current_modes,
-    _get_current_dispatch_mode,
-    _pop_mode_temporarily,
-)
 
-from halfstep.core._backend_mode import Backend, backend_for, fall_back, kernels_can_read
+from halfstep.core._backend_mode import KERNEL_DTYPES, Backend, backend_for, fall_back
 from halfstep.core._errors import KernelsUnavailableError, PassingFailureError
 from halfstep.core.amp_modes import is_avoidable
 from halfstep.core.cuda._gpu import gpu_of
+from halfstep.core.tensors import is_plain, without_autocast
+from halfstep.core.torch_private import (
+    count_dispatch_modes,
+    current_dispatch_mode,
+    disable_dispatch_modes,
+    pop_dispatch_mode,
+)
+
+__all__ = ["Backends", "probe_values"]
 
 Module = TypeVar("Module")
 Result = TypeVar("Result")
+# Runs a backend's functions on a small input from `probe_values`, and returns every result.
+Probe = Callable[[Module], Sequence[Tensor | None]]
+
+_READABLE_DTYPES = (*KERNEL_DTYPES, torch.int64)
 
 
 class Backends(Generic[Module]):
-    """One module per backend, all with the same functions.
+    """One module, or any other object, for each backend. All have the same functions.
 
-    ``probe(module, device, use)`` runs those functions on a tiny input from ``probe_values`` and
-    returns every result. It is how the CUDA module is compared with the PyTorch one, once for each
-    ``use`` that ``choose`` is given: the op and its dtypes, in a form that the probe understands.
+    Only ``torch`` is required: it also serves the calls of a backend that is left out.
     """
 
-    def __init__(
-        self,
-        name: str,
-        modules: dict[Backend, Module],
-        probe: Callable[[Module, torch.device, Any], Sequence[Tensor | None]],
-    ) -> None:
+    def __init__(self, name: str, **modules: Module) -> None:
         self.name = name
         self.modules = modules
-        self.probe = probe
 
-    def choose(self, tensor: Tensor, *others: Tensor | None, use: Hashable = None) -> Backend:
-        """Pick the backend for a call on these floating-point tensors of one device.
+    def choose(
+        self, tensors: Sequence[Tensor | None], probe: Probe[Module], options: Hashable = ()
+    ) -> Backend:
+        """Pick the backend for a call on tensors of one device. The first may not be None.
 
-        By default, ``use`` is the first tensor's dtype.
+        The first time that a GPU meets these dtypes and ``options``, ``probe`` is run on the CUDA
+        module and on the PyTorch one. If the results differ, PyTorch takes all such calls.
         """
-        backend = backend_for(tensor)
-        if backend == "torch":
-            return backend
-        for other in others:
-            if other is not None and not kernels_can_read(other):
-                return "torch"
-        if backend == "cuda" and (fault := self._fault(tensor, use or tensor.dtype)) is not None:
-            fall_back(KernelsUnavailableError(fault))
+        first: Tensor = tensors[0]  # type: ignore[assignment]
+        backend = backend_for(first)
+        if backend == "torch" or backend not in self.modules:
             return "torch"
+        dtypes = []
+        for tensor in tensors:
+            dtypes.append(dtype := None if tensor is None else tensor.dtype)
+            if tensor is not None and not (dtype in _READABLE_DTYPES and is_plain(tensor)):
+                return "torch"
+        if backend == "cuda":
+            faults, use = gpu_of(first).faults, (self.name, options, *dtypes)
+            if fault := faults[use] if use in faults else self._find_fault(first, use, probe):
+                fall_back(KernelsUnavailableError(fault))
+                return "torch"
         return backend
 
     def run(self, backend: Backend, call: Callable[[Module], Result]) -> Result:
         """Call into a backend, or into PyTorch if a kernel that it needs will not load."""
-        if torch._C._len_torch_dispatch_stack() and is_avoidable(_get_current_dispatch_mode()):
-            with _pop_mode_temporarily():
+        if count_dispatch_modes() and is_avoidable(current_dispatch_mode()):
+            with pop_dispatch_mode():
                 return self.run(backend, call)
         try:
             return call(self.modules[backend])
@@ -65,28 +73,26 @@ class Backends(Generic[Module]):
             fall_back(error)
         return call(self.modules["torch"])
 
-    def _fault(self, tensor: Tensor, use: Hashable) -> str | None:
-        gpu = gpu_of(tensor)
-        key = (self.name, use)
-        if key not in gpu.faults:
-            if gpu.is_capturing():  # reading the results back would end the capture
-                return None
-            try:
-                with gpu.allow_sync():
-                    gpu.faults[key] = self._self_check(tensor.device, use)
-            except PassingFailureError as error:
-                return str(error)
-        return gpu.faults[key]
+    def _find_fault(self, tensor: Tensor, use: Hashable, probe: Probe[Module]) -> str | None:
+        gpu, device = gpu_of(tensor), tensor.device
+        if gpu.is_capturing():  # reading the results back would end the capture
+            return None
+        try:
+            with gpu.allow_sync():
+                gpu.faults[use] = self._self_check(device, use, probe)
+        except PassingFailureError as error:
+            return str(error)
+        return gpu.faults[use]
 
-    def _self_check(self, device: torch.device, use: Hashable) -> str | None:
-        with _disable_current_modes(), torch.no_grad(), torch.autocast(device.type, enabled=False):
+    def _self_check(self, device: torch.device, use: Hashable, probe: Probe[Module]) -> str | None:
+        with disable_dispatch_modes(), torch.no_grad(), without_autocast(device):
             try:
-                results = self.probe(self.modules["cuda"], device, use)
+                results = probe(self.modules["cuda"])
             except PassingFailureError:
                 raise
             except KernelsUnavailableError as error:
                 return str(error)
-            expected = self.probe(self.modules["torch"], device, use)
+            expected = probe(self.modules["torch"])
             if all(_agree(*pair) for pair in zip(results, expected, strict=True)):
                 return None
         return (

@@ -1,9 +1,12 @@
 """Argument checks that name the argument, shared by the ops."""
 
+import math
 import numbers
 
 import torch
 from torch import Tensor
+
+__all__ = ["check_dense", "check_finite", "check_float", "check_number"]
 
 _FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -40,3 +43,9 @@ def check_number(name: str, value: float, low: float, high: float = float("inf")
         bounds = f"at least {low}" if high == float("inf") else f"between {low} and {high}"
         bounds = "a number" if low == -high == -float("inf") else bounds
         raise ValueError(f"{name} must be {bounds}, got {value}")
+
+
+def check_finite(name: str, value: float, low: float) -> None:
+    check_number(name, value, low)
+    if math.isinf(value):
+        raise ValueError(f"{name} must be finite")

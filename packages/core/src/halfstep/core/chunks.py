@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+__all__ = ["Scratch", "batches", "chunk_elements", "row_chunks"]
+
 # On a CPU a chunk and its temporaries stay in cache; elsewhere launches cost more than traffic.
 _CPU_CHUNK_ELEMENTS = 1 << 19
 _ACCELERATOR_CHUNK_ELEMENTS = 1 << 24

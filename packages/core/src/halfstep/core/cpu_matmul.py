@@ -5,6 +5,10 @@ import functools
 import torch
 from torch import Tensor
 
+from halfstep.core.torch_private import onednn_linear, uses_onednn
+
+__all__ = ["MOST_BLOCK_ELEMENTS", "add_matmul_", "onednn_matmul", "padded_size", "prefers_onednn"]
+
 # oneDNN generates code for each new shape, which takes about as long as this many multiplications.
 _LEAST_MULTIPLICATIONS = 1 << 25
 _LEAST_SIDE = 16
@@ -31,9 +35,7 @@ def add_matmul_(
 
 def onednn_matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """``left @ right + bias``, with one bias for each column."""
-    weight = _without_gaps(right).t()
-    product: Tensor = torch.ops.mkldnn._linear_pointwise(left, weight, bias, "none", [], "")
-    return product
+    return onednn_linear(left, _without_gaps(right).t(), bias)
 
 
 def _without_gaps(right: Tensor) -> Tensor:
@@ -55,7 +57,7 @@ def prefers_onednn(rows: int, depth: int, columns: int) -> bool:
         rows * depth * columns >= _LEAST_MULTIPLICATIONS
         and min(rows, depth, columns) >= _LEAST_SIDE
         and _mkl_ignores_avx512()
-        and torch._C._get_mkldnn_enabled()
+        and uses_onednn()
     )
 
 
@@ -63,5 +65,6 @@ def prefers_onednn(rows: int, depth: int, columns: int) -> bool:
 def _mkl_ignores_avx512() -> bool:
     """It does on AMD's CPUs, the only ones with SSE4a, and runs at half of oneDNN's speed."""
     features = torch.cpu.get_capabilities()
-    libraries = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
-    return bool(libraries and features.get("sse4a") and features.get("avx512_f"))
+    return bool(
+        torch.backends.mkl.is_available() and features.get("sse4a") and features.get("avx512_f")
+    )

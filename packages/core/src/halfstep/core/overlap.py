@@ -7,6 +7,8 @@ from torch import Tensor
 
 from halfstep.core.tensors import ORDINARY_TYPES, is_plain, local_shard
 
+__all__ = ["cast_shared", "overlapping"]
+
 
 def overlapping(tensors: Sequence[Tensor]) -> list[list[int]]:
     """The indices of each set of tensors whose ranges of memory overlap, in order.

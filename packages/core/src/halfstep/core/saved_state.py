@@ -1,12 +1,22 @@
 """Checks of a state that is about to be loaded. Each error names what does not fit."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from halfstep.core.tensors import is_distributed
+
+__all__ = [
+    "check_fits",
+    "check_group_sizes",
+    "check_keys",
+    "check_list",
+    "check_optimizer_layout",
+    "check_version",
+    "saved_number",
+]
 
 
 def check_keys(name: str, saved: object, keys: Iterable[str]) -> None:
@@ -63,3 +73,13 @@ def saved_number(name: str, value: object) -> float:
     if not isinstance(value, (int, float)) or not 0 <= value < math.inf:
         raise ValueError(f"{name} must be a finite number that is not negative, got {value!r}")
     return value
+
+
+def check_group_sizes(saved: Mapping[str, Any], groups: Sequence[Mapping[str, Any]]) -> None:
+    theirs = [len(group["params"]) for group in saved["param_groups"]]
+    ours = [len(group["params"]) for group in groups]
+    if theirs != ours:
+        raise ValueError(
+            f"the saved optimizer has {len(theirs)} parameter groups, of sizes {theirs}, "
+            f"but these have {ours}"
+        )

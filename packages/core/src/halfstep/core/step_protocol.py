@@ -1,32 +1,36 @@
-"""How halfstep.amp works with the other op packages, without any importing another."""
+"""How halfstep.amp hands a step to an optimizer, though neither package imports the other."""
 
 from collections.abc import Mapping
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
+
+__all__ = ["Handover", "TakesHandover", "is_fused"]
 
 
 class Handover(NamedTuple):
     """What a loss scaler tells an optimizer for one step. Scale and flag are scalars."""
 
-    grad_scale: Tensor | None  # gradients are divided by it
-    found_inf: Tensor | None  # where not zero, the step changes nothing
-    gradients: Mapping[Tensor, Tensor]  # by parameter, to be used in place of its ``grad``
+    grad_scale: Tensor | None = None  # gradients are divided by it
+    found_inf: Tensor | None = None  # where not zero, the step changes nothing
+    gradients: Mapping[Tensor, Tensor] = {}  # by parameter, to be used in place of its ``grad``
+    # For each fp32 master that was put into the optimizer's groups: the weight that it stands for.
+    copies: Mapping[Tensor, Tensor] = {}
 
 
-class FusedOptimizer(Protocol):
+class TakesHandover(Protocol):
     """An optimizer that unscales, skips and keeps master weights by itself, on the device."""
 
-    _handover: Handover | None  # set only around a call of ``step``
+    takes_handover: bool
+    handover: Handover | None  # set only around a call of ``step``
 
-    def _keep_masters(self, enabled: bool, unrounded: Mapping[Tensor, Tensor]) -> None:
+    def keep_masters(self, enabled: bool, unrounded: Mapping[Tensor, Tensor]) -> None:
         """Follow a cast of the parameters, starting masters from their values before it."""
 
-    def _master_of(self, param: Tensor) -> Tensor | None:
-        """The fp32 master of a 16-bit parameter, if it has one. It may be stale."""
+    def fit_state(self, param: Tensor) -> dict[str, Any]:
+        """A parameter's complete state, which holds the entries of its weight storage."""
 
 
 def is_fused(optimizer: object) -> bool:
-    """Whether this is a FusedOptimizer."""
-    # Of the class: a wrapper that forwards attribute reads would swallow the handover.
-    return hasattr(type(optimizer), "_handover")
+    # The class is asked, because a wrapper that forwards attribute reads would lose the handover.
+    return getattr(type(optimizer), "takes_handover", False)

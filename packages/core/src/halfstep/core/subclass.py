@@ -10,6 +10,8 @@ from typing import Any
 
 from torch import nn
 
+__all__ = ["add_override", "remove_override"]
+
 # Gives the members that a subclass adds to its base. Pickles of whole models refer to it by name.
 Override = Callable[[type[nn.Module]], dict[str, Any]]
 Recipe = tuple[type[nn.Module], tuple[Override, ...]]  # the innermost override comes first
@@ -24,6 +26,12 @@ def add_override(module: nn.Module, override: Override, *, innermost: bool = Fal
     if override not in overrides:
         overrides = (override, *overrides) if innermost else (*overrides, override)
         module.__class__ = _subclass((original, overrides))
+
+
+def remove_override(module: nn.Module, override: Override) -> None:
+    original, overrides = _recipes.get(type(module), (type(module), ()))
+    if override in overrides:
+        module.__class__ = _subclass((original, tuple(o for o in overrides if o is not override)))
 
 
 def _subclass(recipe: Recipe) -> type[nn.Module]:

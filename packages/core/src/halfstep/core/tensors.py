@@ -6,6 +6,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfstep.core.torch_private import local_tensor
+
+__all__ = [
+    "HALF_DTYPES",
+    "ORDINARY_TYPES",
+    "fp32_scalar",
+    "in_memory",
+    "is_distributed",
+    "is_plain",
+    "local_shard",
+    "memory_order",
+    "moved",
+    "needs_grad",
+    "placed_like",
+    "sum_dtype",
+    "widened",
+    "without_autocast",
+]
+
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 # Testing for these exact types is the quick way to rule out a wrapper subclass.
 ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
@@ -24,7 +43,7 @@ def is_distributed(tensor: Tensor) -> bool:
 
 def local_shard(tensor: Tensor) -> Tensor:
     """This rank's part of a DTensor, sharing its memory; any other tensor as it is."""
-    return tensor._local_tensor if is_distributed(tensor) else tensor  # type: ignore[attr-defined]
+    return local_tensor(tensor) if is_distributed(tensor) else tensor
 
 
 def placed_like(grad: Tensor, param: Tensor) -> Tensor:
@@ -55,6 +74,14 @@ def sum_dtype(*tensors: Tensor | None) -> torch.dtype:
     return torch.float64 if wide else torch.float32
 
 
+def needs_grad(*tensors: Tensor | None) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
+
+
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
     if device.type == "meta":  # which torch.autocast refuses
         return contextlib.nullcontext()
@@ -64,3 +91,8 @@ def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[
 def moved(tensor: Tensor, device: torch.device) -> Tensor:
     # An asynchronous copy to the host could be read before it has arrived.
     return tensor.to(device, non_blocking=device.type != "cpu")
+
+
+def fp32_scalar(value: float, device: torch.device) -> Tensor:
+    """Filling a tensor, unlike copying one from the host, does not wait for the device."""
+    return torch.full((), value, dtype=torch.float32, device=device)

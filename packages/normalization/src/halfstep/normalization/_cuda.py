@@ -5,8 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from halfstep.core.cuda._gpu import gpu_of, is_aligned
-from halfstep.core.cuda._kernel import Constant, Kernel, Variant
+from halfstep.core.cuda import Constant, Kernel, Variant, gpu_of, is_aligned
 from halfstep.normalization._dropout import keep_scale, keep_threshold
 from halfstep.normalization._operands import Gradients, Operands, empty_gradients, empty_outputs
 
@@ -75,6 +74,7 @@ def forward(operands: Operands) -> tuple[Tensor, Tensor]:
 
 
 def infer(operands: Operands) -> Tensor:
+    """Without the stats, whose allocation is a tenth of a small call."""
     output = torch.empty_like(operands.input, dtype=operands.output_dtype)
     _launch_forward(operands, output, None)
     return output

@@ -3,9 +3,9 @@
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 
 from halfstep.core.subclass import add_override
+from halfstep.core.torch_private import has_call_hooks
 from halfstep.normalization._functional import dropout_add_layer_norm
 from halfstep.normalization._modules import FusedLayerNorm, FusedRMSNorm
 
@@ -68,11 +68,4 @@ def _fuse_block(original: type[nn.Module]) -> dict[str, Any]:
 
 def _can_bypass(module: nn.Module, expected: type[nn.Module]) -> bool:
     """Whether nobody would notice that the module was not called."""
-    return type(module) is expected and not (
-        "forward" in module.__dict__
-        or module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or torch_module._has_any_global_hook()
-    )
+    return type(module) is expected and not ("forward" in module.__dict__ or has_call_hooks(module))

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from halfstep.core.simd._library import Library
+from halfstep.core.simd import Library
 from halfstep.normalization._dropout import keep_scale, keep_threshold
 from halfstep.normalization._operands import Gradients, Operands, empty_gradients, empty_outputs
 

@@ -1,26 +1,14 @@
-"""Adam on the SIMD kernel: one call for all tensors."""
+"""A formula on its SIMD kernel: one call for all tensors."""
 
-from halfstep.core.simd._library import Library
-from halfstep.optimizers._arguments import Columns, Settings
+from halfstep.core.simd import Library
+from halfstep.optimizers.formula import Columns, Formula, Settings
 
 LIBRARY = Library("optimizers")
 
 
-def adam(columns: Columns, settings: Settings) -> None:
-    LIBRARY.call(
-        "adam",
-        *columns,
-        float(settings.lr),
-        settings.beta1,
-        settings.beta2,
-        settings.eps,
-        settings.weight_decay,
-        bool(settings.decoupled),
-        bool(settings.bias_correction),
-        float(settings.grad_scale),
-        settings.found_inf,
-        settings.refresh,
-        settings.step,
-        bool(settings.folds_corrections),
-        bool(settings.eps_inside_root),
-    )
+def update(columns: Columns, formula: Formula, settings: Settings) -> None:
+    weights, grads, states, copies, steps = columns
+    lists = weights, grads, [tensor for column in states for tensor in column], copies, steps
+    lr, grad_scale, found_inf, refresh, step = settings
+    numbers = float(lr), float(grad_scale), found_inf, refresh, step
+    LIBRARY.call(formula.name, *lists, *numbers, formula.constants(), formula.ignores_subnormals())

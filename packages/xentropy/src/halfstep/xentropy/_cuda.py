@@ -5,9 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from halfstep.core._errors import KernelsUnavailableError
-from halfstep.core.cuda._gpu import gpu_of, is_aligned
-from halfstep.core.cuda._kernel import Kernel, Variant
+from halfstep.core.cuda import Kernel, KernelsUnavailableError, Variant, gpu_of, is_aligned
 from halfstep.xentropy._operands import Labels
 
 _ROW_POINTERS = (

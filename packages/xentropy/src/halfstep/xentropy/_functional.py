@@ -1,17 +1,16 @@
 """The public functions: they check their arguments and hand over."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from halfstep.core.amp_modes import outside_function_mode
 from halfstep.core.checks import check_dense, check_float, check_number
-from halfstep.core.tensors import in_memory, sum_dtype
-from halfstep.xentropy import _autograd, _composite
-from halfstep.xentropy._linear import Layer
-from halfstep.xentropy._operands import Labels, with_adjacent_classes
+from halfstep.core.tensors import needs_grad, sum_dtype
+from halfstep.xentropy._linear import LINEAR_CROSS_ENTROPY, LinearOperands, product_dtype
+from halfstep.xentropy.op import CROSS_ENTROPY, Operands, label_tensors, with_adjacent_classes
 
 _REDUCTIONS = ("mean", "sum", "none")
-_INDEX_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
 @outside_function_mode
@@ -46,14 +45,14 @@ def cross_entropy(
     if target.is_floating_point() and target.shape == input.shape:
         if ignore_index >= 0:
             raise ValueError("ignore_index cannot be used when target holds probabilities")
-        return _composite.soft_cross_entropy(input, target, weight, reduction, label_smoothing)
+        return _soft_cross_entropy(input, target, weight, reduction, label_smoothing)
 
     logits = input if input.dim() == 2 else input.movedim(class_dim, -1)
     if input.dim() == 1 and target.shape == (1,):  # torch takes this too
         target = target[0]
-    indices, weight = _label_tensors(target, weight, logits, sum_dtype(input))
-    labels = Labels(indices, weight, ignore_index, label_smoothing, reduction)
-    loss = _autograd.cross_entropy(with_adjacent_classes(_as_rows(logits)), labels)
+    indices, weight = label_tensors(target, weight, logits, sum_dtype(input))
+    labels = (indices, weight, ignore_index, label_smoothing, reduction)
+    loss = CROSS_ENTROPY(Operands(with_adjacent_classes(_as_rows(logits)), *labels))
     return loss.view(target.shape) if reduction == "none" else loss
 
 
@@ -96,10 +95,12 @@ def linear_cross_entropy(
     _check_class_weight(weight, classes, input.device)
 
     dtype = sum_dtype(input, linear_weight, linear_bias)
-    indices, weight = _label_tensors(target, weight, input, dtype)
-    labels = Labels(indices, weight, ignore_index, label_smoothing, reduction)
-    layer = Layer(_as_rows(input), linear_weight, linear_bias)
-    loss = _autograd.linear_cross_entropy(layer, labels)
+    indices, weight = label_tensors(target, weight, input, dtype)
+    labels = (indices, weight, ignore_index, label_smoothing, reduction)
+    layer = (_as_rows(input), linear_weight, linear_bias)
+    in_forward = [reduction != "none" and needs_grad(tensor) for tensor in layer]
+    fields = (*layer, product_dtype(*layer), in_forward, *labels)
+    loss = LINEAR_CROSS_ENTROPY(LinearOperands._make(fields))
     return loss.view(target.shape) if reduction == "none" else loss
 
 
@@ -118,19 +119,21 @@ def _check_class_weight(weight: Tensor | None, classes: int, device: torch.devic
             raise ValueError("weight gets no gradient; pass weight.detach()")
 
 
-def _label_tensors(
-    target: Tensor, weight: Tensor | None, rows: Tensor, dtype: torch.dtype
-) -> tuple[Tensor, Tensor | None]:
-    if target.dtype not in _INDEX_DTYPES:
-        raise TypeError(f"target must hold integer class indices, got {target.dtype}")
-    if target.shape != rows.shape[:-1]:
-        raise ValueError(
-            f"target must have shape {tuple(rows.shape[:-1])} to match input, "
-            f"got {tuple(target.shape)}"
-        )
-    weight = None if weight is None else in_memory(weight.to(dtype))
-    return in_memory(target.long().flatten()), weight
-
-
 def _as_rows(tensor: Tensor) -> Tensor:
     return tensor[None] if tensor.dim() == 1 else tensor.flatten(0, -2)
+
+
+def _soft_cross_entropy(
+    input: Tensor, probabilities: Tensor, weight: Tensor | None, reduction: str, smoothing: float
+) -> Tensor:
+    dtype = sum_dtype(input, probabilities)
+    losses = F.cross_entropy(
+        input.to(dtype),
+        probabilities.to(dtype),
+        None if weight is None else weight.to(dtype),
+        reduction="none",
+        label_smoothing=smoothing,
+    )
+    if reduction == "none":
+        return losses
+    return losses.sum() / (max(1, losses.numel()) if reduction == "mean" else 1)

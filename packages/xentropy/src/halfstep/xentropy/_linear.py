@@ -6,17 +6,18 @@ matrix products, as the unfused ops do. Unreduced losses take a fourth, to compu
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from halfstep.core._backend_mode import Backend
 from halfstep.core.chunks import row_chunks
 from halfstep.core.cpu_matmul import add_matmul_, padded_size, prefers_onednn
+from halfstep.core.op import Tensors, contiguous, define_op
 from halfstep.core.tensors import sum_dtype, without_autocast
-from halfstep.xentropy._backends import BACKENDS, use_of
 from halfstep.xentropy._operands import Labels
+from halfstep.xentropy.op import BACKENDS, Operands, composite, empty_loss, probe
 
 # On a CPU, the allocator reuses buffers of this many floats instead of mapping new pages.
 _CPU_CHUNK_LOGITS = 15 << 19
@@ -28,21 +29,31 @@ _ACCELERATOR_CHUNK_LOGITS = 1 << 25
 _LIFTED_BOUND = 2.0**15
 
 
-class Layer(NamedTuple):
+class LinearOperands(NamedTuple):
+    """The layer, how it is multiplied, then the fields of Labels."""
+
     input: Tensor  # rows by features
-    weight: Tensor  # classes by features
-    bias: Tensor | None
+    linear_weight: Tensor  # classes by features
+    linear_bias: Tensor | None
+    dtype: torch.dtype  # from `product_dtype`
+    wanted: list[bool]  # which of the layer's three gradients to work out
+    target: Tensor
+    weight: Tensor | None
+    ignore_index: int
+    smoothing: float
+    reduction: str
+
+    @property
+    def labels(self) -> Labels:
+        return Labels._make(self[5:])
 
 
-Gradients = list[Tensor | None]  # in the order of Layer; None where not wanted
-
-
-def product_dtype(layer: Layer) -> torch.dtype:
+def product_dtype(input: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype:
     """What the matrices are multiplied in: 16 bits only where products can come out in fp32."""
-    input, wide = layer.input, sum_dtype(*layer)
+    wide = sum_dtype(input, weight, bias)
     if input.device.type != "cuda" or torch.version.cuda is None or wide == torch.float64:
         return wide
-    dtype = input.dtype if input.dtype == layer.weight.dtype else wide
+    dtype = input.dtype if input.dtype == weight.dtype else wide
     if torch.is_autocast_enabled("cuda"):
         dtype = torch.get_autocast_dtype("cuda")
     if dtype == torch.bfloat16 and torch.cuda.get_device_capability(input.device)[0] < 8:
@@ -50,125 +61,110 @@ def product_dtype(layer: Layer) -> torch.dtype:
     return dtype
 
 
-def choose(layer: Layer, labels: Labels, dtype: torch.dtype) -> Backend:
-    """The kernels read logits in the products' ``dtype``, which under autocast no operand has."""
-    return BACKENDS.choose(*layer, use=use_of(dtype, labels))
+def _composite(operands: LinearOperands) -> Tensor:
+    dtype, labels = sum_dtype(*operands[:3]), operands.labels
+    input = operands.input.to(dtype).where(labels.counted[:, None], 0)
+    bias = None if operands.linear_bias is None else operands.linear_bias.to(dtype)
+    with without_autocast(input.device):
+        return composite(Operands(F.linear(input, operands.linear_weight.to(dtype), bias), *labels))
 
 
-def forward(
-    backend: Backend, layer: Layer, labels: Labels, dtype: torch.dtype, wanted: Sequence[bool]
-) -> tuple[Tensor, Tensor, Gradients]:
-    """The loss, then a factor and the wanted gradients that it turns into the loss's."""
-    ones = layer.input.new_ones(len(layer.input), dtype=sum_dtype(*layer))
-    lift = _lift(ones, labels, dtype)
-    losses, grads = _sweep(backend, layer, labels, dtype, ones * lift, wanted)
-    if labels.reduction == "none":
-        return losses, lift.reciprocal(), grads
-    loss, share = BACKENDS.run(backend, lambda module: module.total(losses, labels))
-    return loss, share / lift, grads
+def _forward(backend: Any, operands: LinearOperands) -> Tensors:
+    """The loss, then a factor, and the wanted gradients that it turns into those of the loss."""
+    ones = operands.input.new_ones(len(operands.input), dtype=sum_dtype(*operands[:3]))
+    lift = _lift(ones, operands)
+    losses, grads = _sweep(backend, operands, ones * lift)
+    if operands.reduction == "none":
+        return losses, lift.reciprocal(), *grads
+    loss, share = backend.total(losses, operands.labels)
+    return loss, share / lift, *grads
 
 
-def backward_unreduced(
-    backend: Backend,
-    layer: Layer,
-    labels: Labels,
-    dtype: torch.dtype,
-    upstream: Tensor,
-    wanted: Sequence[bool],
-) -> Gradients:
-    lift = _lift(upstream, labels, dtype)
-    _, grads = _sweep(backend, layer, labels, dtype, upstream * lift, wanted)
-    return scale_and_round(grads, lift.reciprocal(), layer)
-
-
-def scale_and_round(grads: Sequence[Tensor | None], factor: Tensor, layer: Layer) -> Gradients:
-    """Give each gradient its tensor's dtype, with no second fp32 copy on the way."""
-    rounded = empty_gradients(layer, [grad is not None for grad in grads])
+def _backward(
+    backend: Any, operands: LinearOperands, saved: Any, upstream: Tensor, wanted: list[bool]
+) -> Tensors:
+    factor, *grads = saved
+    if operands.reduction == "none":
+        lift = _lift(upstream, operands)
+        _, grads = _sweep(backend, operands._replace(wanted=wanted), upstream * lift)
+        factor = lift.reciprocal()
+    else:
+        factor = factor * upstream
+    # Scale each into its tensor's dtype, with no second fp32 copy on the way.
+    rounded = _empty_gradients(operands, wanted)
     for grad, out in zip(grads, rounded, strict=True):
-        if grad is not None and out is not None:
+        if out is not None:
             for rows in row_chunks(grad) if grad.dim() == 2 else [slice(None)]:
                 torch.mul(grad[rows], factor, out=out[rows])
     return rounded
 
 
-def empty_gradients(
-    layer: Layer, wanted: Sequence[bool], dtype: torch.dtype | None = None
-) -> Gradients:
+def _empty_outputs(operands: LinearOperands) -> Tensors:
+    loss = empty_loss(operands.labels, sum_dtype(*operands[:3]))
+    return loss, loss.new_empty(()), *_empty_gradients(operands, operands.wanted, loss.dtype)
+
+
+def _empty_gradients(
+    operands: LinearOperands, wanted: Sequence[bool], dtype: torch.dtype | None = None
+) -> Tensors:
     return [
         tensor.new_empty(tensor.shape, dtype=dtype) if is_wanted and tensor is not None else None
-        for tensor, is_wanted in zip(layer, wanted, strict=True)
+        for tensor, is_wanted in zip(operands[:3], wanted, strict=True)
     ]
 
 
-def _lift(upstream: Tensor, labels: Labels, dtype: torch.dtype) -> Tensor:
-    if dtype != torch.float16 or not len(upstream):
+def _lift(upstream: Tensor, operands: LinearOperands) -> Tensor:
+    if operands.dtype != torch.float16 or not len(upstream):
         return upstream.new_ones(())
     bound = upstream.abs().max()
-    if labels.weight is not None:
-        bound = bound * labels.weight.abs().max()
+    if operands.weight is not None:
+        bound = bound * operands.weight.abs().max()
     return _LIFTED_BOUND / bound.clamp(min=1e-30)
 
 
-def _sweep(
-    backend: Backend,
-    layer: Layer,
-    labels: Labels,
-    dtype: torch.dtype,
-    upstream: Tensor,
-    wanted: Sequence[bool],
-) -> tuple[Tensor, Gradients]:
-    """Each row's loss, and the gradients of ``sum(upstream * losses)`` in at least fp32."""
-    if layer.input.device.type != "cpu":
-        return _sweep_all(backend, layer, labels, dtype, upstream, wanted)
+def _sweep(backend: Any, operands: LinearOperands, upstream: Tensor) -> tuple[Tensor, Tensors]:
+    """Each row's loss, and the wanted gradients of ``sum(upstream * losses)`` in at least fp32."""
+    input = operands.input
+    if input.device.type != "cpu":
+        return _sweep_all(backend, operands, upstream)
 
     # On a CPU, finding the rows that count waits for no device.
-    rows = labels.counted.nonzero().squeeze(1)
-    padding = _padding_rows(len(rows), layer.weight)
-    if len(rows) == len(layer.input) and not padding:
-        return _sweep_all(backend, layer, labels, dtype, upstream, wanted)
-    picked = torch.nn.functional.pad(rows, (0, padding))
-    picked_layer, picked_labels = layer._replace(input=layer.input[picked]), labels.of_rows(picked)
-    picked_labels.target[len(rows) :] = labels.ignore_index
-    losses, grads = _sweep_all(
-        backend, picked_layer, picked_labels, dtype, upstream[picked], wanted
-    )
+    rows = operands.labels.counted.nonzero().squeeze(1)
+    padding = _padding_rows(len(rows), operands.linear_weight)
+    if len(rows) == len(input) and not padding:
+        return _sweep_all(backend, operands, upstream)
+    picked = F.pad(rows, (0, padding))
+    operands = operands._replace(input=input[picked], target=operands.target[picked])
+    operands.target[len(rows) :] = operands.ignore_index
+    losses, grads = _sweep_all(backend, operands, upstream[picked])
 
     def spread(values: Tensor) -> Tensor:
-        whole = values.new_zeros(len(layer.input), *values.shape[1:])
+        whole = values.new_zeros(len(input), *values.shape[1:])
         return whole.index_copy_(0, rows, values[: len(rows)])
 
     return spread(losses), [None if grads[0] is None else spread(grads[0]), *grads[1:]]
 
 
-def _sweep_all(
-    backend: Backend,
-    layer: Layer,
-    labels: Labels,
-    dtype: torch.dtype,
-    upstream: Tensor,
-    wanted: Sequence[bool],
-) -> tuple[Tensor, Gradients]:
-    losses = torch.empty_like(upstream)
-    grad_input, grad_weight, grad_bias = grads = empty_gradients(layer, wanted, losses.dtype)
+def _sweep_all(backend: Any, operands: LinearOperands, upstream: Tensor) -> tuple[Tensor, Tensors]:
+    losses, dtype, labels = torch.empty_like(upstream), operands.dtype, operands.labels
+    grads = _empty_gradients(operands, operands.wanted, losses.dtype)
+    grad_input, grad_weight, grad_bias = grads
     if grad_weight is not None and not len(losses):
         grad_weight.zero_()
     if grad_bias is not None:
         grad_bias.zero_()
-    weight = layer.weight.to(dtype)
-    bias = None if layer.bias is None else layer.bias.to(dtype)
+    weight = operands.linear_weight.to(dtype)
+    bias = None if operands.linear_bias is None else operands.linear_bias.to(dtype)
 
     def sweep_chunk(rows: slice) -> None:
-        chunk = labels.of_rows(rows)
+        chunk = labels._replace(target=labels.target[rows])
         # NaN in an ignored row would otherwise reach the weight's gradient as 0 * NaN.
-        input = layer.input[rows].to(dtype).where(chunk.counted[:, None], 0)
+        input = operands.input[rows].to(dtype).where(chunk.counted[:, None], 0)
         logits = _logits(input, weight, bias)
-        losses[rows], normalisers = BACKENDS.run(
-            backend, lambda module: module.forward(logits, chunk)
-        )
-        if not any(wanted):
+        losses[rows], normalisers = backend.forward(logits, chunk)
+        if not any(operands.wanted):
             return
-        arguments = (logits, chunk, normalisers, upstream[rows], None)
-        grad = BACKENDS.run(backend, lambda module: module.backward(*arguments))
+        grad = backend.backward(logits, chunk, normalisers, upstream[rows], None)
         if grad_input is not None:
             _multiply_into(grad_input[rows], grad, weight, add=False)
         if grad_weight is not None:
@@ -177,14 +173,14 @@ def _sweep_all(
             grad_bias.add_(grad.sum(0, dtype=grad_bias.dtype))
 
     with without_autocast(losses.device):
-        for rows in _logit_chunks(layer):
-            sweep_chunk(rows)
+        for start in range(0, len(losses), step := _chunk_rows(weight)):
+            sweep_chunk(slice(start, start + step))
     return losses, grads
 
 
 def _logits(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not input.is_cpu:
-        return torch.nn.functional.linear(input, weight, bias)
+        return F.linear(input, weight, bias)
     logits = input.new_empty(len(input), len(weight))
     if bias is not None:
         logits.copy_(bias)
@@ -200,11 +196,6 @@ def _multiply_into(out: Tensor, left: Tensor, right: Tensor, add: bool) -> None:
         torch.mm(left, right, out_dtype=out.dtype, out=out)
 
 
-def _logit_chunks(layer: Layer) -> list[slice]:
-    rows, most = len(layer.input), _chunk_rows(layer.weight)
-    return [slice(start, min(start + most, rows)) for start in range(0, rows, most)]
-
-
 def _chunk_rows(weight: Tensor) -> int:
     classes, features = weight.shape
     if weight.device.type == "cpu":
@@ -218,3 +209,20 @@ def _padding_rows(rows: int, weight: Tensor) -> int:
     most = _chunk_rows(weight)
     last = rows % most
     return min(padded_size(last), most) - last if prefers_onednn(last, *weight.shape) else 0
+
+
+LINEAR_CROSS_ENTROPY = define_op(
+    name="linear_cross_entropy",
+    operands=LinearOperands,
+    differentiable=3,
+    backends=BACKENDS,
+    composite=_composite,
+    empty_outputs=_empty_outputs,
+    empty_gradients=_empty_gradients,
+    saved_count=4,
+    # The kernels read logits in the dtype of the products, which under autocast no operand has.
+    probe=lambda backend, like: probe(backend, like.dtype, like.labels),
+    forward=_forward,
+    backward=_backward,
+    laid_out=lambda o: LinearOperands._make((*o[:5], *contiguous(o.labels))),
+)

@@ -18,14 +18,6 @@ class Labels(NamedTuple):
     def counted(self) -> Tensor:
         return self.target != self.ignore_index
 
-    def of_rows(self, rows: slice | Tensor) -> "Labels":
-        return Labels(self.target[rows], *self[1:])
-
-
-def with_adjacent_classes(logits: Tensor) -> Tensor:
-    """Backends take rows at any distance from each other, but no gaps within a row."""
-    return (logits if logits.stride(1) == 1 else logits.contiguous()).resolve_neg()
-
 
 def check_targets_in_range(labels: Labels, classes: int) -> None:
     """For CPU tensors only: on a GPU, reading the answer would make every step wait."""

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from halfstep.core.simd._library import Library
+from halfstep.core.simd import Library
 from halfstep.xentropy._operands import Labels, check_targets_in_range
 
 LIBRARY = Library("xentropy")

@@ -1,3 +1,18 @@
 """Compiles kernels with NVRTC and launches them through the driver API."""
 
-__all__: list[str] = []
+from halfstep.core._errors import KernelsUnavailableError
+from halfstep.core.cuda._gpu import gpu_of, is_aligned, is_capturing
+from halfstep.core.cuda._kernel import Constant, Kernel, Variant
+from halfstep.core.cuda._table import plan_tables, table_fields
+
+__all__ = [
+    "Constant",
+    "Kernel",
+    "KernelsUnavailableError",
+    "Variant",
+    "gpu_of",
+    "is_aligned",
+    "is_capturing",
+    "plan_tables",
+    "table_fields",
+]

@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from halfstep.core import torch_private
 from halfstep.core._errors import KernelsUnavailableError, PassingFailureError
 from halfstep.core.cuda import _driver
 from halfstep.core.cuda._driver import Driver, DriverError, DriverMemoryError
@@ -35,8 +36,8 @@ class Gpu:
     def __init__(self, index: int, driver: Driver) -> None:
         self.index = index
         self.driver = driver
-        # By kernel family and use: why the first-use check failed, or None if it passed.
-        self.faults: dict[tuple[str, Hashable], str | None] = {}
+        # For each op and mix of dtypes: why the first-use check failed, or None if it passed.
+        self.faults: dict[Hashable, str | None] = {}
         self._loaded: dict[Variant, Loaded | str] = {}
         self._images: dict[Variant, bytes] = {}  # compiled, and waiting for memory to load into
         self._loading = threading.Lock()
@@ -59,11 +60,10 @@ class Gpu:
         return torch_nvrtc().compile(variant, self.target)
 
     def current_stream(self) -> int:
-        return torch._C._cuda_getCurrentRawStream(self.index)
+        return torch_private.current_stream(self.index)
 
     def is_capturing(self) -> bool:
-        with torch.cuda.device(self.index):
-            return torch.cuda.is_current_stream_capturing()
+        return is_capturing(self.index)
 
     @contextlib.contextmanager
     def allow_sync(self) -> Iterator[None]:
@@ -224,9 +224,10 @@ def _open_nvidia_gpu(device: torch.device) -> Gpu | None:
 gpus = Gpus(_open_nvidia_gpu)
 
 
-def is_capturing() -> bool:
-    """Whether work on the current device is being recorded into a CUDA graph, and not run."""
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+def is_capturing(device: torch.device | int | None = None) -> bool:
+    """Whether work on a GPU, by default the current one, is being recorded into a CUDA graph."""
+    with contextlib.nullcontext() if device is None else torch.cuda.device(device):
+        return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def gpu_of(tensor: Tensor) -> Gpu:

@@ -30,8 +30,9 @@ class Kernel:
     A launch gives the values in the same order, with arrays spelled out to their full length.
     """
 
-    def __init__(self, path: str, name: str, *fields: str) -> None:
+    def __init__(self, path: str, name: str, *fields: str, files: tuple[str, ...] = ()) -> None:
         self.path = path
+        self.files = files or (path,)  # what is compiled, in order
         self.name = name
         self.fields = fields
         self.layout = _layout(fields)
@@ -58,7 +59,7 @@ class Variant:
         return f"{self.kernel.name}({constants})"
 
     def source(self) -> str:
-        """The translation unit: constants, ``Params``, then the kernel's file."""
+        """The translation unit: constants, ``Params``, then the kernel's files."""
         lines = [
             '#include "common/portability.cuh"',
             *(_define(name, value) for name, value in self.constants.items()),
@@ -66,7 +67,7 @@ class Variant:
             *(f"  {field};" for field in self.kernel.fields),
             "};",
             f'static_assert(sizeof(Params) == {self.kernel.layout.size}, "layout differs");',
-            f'#include "{self.kernel.path}"',
+            *(f'#include "{file}"' for file in self.kernel.files),
         ]
         return "\n".join(lines) + "\n"
 
@@ -76,7 +77,7 @@ class Variant:
             f"{folder}/{file.name}": file.read_bytes()
             for folder in ("common", self.kernel.path.partition("/")[0])
             for file in (SOURCE_ROOT / folder).iterdir()
-            if file.suffix in (".cu", ".cuh", ".h")
+            if file.suffix in (".cu", ".cuh", ".h", ".cpp")
         }
 
 

@@ -1,3 +1,5 @@
 """Builds, caches and calls the SIMD kernels for CPU tensors."""
 
-__all__: list[str] = []
+from halfstep.core.simd._library import Library
+
+__all__ = ["Library"]

@@ -16,7 +16,7 @@ from halfstep.core._errors import KernelsUnavailableError
 from halfstep.core.cuda._kernel import SOURCE_ROOT
 from halfstep.core.simd._toolchain import WIDTH_FLAGS, Compiler
 
-BINDING = "module.cpp"  # the one file of a package that includes pybind11
+BINDING = "module.cpp"  # the one file that includes pybind11
 
 # Without contraction, a multiply and an add are fused only where the source says so.
 COMMON_FLAGS = ("-std=c++17", "-pthread", "-fno-math-errno", "-ffp-contract=off", "-I.")
@@ -31,6 +31,7 @@ _INSTALL = 'add the simd extra: run pip install ".[simd]" in the halfstep checko
 class Recipe(NamedTuple):
     """All that decides what a module does. Neither torch nor any path of an install is in it."""
 
+    package: str
     sources: dict[str, bytes]  # by path under csrc/
     compiler: Compiler
     width: str
@@ -43,9 +44,11 @@ class Recipe(NamedTuple):
 
 def read_sources(package: str) -> dict[str, bytes]:
     try:
+        folders = ["common", "common/simd", package]
+        folders += [f"{package}/simd"] if (SOURCE_ROOT / package / "simd").exists() else []
         return {
             f"{folder}/{file.name}": file.read_bytes()
-            for folder in ("common/simd", f"{package}/simd")
+            for folder in folders
             for file in sorted((SOURCE_ROOT / folder).iterdir())
             if file.suffix in (".cpp", ".h") and not file.name.startswith(".")
         }
@@ -100,7 +103,8 @@ def _run(command: list[str], folder: Path, log: Path) -> int:
 
 def _ninja_file(recipe: Recipe, include_folders: list[str]) -> str:
     """Files have fixed relative names, so text from outside appears only in quoted variables."""
-    binding = [_BINDING_OPTIMISATION, *(f"-I{folder}" for folder in include_folders)]
+    name = f"-DHALFSTEP_MODULE=halfstep_{recipe.package}"
+    binding = [_BINDING_OPTIMISATION, name, *(f"-I{folder}" for folder in include_folders)]
     lines = [
         f"compiler = {_words([*recipe.compiler.command, *COMMON_FLAGS, *_MODULE_FLAGS])}",
         f"kernel = {_words([KERNEL_OPTIMISATION, *WIDTH_FLAGS[recipe.width]])}",

@@ -21,9 +21,9 @@ _locks: dict[int, threading.Lock] = {}
 
 
 class Library:
-    """The kernels that ``csrc/<package>/simd/kernels.h`` declares.
+    """The functions that ``HALFSTEP_KERNEL`` marks in a package's ``.cpp`` files.
 
-    Arguments follow that file, less the leading team. A tensor or None becomes an ``Array``::
+    A call gives their arguments, less the leading team. A tensor or None becomes an ``Array``::
 
         Library("amp").call("scaled_norms", sources, targets, multiplier, norms)
     """
@@ -42,7 +42,7 @@ class Library:
             return self._module
 
     def _find_or_build(self) -> ModuleType:
-        recipe = Recipe(read_sources(self.package), find_compiler(), vector_width())
+        recipe = Recipe(self.package, read_sources(self.package), find_compiler(), vector_width())
         stem = f"{self.package}-{recipe.width}-{recipe.key()}"
         if cached := _cache.find(stem):
             return self._import(cached)

@@ -6,6 +6,8 @@ import os
 
 import torch
 
+from halfstep.core.torch_private import NATIVE_LIBRARY
+
 _forked = False
 
 
@@ -19,7 +21,7 @@ def team() -> tuple[int, int]:
 def _gomp_parallel() -> int:
     """Search the libraries that torch links to. LLVM's and Intel's runtimes have this entry too."""
     try:
-        entry = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+        entry = ctypes.CDLL(NATIVE_LIBRARY).GOMP_parallel
     except (AttributeError, OSError):
         return 0
     return ctypes.cast(entry, ctypes.c_void_p).value or 0

@@ -1,24 +1,26 @@
-"""One optimizer's gradients and masters between a scaled backward pass and its step."""
+"""Apex's front on the step engine: it keeps true gradients between backward passes and a step."""
 
+import inspect
 from collections.abc import Callable, Container, Iterable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from apex.amp.scaler import LossScaler
-from halfstep.amp._gradient_check import gradients_of
-from halfstep.amp._masters import SwappedMasters
-from halfstep.amp._scaler import params_of
-from halfstep.amp.tensor_norms import scaled_norms
+from halfstep.amp.engine import StepEngine, gradients_of
+from halfstep.amp.masters import Masters, SwappedMasters, params_of
 from halfstep.core.saved_state import check_fits
-from halfstep.core.tensors import moved
+from halfstep.core.step_protocol import Handover, is_fused
+from halfstep.core.tensors import fp32_scalar, moved
+from halfstep.core.torch_private import has_step_hooks, is_view, mark_stepped
+from halfstep.optimizers.base import BaseOptimizer
 
 Result = TypeVar("Result")
 
 
-class Stash:
+class GradientAccumulator:
     """Unscales each backward pass by itself, so passes with different scales add up.
 
     True gradients end up on the tensors in the optimizer's groups: with ``master_weights``, fp32
@@ -29,22 +31,28 @@ class Stash:
         self.optimizer = optimizer
         # Masters start from the rounded weights: those are all that DistributedDataParallel sends
         # to the other ranks.
-        self._masters = SwappedMasters(optimizer, True, {}) if master_weights else None
+        masters = SwappedMasters(optimizer, True, {}) if master_weights else Masters(optimizer)
+        self._engine = StepEngine(masters, ranks="alone")
         self._earlier: dict[Tensor, Tensor] = {}  # true gradients, by the tensor that had them
         self.pending: LossScaler | None = None  # the scaler of gradients that are still scaled
         self.skips_step = False
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        if "_engine" not in state:  # a pickle from before there was one
+            self._engine = StepEngine(
+                vars(self).pop("_masters") or Masters(self.optimizer), "alone"
+            )
+
     def pairs(self) -> dict[Tensor, Tensor]:
         """Each of the model's parameters, and the tensor that the optimizer updates for it."""
-        params = params_of(self.optimizer) if self._masters is None else self._masters.params()
-        return dict(zip(params, params_of(self.optimizer), strict=True))
+        return dict(zip(self._engine.masters.params(), params_of(self.optimizer), strict=True))
 
     def masters(self) -> dict[Tensor, Tensor]:
         return {param: master for param, master in self.pairs().items() if master is not param}
 
     def adopt(self, frozen: Iterable[Tensor]) -> None:
-        if self._masters is not None:
-            self._masters.adopt(frozen)
+        cast(SwappedMasters, self._engine.masters).adopt(frozen)
 
     @property
     def all_fp32_from_fp16_params(self) -> list[Tensor]:
@@ -60,7 +68,7 @@ class Stash:
             grad = target.grad
             if grad is not None:
                 # A view belongs to a bucket that DistributedDataParallel is about to fill again.
-                self._earlier[target] = grad if grad._base is None else grad.clone()
+                self._earlier[target] = grad.clone() if is_view(grad) else grad
             param.grad = target.grad = None
 
     @torch.no_grad()
@@ -69,24 +77,10 @@ class Stash:
 
         ``done`` are tensors that another optimizer shares, and has unscaled already.
         """
-        pairs = {param: target for param, target in self.pairs().items() if target not in done}
-        sources, outputs = [], []
-        for param, grad in gradients_of(list(pairs)).items():
-            target = pairs[param]
-            if target is not param:
-                if target.device != param.device:
-                    self.refresh_masters()
-                if grad.is_sparse:
-                    grad = target.grad = grad.to(target.dtype).coalesce()
-                else:
-                    target.grad = torch.empty_like(target)
-            sources.append(grad)
-            outputs.append(target.grad)
-        if sources:
-            inverse = torch.full(
-                (), 1 / scaler.loss_scale(), dtype=torch.float32, device=sources[0].device
-            )
-            overflowed = ~scaled_norms(sources, outputs, inverse).values.isfinite().all()  # type: ignore[arg-type]
+        params = [param for param, target in self.pairs().items() if target not in done]
+        if gradients := gradients_of(params):
+            scale = fp32_scalar(scaler.loss_scale(), next(iter(gradients)).device)
+            overflowed = self._engine.unscale(gradients, scale).skipped
             flag = scaler._overflow_buf = moved(scaler._overflow_buf, overflowed.device)
             flag.masked_fill_(overflowed, 1)
 
@@ -105,23 +99,22 @@ class Stash:
             self.unscale(scaler)
             self.skips_step |= scaler.update_scale()
 
-    def step(self, update: Callable[[], Result]) -> Result | None:
-        """Call ``update`` on the masters and copy them to the model, unless a pass overflowed."""
-        result = None
+    def step(self, step: Callable[[], Result], has_closure: bool = False) -> Result | None:
+        """Call ``step`` on the masters and round them into the model, unless a pass overflowed."""
+        masters, result = self.masters(), None
         if not self.skips_step:
-            self.refresh_masters()
-            result = update()
-            self.copy_masters_to_model()
-        # Scripts clear gradients through the model, which cannot reach the masters'.
-        for master in self.masters().values():
+            fused = not has_closure and _steps_unobserved(self.optimizer)
+            result = self._engine.update(step, Handover(), masters, fused)
+        # Scripts clear gradients through the model, which cannot reach those of the masters.
+        for master in masters.values():
             master.grad = None
+        self._engine.end_step()
         self.skips_step = False
-        # Without this, a scheduler warns after a skip that it was stepped before its optimizer.
-        self.optimizer._opt_called = True  # type: ignore[attr-defined]
+        mark_stepped(self.optimizer)
         return result
 
     def until_finite(self, closure: Callable[[], Result], scalers: Sequence[LossScaler]) -> Result:
-        """A step that has begun cannot be skipped, so repeat its closure while the scale falls."""
+        """A step that has begun cannot be skipped, so repeat its closure at ever lower scales."""
         while True:
             scales = [scaler.loss_scale() for scaler in scalers]
             loss = closure()
@@ -148,19 +141,22 @@ class Stash:
 
     def refresh_masters(self) -> None:
         """Take over the weights that were loaded or edited since the last step."""
-        if self._masters is not None:
-            self._masters.current(self.masters())
+        self._engine.masters.current(self.masters())
 
-    @torch.no_grad()
     def copy_masters_to_model(self) -> None:
-        if masters := self.masters():
-            torch._foreach_copy_(list(masters), list(masters.values()))
+        self._engine.round_masters(self.masters())
 
     def _displaced(self) -> dict[Tensor, Tensor]:
-        """Gradients that are never scaled add up in place, as ``no_sync`` expects of them."""
+        """The pairs whose gradients are set aside. At a scale of 1, the others add up in place."""
         scaler = self.pending
         is_scaled = scaler is None or scaler.dynamic or scaler.loss_scale() != 1
         return self.pairs() if is_scaled else self.masters()
+
+
+def _steps_unobserved(optimizer: Optimizer) -> bool:
+    """Whether the kernel may write the model's weights: no other code changes masters after it."""
+    is_ours = inspect.unwrap(type(optimizer).step) is inspect.unwrap(BaseOptimizer.step)
+    return is_ours and is_fused(optimizer) and not has_step_hooks(optimizer)
 
 
 def check_masters(name: str, saved: Sequence[Tensor | None], masters: Sequence[Tensor]) -> None:

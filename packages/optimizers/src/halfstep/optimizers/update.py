@@ -1,43 +1,42 @@
-"""Adam on tensors of any layout: checks them, sorts them into columns, and runs a backend."""
+"""A step on tensors of any layout: checks them, sorts them into columns, and runs a backend."""
 
+import functools
+import itertools
+import operator
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from halfstep.core.backends import Backends, probe_values
 from halfstep.core.checks import check_float
 from halfstep.core.overlap import overlapping
 from halfstep.core.tensors import (
     HALF_DTYPES,
     ORDINARY_TYPES,
+    fp32_scalar,
     in_memory,
     is_plain,
     local_shard,
     memory_order,
+    moved,
     placed_like,
     sum_dtype,
 )
-from halfstep.optimizers._arguments import Columns, Settings
-from halfstep.optimizers._backends import BACKENDS
+from halfstep.optimizers import _cuda, _simd, _torch
+from halfstep.optimizers.formula import Columns, Formula, Settings
 
-# One weight's entry in each of the Columns: weight, grad, exp_avg, exp_avg_sq, copy, step.
+__all__ = ["Row", "Update"]
+
+BACKENDS = Backends("optimizer", torch=_torch, cuda=_cuda, simd=_simd)
+
+# One weight's entry in each of the Columns: (weight, grad, *state, copy, step).
 # The copy may be None, empty or the weight itself. Without a step, Settings.step counts.
-Row = tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None, Tensor | None]
+Row = tuple[Any, ...]
 
 _FP32 = torch.float32
 _KERNEL_DTYPES = (_FP32, *HALF_DTYPES)
-
-
-class _Kind(NamedTuple):
-    """What the rows of one call into a backend have in common."""
-
-    device: torch.device
-    weight: torch.dtype
-    grad: torch.dtype
-    copy: torch.dtype | None
-    has_host_step: bool
-    is_plain: bool
 
 
 class Update:
@@ -47,41 +46,42 @@ class Update:
     their threads would race.
     """
 
-    def __init__(self, rows: Iterable[Row], settings: Settings) -> None:
+    def __init__(self, rows: Iterable[Row], formula: Formula, settings: Settings) -> None:
+        self._state_keys = formula.state_keys
         self._written: list[Tensor] = []
         self._write_backs: list[tuple[Tensor, Tensor]] = []  # (destination, contiguous stand-in)
-        by_kind: dict[tuple[object, ...], list[Row]] = {}
         rows, sharers = _apart_and_sharing(list(rows))
-        self._sharers = [(Update([row], settings), row[0], master) for row, master in sharers]
+        self._sharers = [(Update([row], formula, settings), row[0], m) for row, m in sharers]
+        by_kind: dict[tuple[object, ...], list[Row]] = {}
         for row in rows:
             self._written.append(row[0])
-            if row[4] is not None:
-                self._written.append(row[4])
+            if row[-2] is not None:
+                self._written.append(row[-2])
             kind = _kind_if_ready(row)
             if kind is None:
                 row, kind = self._make_ready(row)
             by_kind.setdefault(kind, []).append(row)
 
         self._calls = []
-        for key, alike in by_kind.items():
-            common = _Kind._make(key)
-            columns = Columns._make(
-                () if column[0] is None else column for column in zip(*alike, strict=True)
-            )
-            if common.has_host_step and settings.step < 1:
+        for (is_ordinary, *_), alike in by_kind.items():
+            lists = (() if column[0] is None else column for column in zip(*alike, strict=True))
+            weights, grads, *states, copies, steps = lists
+            if not steps and settings.step < 1:
                 raise ValueError(f"step must be at least 1, got {settings.step}")
-            firsts = [column[0] for column in (columns.copies, *columns[:2]) if column]
-            use = (common.weight, common.grad, common.copy, settings.refresh)
-            backend = BACKENDS.choose(*firsts, use=use) if common.is_plain else "torch"
-            self._calls.append((backend, columns, _on_device(settings, common.device)))
+            like = (weights[0], grads[0], alike[0][-2])
+            probe = functools.partial(_probe, formula, settings.refresh, *like)
+            options = (formula.name, settings.refresh)
+            backend = BACKENDS.choose(like, probe, options) if is_ordinary else "torch"
+            columns = Columns(weights, grads, states, copies, steps)
+            self._calls.append((backend, (columns, formula, _on_device(settings, like[0].device))))
 
     def run(self) -> None:
         with torch.no_grad():
-            # Only now: the update of another group may have changed shared memory.
+            # These copies are made only now, as another group may have updated shared memory.
             for source, stand_in in self._write_backs:
                 stand_in.copy_(source)
-            for backend, columns, settings in self._calls:
-                BACKENDS.run(backend, lambda module: module.adam(columns, settings))  # noqa: B023
+            for backend, arguments in self._calls:
+                BACKENDS.run(backend, operator.methodcaller("update", *arguments))
             for destination, stand_in in self._write_backs:
                 destination.copy_(stand_in)
             for update, own_master, shared_master in self._sharers:
@@ -90,27 +90,32 @@ class Update:
                 update.run()
                 if shared_master is not None:
                     shared_master.copy_(own_master)
-        # Kernels write behind autograd's back, which must notice a step before backward.
+        # Autograd does not see a kernel write, but must refuse a backward that comes after a step.
         torch.autograd.graph.increment_version(self._written)
 
-    def _make_ready(self, row: Row) -> tuple[Row, _Kind]:
+    def _make_ready(self, row: Row) -> tuple[Row, tuple[object, ...]]:
         """Unwrap, check, and make contiguous: by a view where possible, else by a copy."""
-        weight, grad, exp_avg, exp_avg_sq, copy, step = row
+        weight, grad, *state, copy, step = row
         check_float("a parameter", weight)
         check_float("a gradient", grad)
-        weight, grad, exp_avg, exp_avg_sq = (
-            local_shard(tensor).detach()
-            for tensor in (weight, placed_like(grad, weight), exp_avg, exp_avg_sq)
+        weight, grad, *state = (
+            local_shard(tensor).detach() for tensor in (weight, placed_like(grad, weight), *state)
         )
         if copy is not None:
             copy = local_shard(copy).detach()
             if _is_absent(copy, weight):
                 copy = None
-        _check(weight, grad, exp_avg, exp_avg_sq, copy, step)
+        _check_beside(weight, "the gradient", grad, weight.shape)
+        for key, tensor in zip(self._state_keys, state, strict=True):
+            _check_beside(weight, key, tensor, weight.shape, sum_dtype(weight))
+        _check_beside(weight, "the rounded copy", copy, weight.shape)
+        _check_beside(weight, "step", step, (), _FP32)
 
         order = memory_order(weight)
 
-        def writable(tensor: Tensor) -> Tensor:
+        def writable(tensor: Tensor | None) -> Tensor | None:
+            if tensor is None:
+                return None
             view = tensor.permute(order) if tensor.dim() else tensor
             if view.is_contiguous() and not view.is_neg():
                 return view
@@ -120,16 +125,11 @@ class Update:
         ready = (
             writable(weight),
             in_memory(grad.permute(order)),
-            writable(exp_avg),
-            writable(exp_avg_sq),
-            None if copy is None else writable(copy),
-            None if step is None else writable(step),
+            *map(writable, (*state, copy, step)),
         )
         plain = all(tensor is None or is_plain(tensor) for tensor in ready)
         copy_dtype = None if copy is None else copy.dtype
-        return ready, _Kind(
-            weight.device, weight.dtype, grad.dtype, copy_dtype, step is None, plain
-        )
+        return ready, (plain, weight.device, weight.dtype, grad.dtype, copy_dtype, step is None)
 
 
 def _apart_and_sharing(rows: list[Row]) -> tuple[list[Row], list[tuple[Row, Tensor | None]]]:
@@ -137,7 +137,7 @@ def _apart_and_sharing(rows: list[Row]) -> tuple[list[Row], list[tuple[Row, Tens
 
     Each of the latter comes with the earlier row's master, if both stand for the same elements.
     """
-    params = [row[0] if row[4] is None or not row[4].numel() else row[4] for row in rows]
+    params = [row[0] if row[-2] is None or not row[-2].numel() else row[-2] for row in rows]
     sharers: dict[int, tuple[Row, Tensor | None]] = {}
     for first, *others in overlapping(params):
         for index in others:
@@ -149,34 +149,35 @@ def _apart_and_sharing(rows: list[Row]) -> tuple[list[Row], list[tuple[Row, Tens
 
 
 def _kind_if_ready(row: Row) -> tuple[object, ...] | None:
-    """The fields of ``_Kind`` for the usual row, which a backend can take as it is.
+    """For the usual row, which a backend can take as it is: what the rows of one call share.
 
     This runs for each parameter at each step, so it is spelled out and makes no call of its own.
     """
-    weight, grad, exp_avg, exp_avg_sq, copy, step = row
+    weight, grad, copy, step = row[0], row[1], row[-2], row[-1]
     shape, device = weight.shape, weight.device
     if grad.layout is not torch.strided:
         return None
-    for tensor in row[:4] if copy is None else row[:5]:
+    for tensor in row[:-2] if copy is None else row[:-1]:
         if not (
             type(tensor) in ORDINARY_TYPES
-            and tensor.is_contiguous()  # type: ignore[union-attr]
-            and not tensor.is_neg()  # type: ignore[union-attr]
-            and tensor.shape == shape  # type: ignore[union-attr]
-            and tensor.device == device  # type: ignore[union-attr]
+            and tensor.is_contiguous()
+            and not tensor.is_neg()
+            and (tensor is weight or (tensor.shape == shape and tensor.device == device))
         ):
+            return None
+    for tensor in row[2:-2]:
+        if tensor.dtype is not _FP32:
             return None
     weight_dtype, grad_dtype = weight.dtype, grad.dtype
     copy_dtype = None if copy is None else copy.dtype
     if (
-        exp_avg.dtype is exp_avg_sq.dtype is _FP32
-        and weight_dtype in _KERNEL_DTYPES
+        weight_dtype in _KERNEL_DTYPES
         and grad_dtype in _KERNEL_DTYPES
         and (copy is None or (weight_dtype is _FP32 and copy_dtype in HALF_DTYPES))
         and (step is None or (step.dtype is _FP32 and step.device == device and not step.dim()))
         and not (step is not None and step.is_neg())
     ):
-        return device, weight_dtype, grad_dtype, copy_dtype, step is None, True
+        return True, device, weight_dtype, grad_dtype, copy_dtype, step is None
     return None
 
 
@@ -186,36 +187,22 @@ def _is_absent(copy: Tensor, weight: Tensor) -> bool:
     return is_plain(copy) and not copy.is_meta and copy.data_ptr() == weight.data_ptr()
 
 
-def _check(
-    weight: Tensor,
-    grad: Tensor,
-    exp_avg: Tensor,
-    exp_avg_sq: Tensor,
-    copy: Tensor | None,
-    step: Tensor | None,
+def _check_beside(
+    weight: Tensor, name: str, tensor: Tensor | None, shape: Any, dtype: torch.dtype | None = None
 ) -> None:
-    wide = sum_dtype(weight)
-    for name, tensor, shape, dtype in (
-        ("the gradient", grad, weight.shape, None),
-        ("exp_avg", exp_avg, weight.shape, wide),
-        ("exp_avg_sq", exp_avg_sq, weight.shape, wide),
-        ("the rounded copy", copy, weight.shape, None),
-        ("step", step, (), _FP32),
-    ):
-        if tensor is None:
-            continue
-        name = f"{name} of a parameter of shape {tuple(weight.shape)}"
-        check_float(name, tensor, shape=shape)
-        if tensor.device != weight.device:
-            raise ValueError(f"{name} is on {tensor.device}, but must be on {weight.device}")
-        if dtype is not None and tensor.dtype != dtype:
-            raise TypeError(f"{name} must be {dtype}, got {tensor.dtype}")
+    if tensor is None:
+        return
+    name = f"{name} of a parameter of shape {tuple(weight.shape)}"
+    check_float(name, tensor, shape=shape)
+    if tensor.device != weight.device:
+        raise ValueError(f"{name} is on {tensor.device}, but must be on {weight.device}")
+    if dtype is not None and tensor.dtype != dtype:
+        raise TypeError(f"{name} must be {dtype}, got {tensor.dtype}")
 
 
 def _on_device(settings: Settings, device: torch.device) -> Settings:
     def scalar(value: Tensor) -> Tensor:
-        # An asynchronous copy to the host could be read before it has arrived.
-        value = local_shard(value).detach().to(device, _FP32, non_blocking=device.type != "cpu")
+        value = moved(local_shard(value).detach(), device).float()
         return in_memory(value.reshape(()) if value.dim() else value)
 
     def number(value: float | Tensor) -> float | Tensor:
@@ -228,3 +215,21 @@ def _on_device(settings: Settings, device: torch.device) -> Settings:
         grad_scale=number(settings.grad_scale),
         found_inf=None if settings.found_inf is None else scalar(settings.found_inf),
     )
+
+
+def _probe(
+    formula: Formula, refresh: bool, weight: Tensor, grad: Tensor, copy: Tensor | None, backend: Any
+) -> list[Tensor]:
+    """One step on small tensors of the same dtypes, for the first-use check."""
+    device = weight.device
+
+    def values(seed: int, dtype: torch.dtype = _FP32) -> list[Tensor]:
+        return [probe_values(size, seed=seed, device=device, dtype=dtype) for size in (2053, 7)]
+
+    states = [[v.square() + 0.5 for v in values(2 + k)] for k in range(len(formula.state_keys))]
+    weights, grads = values(0, weight.dtype), values(1, grad.dtype)
+    copies = [] if copy is None else values(0, copy.dtype)
+    steps = [fp32_scalar(3, device), fp32_scalar(40, device)]
+    settings = Settings(0.5, fp32_scalar(0.5, device), refresh=refresh)
+    backend.update(Columns(weights, grads, states, copies, steps), formula.for_probe(), settings)
+    return [*weights, *grads, *itertools.chain(*states), *copies, *steps]

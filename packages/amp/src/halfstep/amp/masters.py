@@ -1,6 +1,5 @@
-"""fp32 master weights for an optimizer's 16-bit parameters, and the step that uses them."""
+"""Where the fp32 masters of an optimizer's 16-bit parameters are, and their gradients."""
 
-import abc
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, cast
 
@@ -10,10 +9,18 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from halfstep.amp._refresh import refresh
-from halfstep.amp._scaler import params_of, step_unless
 from halfstep.core.overlap import overlapping
-from halfstep.core.step_protocol import FusedOptimizer, Handover, is_fused
-from halfstep.core.tensors import HALF_DTYPES, local_shard, memory_order, moved
+from halfstep.core.step_protocol import TakesHandover, is_fused
+from halfstep.core.tensors import HALF_DTYPES, memory_order, widened
+from halfstep.core.weight_storage import FP32_MASTER, State, storage_in
+
+__all__ = ["Masters", "SwappedMasters", "check_swappable", "params_of"]
+
+
+def params_of(optimizer: Optimizer) -> list[Tensor]:
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"optimizer must be a torch Optimizer, got {type(optimizer).__name__}")
+    return [param for group in optimizer.param_groups for param in group["params"]]
 
 
 def check_swappable(optimizer: Optimizer, lasting: bool = True) -> None:
@@ -25,7 +32,7 @@ def check_swappable(optimizer: Optimizer, lasting: bool = True) -> None:
                 'groups, which fp32 masters cannot enter; use opt_level="O1"'
             )
     if not is_fused(optimizer):
-        # Lasting masters of fp32 parameters are those very values, and so share their memory.
+        # fp32 parameters become their own lasting masters, so those still share their memory.
         params = params_of(optimizer)
         _check_unshared([param for param in params if param.dtype in HALF_DTYPES or not lasting])
 
@@ -61,11 +68,12 @@ def attach_masters(
 @torch.no_grad()
 def _earlier_masters(optimizer: Optimizer) -> dict[Tensor, Tensor]:
     """The masters that an optimizer brings along, as when a run changes its dtype, up to date."""
-    if is_fused(optimizer):
-        stored = {p: state["master"] for p, state in optimizer.state.items() if "master" in state}
-    else:
-        swapped = _swapped_into(optimizer)
-        stored = swapped._masters if swapped and swapped.lasting else {}
+    stored: Mapping[Tensor, Tensor] = {}
+    if swapped := _swapped_into(optimizer):
+        stored = swapped._masters if swapped.lasting else {}
+    elif is_fused(optimizer):
+        pairs = (storage_in(state).operands(p, state) for p, state in optimizer.state.items())
+        stored = {param: master for master, param in pairs if param is not None}
     masters = {p: m.detach().to(p.device) for p, m in stored.items() if not m.is_meta}
     refresh(masters)
     return masters
@@ -76,35 +84,49 @@ def _swapped_into(optimizer: Optimizer) -> "SwappedMasters | None":
     return owner if isinstance(owner, SwappedMasters) else None
 
 
-class Masters(abc.ABC):
+def _swap_back(optimizer: Optimizer) -> None:
+    """Undo what an earlier SwappedMasters did to an optimizer."""
+    if earlier := _swapped_into(optimizer):
+        del optimizer.zero_grad
+        for group in optimizer.param_groups:
+            group["params"][:] = [earlier._params.get(tensor, tensor) for tensor in group["params"]]
+        for master, param in earlier._params.items():
+            if master in optimizer.state:
+                optimizer.state[param] = optimizer.state.pop(master)
+
+
+class Masters:
     """Pairs each parameter with the tensor, at least fp32, that takes its unscaled gradient.
 
-    That is the parameter itself, unless it has 16 bits. Masters that are not ``lasting`` are
-    made for one step only, and so remember nothing that the parameter does not.
+    In this base class, for an optimizer that is left as it is, that is the parameter itself.
+    Masters that are not ``lasting`` are made for one step only, as at O3.
     """
 
-    def __init__(self, optimizer: Optimizer, lasting: bool) -> None:
+    def __init__(self, optimizer: Optimizer, lasting: bool = True) -> None:
         self.optimizer = optimizer
         self.lasting = lasting
         self._with_grad: dict[Tensor, Tensor] = {}  # masters that hold a gradient, by parameter
 
-    @abc.abstractmethod
+    @property
+    def is_fused(self) -> bool:
+        """Whether the optimizer can be left to unscale, skip and round by itself."""
+        return is_fused(self.optimizer)
+
     def params(self) -> list[Tensor]:
         """The model's parameters, in the optimizer's order. Notices groups that were added."""
+        return params_of(self.optimizer)
 
-    @abc.abstractmethod
-    def stored(self, param: Tensor) -> Tensor | None:
-        """The lasting master of a parameter, if it has one. It may be stale."""
+    def weight_state(self, param: Tensor) -> State:
+        """What a parameter's weight storage keeps between steps. It may be stale."""
+        return {}
 
-    @abc.abstractmethod
     def master(self, param: Tensor) -> Tensor:
         """A parameter's master, which may be stale; or the parameter, if it needs none."""
+        return param
 
-    @abc.abstractmethod
-    def step(
-        self, gradients: Mapping[Tensor, Tensor], divisor: Tensor | None, skip: Tensor
-    ) -> None:
-        """Update the parameters and masters by ``gradients / divisor``, unless ``skip``."""
+    def swapped(self) -> dict[Tensor, Tensor]:
+        """By parameter, the masters that stand in the optimizer's groups and have a gradient."""
+        return {}
 
     def current(self, params: Iterable[Tensor]) -> dict[Tensor, Tensor]:
         """``master`` of each parameter, brought up to date."""
@@ -114,7 +136,7 @@ class Masters(abc.ABC):
         return masters
 
     def unscaled_gradients(self, params: list[Tensor]) -> dict[Tensor, Tensor]:
-        """The gradients of ``make_targets``, as they are now. One may be dropped on either side."""
+        """The gradients of ``make_targets``, less any that the caller has since set to None."""
         for param, master in self._with_grad.items():
             if param.grad is None or master.grad is None:
                 param.grad = master.grad = None
@@ -122,7 +144,7 @@ class Masters(abc.ABC):
         return {param: grad for param, grad in grads.items() if grad is not None}
 
     def make_targets(self, gradients: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
-        """Give each master a gradient to unscale into. Sparse ``gradients`` become their target."""
+        """Give each master a gradient to unscale into. A sparse one is also its own source."""
         targets = dict(gradients)
         for param, grad in gradients.items():
             master = self.master(param)
@@ -136,7 +158,7 @@ class Masters(abc.ABC):
             self._with_grad[param] = master
         return targets
 
-    def finish_step(self) -> None:
+    def free_gradients(self) -> None:
         """Free the masters' gradients, and the masters that do not last."""
         for master in self._with_grad.values():
             master.grad = None
@@ -150,51 +172,43 @@ class FusedMasters(Masters):
         self, optimizer: Optimizer, lasting: bool, unrounded: Mapping[Tensor, Tensor]
     ) -> None:
         super().__init__(optimizer, lasting)
-        self._stand_ins: dict[Tensor, Tensor] = {}
-        cast(FusedOptimizer, optimizer)._keep_masters(lasting, unrounded)
+        _swap_back(optimizer)
+        self._stand_ins: dict[Tensor, Tensor] = {}  # for 16-bit parameters that have no master
+        cast(TakesHandover, optimizer).keep_masters(lasting, unrounded)
 
-    def params(self) -> list[Tensor]:
-        return params_of(self.optimizer)
-
-    def stored(self, param: Tensor) -> Tensor | None:
+    def weight_state(self, param: Tensor) -> State:
         if not (param.requires_grad or param in self.optimizer.state):
-            return None
-        return cast(FusedOptimizer, self.optimizer)._master_of(param)
+            return {}
+        return cast(TakesHandover, self.optimizer).fit_state(param)
 
-    @torch.no_grad()
     def master(self, param: Tensor) -> Tensor:
         if param.dtype not in HALF_DTYPES:
             return param
-        master = self.stored(param)
-        if master is not None:
-            return master
-        if param not in self._stand_ins:
-            self._stand_ins[param] = param.float()
-        return self._stand_ins[param]
+        storage = storage_in(state := self.weight_state(param))
+        master, _ = storage.operands(param, state)
+        if master is param and param not in self._stand_ins:
+            self._stand_ins[param] = storage.read(param, state)
+        return self._stand_ins[param] if master is param else master
 
-    def step(
-        self, gradients: Mapping[Tensor, Tensor], divisor: Tensor | None, skip: Tensor
-    ) -> None:
-        step_unless(self.optimizer, Handover(divisor, skip, gradients))
-
-    def finish_step(self) -> None:
-        super().finish_step()
+    def free_gradients(self) -> None:
+        super().free_gradients()
         self._stand_ins = {}
 
 
 class SwappedMasters(Masters):
     """For any other optimizer: masters take the parameters' places in its groups."""
 
+    is_fused = False
+
     def __init__(
         self, optimizer: Optimizer, lasting: bool, unrounded: Mapping[Tensor, Tensor]
     ) -> None:
         super().__init__(optimizer, lasting)
-        if earlier := _swapped_into(optimizer):
-            earlier._swap_back()
+        _swap_back(optimizer)
         self._masters: dict[Tensor, Tensor] = {}  # by parameter
         self._params: dict[Tensor, Tensor] = {}  # by master
         self.adopt(unrounded=unrounded)
-        self.finish_step()
+        self.free_gradients()
         optimizer.zero_grad = self._zero_grad  # type: ignore[method-assign]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -205,8 +219,13 @@ class SwappedMasters(Masters):
         self.adopt()
         return [self._params.get(tensor, tensor) for tensor in params_of(self.optimizer)]
 
-    def stored(self, param: Tensor) -> Tensor | None:
-        return self._masters.get(param) if self.lasting else None
+    def weight_state(self, param: Tensor) -> State:
+        if not (self.lasting and param in self._masters):
+            return {}
+        return FP32_MASTER.state_of(self._masters[param].detach())
+
+    def swapped(self) -> dict[Tensor, Tensor]:
+        return self._with_grad
 
     def adopt(
         self, frozen: Iterable[Tensor] = (), unrounded: Mapping[Tensor, Tensor] | None = None
@@ -231,16 +250,8 @@ class SwappedMasters(Masters):
         self._masters[param], self._params[master] = master, param
         if param in self.optimizer.state:
             self.optimizer.state[master] = {
-                key: value.float() if getattr(value, "dtype", None) in HALF_DTYPES else value
-                for key, value in self.optimizer.state.pop(param).items()
+                key: widened(value) for key, value in self.optimizer.state.pop(param).items()
             }
-
-    def _swap_back(self) -> None:
-        for group in self.optimizer.param_groups:
-            group["params"][:] = [self._params.get(tensor, tensor) for tensor in group["params"]]
-        for master, param in self._params.items():
-            if master in self.optimizer.state:
-                self.optimizer.state[param] = self.optimizer.state.pop(master)
 
     @torch.no_grad()
     def master(self, param: Tensor) -> Tensor:
@@ -253,25 +264,8 @@ class SwappedMasters(Masters):
             master.data = master.to(param.device)
         return master
 
-    def step(
-        self, gradients: Mapping[Tensor, Tensor], divisor: Tensor | None, skip: Tensor
-    ) -> None:
-        if self.lasting:
-            refresh(self._with_grad)
-        skipped = bool(skip)
-        if divisor is not None and not skipped:
-            by_device: dict[torch.device, list[Tensor]] = {}
-            for grad in map(local_shard, gradients.values()):
-                by_device.setdefault(grad.device, []).append(grad)
-            for device, grads in by_device.items():
-                torch._foreach_div_(grads, moved(divisor, device))
-        step_unless(self.optimizer, Handover(None, skip, {}))
-        if self._with_grad and not skipped:
-            with torch.no_grad():
-                torch._foreach_copy_(list(self._with_grad), list(self._with_grad.values()))
-
-    def finish_step(self) -> None:
-        super().finish_step()
+    def free_gradients(self) -> None:
+        super().free_gradients()
         if not self.lasting:
             for master in self._params:
                 master.data = master.new_zeros(()).expand(master.shape)

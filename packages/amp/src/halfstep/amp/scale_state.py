@@ -1,4 +1,4 @@
-"""The loss scale as it moves: a few scalars that live on the device."""
+"""The loss scale and its counters, which live on the device, and the rules that move them."""
 
 import dataclasses
 import math
@@ -9,7 +9,11 @@ import torch
 from torch import Tensor
 
 from halfstep.core.checks import check_number
+from halfstep.core.cuda import is_capturing
 from halfstep.core.saved_state import check_keys, check_version, saved_number
+from halfstep.core.torch_private import update_scale_
+
+__all__ = ["Rules", "ScaleState", "check_scale"]
 
 VERSION = 1
 
@@ -103,7 +107,7 @@ class _Reading:
         self._steps_since = 0
 
 
-class Scale:
+class ScaleState:
     """The scale and its counters. They are updated in place, so a CUDA graph can replay that."""
 
     _most_stalled = math.inf  # what the host knows of `stalled_steps`; older pickles lack it
@@ -134,7 +138,7 @@ class Scale:
         rules = self.rules
         self.stalled_steps.add_(self.value <= rules.min_scale).mul_(skipped)
         if not rules.is_static:
-            torch._amp_update_scale_(
+            update_scale_(
                 self.value,
                 self.good_steps,
                 skipped.float(),
@@ -145,10 +149,10 @@ class Scale:
             self.value.clamp_(rules.min_scale, rules.max_scale)
 
     def has_diverged(self) -> bool:
-        """Ask once after each step. At the limit on skips it is true, and counting starts again.
+        """Whether too many steps in a row were skipped; if so, counting starts again.
 
-        The answer never depends on timing, so all ranks get it on the same step. On a GPU, the host
-        waits only if the steps that it has not heard of yet could have reached the limit.
+        Ask once after each step. The answer never depends on timing, so all ranks get it on the
+        same step. The host waits for a GPU only if the count could have reached the limit.
         """
         limit = self.rules.max_skipped_steps
         if limit is None or (self.value.is_cuda and self._bound_stalled() < limit):
@@ -161,10 +165,7 @@ class Scale:
 
     def is_capturing(self) -> bool:
         """Whether this step is being recorded into a CUDA graph, and not run."""
-        if not self.value.is_cuda:
-            return False
-        with torch.cuda.device(self.value.device):
-            return torch.cuda.is_current_stream_capturing()
+        return self.value.is_cuda and is_capturing(self.value.device)
 
     def _bound_stalled(self) -> float:
         """The latest count to reach the host, as if every step since had been skipped."""
@@ -187,8 +188,8 @@ class Scale:
             **dataclasses.asdict(self.rules),
         }
 
-    def read(self, saved: Mapping[str, Any]) -> "Scale":
-        """Check a state of ours or of GradScaler's, and return it as a new Scale."""
+    def read(self, saved: Mapping[str, Any]) -> "ScaleState":
+        """Check a state of ours or of GradScaler's, and return it as a new ScaleState."""
         name = "the loss scaler's state"
         shared = ("growth_factor", "backoff_factor", "growth_interval")
         check_keys(name, saved, ())
@@ -208,13 +209,13 @@ class Scale:
             int(saved_number(f"the saved {key}", saved.get(key, 0)))
             for key in ("_growth_tracker", "stalled_steps")
         )
-        loaded = Scale(scale, rules)
+        loaded = ScaleState(scale, rules)
         loaded.good_steps.fill_(min(good, rules.growth_interval - 1))
         loaded.stalled_steps.fill_(stalled)
         return loaded
 
-    def assign(self, loaded: "Scale", keep_limits: bool = False) -> None:
-        """A run that diverged is resumed with other limits, so those can be kept."""
+    def assign(self, loaded: "ScaleState", keep_limits: bool = False) -> None:
+        """Take over a loaded state. ``keep_limits`` lets a diverged run resume with new limits."""
         limits = ("min_scale", "max_scale", "max_skipped_steps") if keep_limits else ()
         kept = {name: getattr(self.rules, name) for name in limits}
         self.rules = dataclasses.replace(loaded.rules, **kept)

@@ -1,0 +1,214 @@
+"""Every private name of torch that halfstep uses, with the reason why no public one will do.
+
+tests/core/test_torch_private.py tries each, so a torch that drops or changes one fails there.
+The ``torch._foreach_*`` functions are not here: despite the underscore, torch documents them.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._compile import _disable_dynamo
+from torch.nn.modules import batchnorm, module
+from torch.optim import Optimizer, optimizer
+from torch.utils import _python_dispatch, _pytree
+
+__all__ = [
+    "BatchNorm",
+    "NormWithStatistics",
+    "TorchDispatchMode",
+    "current_function_mode",
+    "disable_dynamo",
+    "fused_adam_",
+    "fused_adamw_",
+    "gradient_buckets",
+    "has_call_hooks",
+    "has_kernel",
+    "has_step_hooks",
+    "is_view",
+    "load_hooks",
+    "mark_stepped",
+    "onednn_has_bf16",
+    "pop_function_mode",
+    "run_composite_kernel",
+    "running_ddp",
+    "set_takes_grad_scaler",
+    "state_dict_hooks",
+    "stored_values",
+    "synchronized_parameters",
+    "tree_leaves",
+    "uncompiled",
+    "update_scale_",
+    "uses_onednn",
+    "without_global_step_hooks",
+    "x86_multiplies",
+]
+
+# Dispatch and function modes have no public stack, and dispatch modes no public base class.
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
+current_dispatch_mode = _python_dispatch._get_current_dispatch_mode
+pop_dispatch_mode = _python_dispatch._pop_mode_temporarily
+disable_dispatch_modes = _python_dispatch._disable_current_modes
+has_function_mode = torch._C._is_torch_function_mode_enabled
+current_function_mode: Callable[[], Any] = torch.overrides._get_current_function_mode
+pop_function_mode = torch.overrides._pop_mode_temporarily
+
+# torch.compiler.disable imports Dynamo at once, which takes seconds. This waits for the first call.
+disable_dynamo = _disable_dynamo
+# torch has no public way to walk nested containers.
+tree_leaves = _pytree.tree_leaves
+# The only classes that cover every batch norm, and every norm with running statistics.
+BatchNorm, NormWithStatistics = batchnorm._BatchNorm, batchnorm._NormBase
+# The kernels inside AdamW, Adam and GradScaler, for tensors that those classes do not hold.
+fused_adamw_, fused_adam_ = torch._fused_adamw_, torch._fused_adam_
+update_scale_ = torch._amp_update_scale_
+# The library that torch's OpenMP runtime is linked into.
+NATIVE_LIBRARY = torch._C.__file__
+# Whether torch.func wrapped a tensor, which its type does not show.
+is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
+
+
+def is_transforming() -> bool:
+    """Whether torch.func, forward AD or the JIT tracer is at work. Two have no public test."""
+    return (
+        torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch._C._is_tracing()
+    )
+
+
+def has_memory(grad: Tensor) -> bool:
+    """Batched gradients and symbolic zeros look like ordinary tensors, but hold no values."""
+    return torch._C._has_storage(grad) and not grad._is_zerotensor()
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
+    """``function.apply``, less the microseconds that it spends looking for torch.func."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc,no-any-return]
+
+
+def current_stream(index: int) -> int:
+    """The handle of a GPU's stream. The public function first builds a Stream object."""
+    return torch._C._cuda_getCurrentRawStream(index)
+
+
+def local_tensor(dtensor: Any) -> Tensor:
+    """Unlike ``to_local``, this adds nothing to autograd's graph."""
+    return dtensor._local_tensor  # type: ignore[no-any-return]
+
+
+def is_view(tensor: Tensor) -> bool:
+    """torch has no public test."""
+    return tensor._base is not None
+
+
+def stored_values(sparse: Tensor) -> Tensor:
+    """``values()`` refuses a tensor that is not coalesced."""
+    return sparse._values()
+
+
+def uses_onednn() -> bool:
+    """Dynamo and hot paths can call this, where ``mkldnn.enabled`` is a slow property."""
+    return torch.backends.mkldnn.is_available() and torch._C._get_mkldnn_enabled()
+
+
+def onednn_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """torch's public products choose their library themselves, and take MKL for fp32."""
+    return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")  # type: ignore[no-any-return]
+
+
+def onednn_has_bf16() -> bool:
+    """Only oneDNN knows which CPUs it has bf16 code for."""
+    return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+def x86_multiplies(dtype: torch.dtype) -> bool:
+    """Whether torch's own checks find instructions for products in this 16-bit dtype."""
+    if dtype == torch.float16:
+        return torch.cpu._is_amx_fp16_supported()
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def has_kernel(op: Any, dispatch_key: str) -> bool:
+    """Whether an op has a C++ kernel for the key. The public test also counts Python's."""
+    name, key = op.name(), getattr(torch._C.DispatchKey, dispatch_key)
+    is_known = torch._C._dispatch_has_kernel(name)
+    return is_known and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
+
+
+def run_composite_kernel(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run an op as the ops that it is made of. ``decompose`` would prefer a Python rewrite."""
+    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    """The module inside torch.compile's wrapper, which has no public name. Else the model."""
+    return getattr(model, "_orig_mod", model)
+
+
+def has_call_hooks(layer: nn.Module) -> bool:
+    """Whether calling the module would run a hook. Hooks can be added, but not listed."""
+    forward = layer._forward_hooks or layer._forward_pre_hooks
+    backward = layer._backward_hooks or layer._backward_pre_hooks
+    return bool(forward or backward or module._has_any_global_hook())
+
+
+def state_dict_hooks(model: nn.Module) -> Iterable[Any]:
+    """These cannot be listed either."""
+    return model._state_dict_hooks.values()
+
+
+def load_hooks(of: Optimizer) -> tuple[Iterable[Any], Iterable[Any]]:
+    """The hooks before and after ``load_state_dict``, for an optimizer that replaces it."""
+    before = of._optimizer_load_state_dict_pre_hooks
+    return before.values(), of._optimizer_load_state_dict_post_hooks.values()
+
+
+@contextlib.contextmanager
+def without_global_step_hooks() -> Iterator[None]:
+    """For a trial step, which a profiler or a step counter must not take for training."""
+    hooks: Any = optimizer._global_optimizer_pre_hooks, optimizer._global_optimizer_post_hooks
+    saved = [dict(each) for each in hooks]
+    try:
+        for each in hooks:
+            each.clear()
+        yield
+    finally:
+        for each, entries in zip(hooks, saved, strict=True):
+            each.update(entries)
+
+
+def has_step_hooks(of: Optimizer) -> bool:
+    """Whether a step would run a hook. These cannot be listed either."""
+    own = of._optimizer_step_pre_hooks or of._optimizer_step_post_hooks
+    return bool(
+        own or optimizer._global_optimizer_pre_hooks or optimizer._global_optimizer_post_hooks
+    )
+
+
+def set_takes_grad_scaler(of: Any, enabled: bool) -> None:
+    """Have GradScaler leave unscaling and skipping to an optimizer, or to a class of them."""
+    of._step_supports_amp_scaling = enabled
+
+
+def mark_stepped(skipped: Optimizer) -> None:
+    """After a skipped step, a scheduler would warn that it was stepped before its optimizer."""
+    skipped._opt_called = True  # type: ignore[attr-defined]
+
+
+def running_ddp() -> Any:
+    """The DistributedDataParallel whose forward is under way. It leaves no mark on its module."""
+    return nn.parallel.DistributedDataParallel._get_active_ddp_module()
+
+
+def synchronized_parameters(ddp: Any) -> list[Tensor]:
+    """Those that it keeps equal on all ranks: none, if its constructor failed."""
+    return ddp._module_parameters if hasattr(ddp, "reducer") else []
+
+
+def gradient_buckets(ddp: Any) -> list[Any]:
+    """New buckets like its own, which have the dtypes that its parameters had when it was built."""
+    return list(ddp.reducer._get_zeros_like_grad_buckets())

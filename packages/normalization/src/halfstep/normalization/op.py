@@ -1,0 +1,140 @@
+"""The one op behind all the norms, and the checks of its operands."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from halfstep.core.backends import Backends, probe_values
+from halfstep.core.checks import check_float, check_number
+from halfstep.core.op import Tensors, define_op
+from halfstep.core.tensors import in_memory, sum_dtype
+from halfstep.normalization import _cuda, _simd, _torch
+from halfstep.normalization._dropout import draw_seed, keep_scale, kept
+from halfstep.normalization._operands import Gradients, Operands, empty_gradients, empty_outputs
+
+__all__ = ["NORM", "Operands", "Shape", "checked_operands"]
+
+Shape = int | Sequence[int]
+
+
+def checked_operands(
+    input: Tensor,
+    normalized_shape: Shape,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    centered: bool,
+    residual: Tensor | None = None,
+    p: float = 0.0,
+) -> Operands:
+    """``residual`` and ``p`` are the caller's to check. The op needs a ``width`` above 0."""
+    check_float("input", input)
+    shape = _check_shape(normalized_shape, input)
+    check_number("eps", eps, 0)
+    device, width = input.device, math.prod(shape)
+    if weight is not None:
+        check_float("weight", weight, device, shape)
+        weight = in_memory(weight)
+    if bias is not None:
+        check_float("bias", bias, device, shape)
+        bias = in_memory(bias)
+    if residual is not None:
+        residual = in_memory(residual)
+    seed = draw_seed(device) if p > 0 and width else None
+    return Operands(in_memory(input), residual, weight, bias, seed, width, eps, p, centered)
+
+
+def _check_shape(normalized_shape: Shape, input: Tensor) -> tuple[int, ...]:
+    shape: tuple[int, ...]
+    if isinstance(normalized_shape, (tuple, list)):
+        shape = tuple(normalized_shape)
+    elif hasattr(normalized_shape, "__index__"):
+        shape = (normalized_shape,)  # type: ignore[assignment]
+    else:
+        raise TypeError(
+            "normalized_shape must be an int, or a tuple or list of them, "
+            f"got {type(normalized_shape).__name__}"
+        )
+    trailing = input.shape[-len(shape) :]
+    if not shape or trailing != shape:
+        raise ValueError(
+            f"normalized_shape {shape} is not the end of input's shape {tuple(input.shape)}"
+        )
+    return trailing
+
+
+def _composite(operands: Operands) -> Tensor:
+    input, residual, weight, bias, seed, width, eps, p, centered = operands
+    dtype = sum_dtype(input, residual, weight, bias)
+    x = input.to(dtype)
+    if seed is not None:
+        x = x * kept(seed, p, slice(0, operands.rows), width).reshape(x.shape) * keep_scale(p)
+    if residual is not None:
+        x = x + residual.to(dtype)
+
+    # Leading dimensions stay as they are: a DTensor may be sharded along them.
+    first = x.dim() - 1
+    while x.shape[first:].numel() != width:
+        first -= 1
+    x = x.flatten(first)
+    weight, bias = (None if t is None else t.flatten().to(dtype) for t in (weight, bias))
+    if centered:
+        # The norm ignores a shift, and torch's kernels lose digits on rows far from zero.
+        y = F.layer_norm(x - x.detach()[..., :1], (width,), weight, bias, eps)
+    else:
+        y = F.rms_norm(x, (width,), weight, eps)
+    return y.reshape(input.shape).to(operands.output_dtype)
+
+
+def _backward(backend: Any, operands: Operands, saved: Any, grad: Tensor, wanted: Any) -> Tensors:
+    """Saved are two floats for each row. The dropout mask is drawn again."""
+    return _for_each(backend.backward(operands, *saved, in_memory(grad), *wanted[2:]), wanted)
+
+
+def _for_each(result: Gradients, wanted: Sequence[bool]) -> Tensors:
+    """Give the residual the input's gradient, where it has none of its own."""
+    shares = wanted[1] and result.residual is None
+    return result._replace(residual=result.input) if shares else result
+
+
+def _probe(backend: Any, like: Operands) -> Tensors:
+    def values(seed: int, tensor: Tensor | None, *shape: int) -> Any:
+        return (
+            None
+            if tensor is None
+            else probe_values(*shape, seed=seed, device=tensor.device, dtype=tensor.dtype)
+        )
+
+    rows, width = 5, 1048  # spans warps, and leaves the last slot partly empty
+    operands = like._replace(
+        input=values(0, like.input, rows, width),
+        residual=values(1, like.residual, rows, width),
+        weight=values(2, like.weight, width),
+        bias=values(3, like.bias, width),
+        seed=None if like.seed is None else torch.full_like(like.seed, 0x123456789ABCDEF),
+        width=width,
+        eps=1e-5,
+        p=0.0 if like.seed is None else 0.25,
+    )
+    output, stats = backend.forward(operands)
+    grad = values(4, output, rows, width)
+    return [output, stats, *backend.backward(operands, stats, grad, True, True)]
+
+
+NORM = define_op(
+    name="norm",
+    operands=Operands,
+    differentiable=4,
+    backends=Backends("normalization", torch=_torch, cuda=_cuda, simd=_simd),
+    composite=_composite,
+    empty_outputs=lambda operands: empty_outputs(operands, sum_dtype(*operands[:4])),
+    empty_gradients=lambda ops, wanted: _for_each(empty_gradients(ops, *wanted[2:]), wanted),
+    saved_count=1,
+    probe=_probe,
+    backward=_backward,
+    infer=lambda backend, operands: backend.infer(operands),
+)

@@ -1,0 +1,58 @@
+"""The conventions of halfstep's own optimizers, where Apex's have others."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from halfstep.core.torch_private import set_takes_grad_scaler
+from halfstep.core.weight_storage import State, storage_in
+from halfstep.optimizers.base import VERSION, BaseOptimizer, Group
+
+
+class FusedOptimizer(BaseOptimizer):
+    """Steps on the kernels, takes amp's handover, and has its whole state before the first step.
+
+    A subclass gives ``formula``, ``state_keys``, ``required_options`` and a constructor.
+    """
+
+    counts_steps = takes_handover = True
+
+    def __init__(self, params: ParamsT, defaults: Group, master_weights: bool) -> None:
+        self.master_weights = master_weights
+        super().__init__(params, defaults)
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls.required_state = ("step", *cls.state_keys)
+        set_takes_grad_scaler(cls, True)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_master_weights": self.master_weights}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        self.master_weights = state.pop("_master_weights", self.master_weights)
+        super().__setstate__(state)
+
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(param_group)
+        self.fit_states([param_group])
+
+    def state_dict(self) -> dict[str, Any]:
+        """torch's layout, plus a version and each ``master``. It is complete before step 1."""
+        self.fit_states(self.param_groups)
+        return {**super().state_dict(), "version": VERSION}
+
+    def load_group(self, group: Group, options: Group, states: Mapping[Tensor, State]) -> None:
+        """Tensors are copied in place, so that resuming needs no more memory than training."""
+        options.pop("step", None)
+        group.update(options)
+        for param in group["params"]:
+            if (saved := states[param]) or self.state.get(param):
+                state = self.fit_state(param)
+                state["step"].fill_(saved.get("step", 0))
+                for key in self.state_keys:
+                    state[key].copy_(saved[key]) if key in saved else state[key].zero_()
+                storage_in(state).load(param, state, saved)

@@ -1,0 +1,248 @@
+"""What halfstep's optimizers and Apex's share: state, checks, checkpoints and the step."""
+
+import copy
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+from torch.optim.optimizer import ParamsT
+
+from halfstep.core.checks import check_finite, check_float
+from halfstep.core.cuda import is_capturing
+from halfstep.core.saved_state import (
+    check_fits,
+    check_group_sizes,
+    check_keys,
+    check_optimizer_layout,
+    check_version,
+    saved_number,
+)
+from halfstep.core.step_protocol import Handover
+from halfstep.core.tensors import fp32_scalar, sum_dtype
+from halfstep.core.torch_private import disable_dynamo, load_hooks
+from halfstep.core.weight_storage import STORAGE_KEYS, State, storage_for, storage_in
+from halfstep.optimizers.formula import Formula, Settings
+from halfstep.optimizers.update import Row, Update
+
+__all__ = ["BaseOptimizer", "Group", "Plan", "evaluate"]
+
+Group = dict[str, Any]
+Plan = list[Callable[[], object]]
+
+VERSION = 1
+
+_FP32 = torch.float32
+
+# Keys of torch's groups that only choose among its implementations, or that were checked to be off.
+_TORCH_OPTIONS = {"amsgrad", "maximize", "foreach", "capturable", "differentiable", "fused"}
+
+
+class BaseOptimizer(Optimizer):
+    """State is at least fp32, whatever the parameters are, and loading does not round it.
+
+    The methods that torch's Optimizer lacks are for subclasses and halfstep.amp, not for users.
+    """
+
+    state_keys: tuple[str, ...] = ()  # tensors like the parameter, which start as zeros
+    required_state: tuple[str, ...] = ()  # a parameter's saved state has all of these or none
+    required_options: tuple[str, ...] = ()  # in each saved group
+    counts_steps = False  # whether each parameter's state has a `step` on the device
+    master_weights = False
+    takes_handover = False
+    handover: Handover | None = None
+
+    def __init__(self, params: ParamsT, defaults: Group) -> None:
+        self.check_options(defaults, least_lr=0)
+        super().__init__(params, defaults)
+
+    def formula(self, group: Group) -> Formula:
+        """Check a group's options, other than ``lr``, and return their formula."""
+        raise NotImplementedError
+
+    def check_options(self, group: Group, least_lr: float = -math.inf) -> None:
+        _check_lr(group["lr"], least_lr)
+        self.formula(group)
+
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(param_group)
+        try:
+            self.check_options(param_group, least_lr=0)
+            for param in param_group["params"]:
+                if param.requires_grad and not is_lazy(param):
+                    check_float("each parameter", param)
+        except (TypeError, ValueError):
+            self.param_groups.pop()
+            raise
+
+    @disable_dynamo
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update each parameter that has a gradient. ``closure`` may recompute the loss first."""
+        loss = evaluate(closure)
+        # torch's GradScaler sets these two attributes around a step.
+        scaled = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        handover = self.handover or Handover(*scaled)
+        # Every group is checked before the first one changes.
+        for action in [each for group in self.param_groups for each in self.plan(group, handover)]:
+            action()
+        return loss
+
+    def plan(self, group: Group, handover: Handover) -> Plan:
+        """Check a group's step, and return the calls that take it."""
+        rows = self.rows(group, handover)
+        return (
+            [Update(rows, self.formula(group), self.settings(group, handover)).run] if rows else []
+        )
+
+    def rows(self, group: Group, handover: Handover) -> list[Row]:
+        """A Row for each parameter that has a gradient."""
+        rows: dict[int, Row] = {}  # by identity: a tied weight may be listed twice
+        _, _, gradients, copies = handover
+        keys, counts, masters = self.state_keys, self.counts_steps, self.master_weights
+        for param in group["params"]:
+            grad = gradients.get(param, param.grad) if gradients else param.grad
+            if grad is None:
+                continue
+            if grad.is_sparse:
+                raise TypeError(
+                    f"{type(self).__name__} cannot take the sparse gradient of a parameter of "
+                    f"shape {tuple(param.shape)}; use sparse=False, or a sparse optimizer such as "
+                    "torch.optim.SparseAdam for it"
+                )
+            state, storage = self.state[param], storage_for(param, masters)
+            first = state.get("step" if counts else keys[0])
+            if (
+                type(first) is not Tensor
+                or first.device != param.device
+                or storage is not storage_in(state)
+                or (
+                    keys
+                    and state[keys[0]].dtype is not (param.dtype if param.itemsize > 4 else _FP32)
+                )
+            ):
+                self.fit_state(param)
+            weight, rounded = storage.operands(param, state)
+            if copies:
+                rounded = copies.get(param, rounded)
+            step = state["step"] if counts else None
+            rows[id(param)] = (weight, grad, *map(state.__getitem__, keys), rounded, step)
+        return list(rows.values())
+
+    def settings(self, group: Group, handover: Handover) -> Settings:
+        _check_lr(lr := group["lr"])
+        lr_is_on_gpu = isinstance(lr, Tensor) and lr.is_cuda
+        if not lr_is_on_gpu and group["params"][0].is_cuda and is_capturing():
+            raise RuntimeError(
+                "a CUDA graph would freeze this lr: pass lr=torch.tensor(..., device='cuda')"
+            )
+        scale = 1.0 if handover.grad_scale is None else handover.grad_scale
+        return Settings(lr, scale, handover.found_inf, refresh=True)
+
+    def fit_state(self, param: Tensor, exact: Tensor | None = None) -> State:
+        """Create what is missing, and follow a parameter that has been moved or cast."""
+        state = self.state[param]
+        for key in ("step", *self.state_keys) if self.counts_steps else self.state_keys:
+            dtype, old = _FP32 if key == "step" else sum_dtype(param), state.get(key)
+            if old is not None and not (isinstance(old, Tensor) and old.is_meta):
+                state[key] = torch.as_tensor(old).to(param.device, dtype)
+            elif key == "step":
+                state[key] = fp32_scalar(0, param.device)
+            else:
+                state[key] = torch.zeros_like(param, dtype=dtype)
+        storage_for(param, self.master_weights).fit(param, state, exact)
+        return state  # type: ignore[no-any-return]
+
+    def fit_states(self, groups: list[Group], unrounded: Mapping[Tensor, Tensor] = {}) -> None:
+        """torch.distributed.checkpoint loads only into state that exists. Frozen ones need none."""
+        for group in groups:
+            for param in group["params"]:
+                if (param.requires_grad and not is_lazy(param)) or self.state.get(param):
+                    self.fit_state(param, unrounded.get(param))
+
+    def keep_masters(self, enabled: bool, unrounded: Mapping[Tensor, Tensor]) -> None:
+        self.master_weights = enabled
+        self.fit_states(self.param_groups, unrounded)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Copy in the state of this optimizer, or of torch's or Apex's with the same formula.
+
+        A state that does not fit is refused before anything changes.
+        """
+        # torch's own method would round the state to the dtype of the parameters.
+        before, after = load_hooks(self)
+        for hook in before:
+            state_dict = state_dict.copy()
+            state_dict = hook(self, state_dict) or state_dict
+        name = "the saved optimizer"
+        check_keys(name, state_dict, ())
+        check_version(name, state_dict.get("version", VERSION), VERSION)
+        check_optimizer_layout(name, state_dict)
+        check_group_sizes(state_dict, self.param_groups)
+
+        options, states = [], {}
+        for number, ours in enumerate(self.param_groups):
+            theirs = state_dict["param_groups"][number]
+            check_keys(f"the saved parameter group {number}", theirs, self.required_options)
+            self.check_options({**ours, **theirs})
+            ignored = {"params"} | (_TORCH_OPTIONS - self.defaults.keys())
+            options.append(
+                {"lr": ours["lr"]}
+                | {k: copy.deepcopy(v) for k, v in theirs.items() if k not in ignored}
+            )
+            names = ours.get("param_names", theirs["params"])
+            for key, name, param in zip(theirs["params"], names, ours["params"], strict=True):
+                entry = state_dict["state"].get(key) or {}
+                states[param] = self._checked_state(f"parameter {name!r}", entry, theirs, param)
+
+        with torch.no_grad():
+            _fill_learning_rates(self.param_groups, options)
+            for group, saved in zip(self.param_groups, options, strict=True):
+                self.load_group(group, saved, states)
+        for hook in after:
+            hook(self)
+
+    def load_group(self, group: Group, options: Group, states: Mapping[Tensor, State]) -> None:
+        """Take over a group's saved options, and its parameters' saved states. All are checked."""
+        raise NotImplementedError
+
+    def _checked_state(self, name: str, entry: State, group: Group, param: Tensor) -> State:
+        check_keys(f"the saved state of {name}", entry, ())
+        state = {key: value for key, value in entry.items() if value is not None}
+        if state.keys() - STORAGE_KEYS:
+            if "step" in group:  # Apex counts by group
+                state.setdefault("step", group["step"])
+            check_keys(f"the saved state of {name}", state, self.required_state)
+        for key in state.keys() & {*self.state_keys, *STORAGE_KEYS}:
+            check_fits(f"the saved {key} of {name}", state[key], param)
+        if "step" in state:
+            state["step"] = saved_number(f"the saved step of {name}", state["step"])
+        return state
+
+
+def evaluate(closure: Callable[[], Any] | None) -> Any:
+    if closure is None:
+        return None
+    with torch.enable_grad():
+        return closure()
+
+
+def _check_lr(lr: Any, least: float = -math.inf) -> None:
+    """Only a new lr must be at least 0: some schedules end a little below that."""
+    if not isinstance(lr, Tensor):
+        check_finite("lr", lr, least)
+    elif lr.numel() != 1 or not lr.is_floating_point():
+        raise ValueError(f"a tensor lr must be one float, got {lr.dtype} of {tuple(lr.shape)}")
+
+
+def _fill_learning_rates(groups: list[Group], options: list[Group]) -> None:
+    """A tensor lr is filled, not replaced, because a CUDA graph may hold its address."""
+    filled: dict[Tensor, float] = {}
+    rates = [float(saved["lr"]) for saved in options]  # first, as they may be the tensors filled
+    for group, saved, lr in zip(groups, options, rates, strict=True):
+        place = group["lr"]
+        if isinstance(place, Tensor) and filled.setdefault(place, lr) != lr:
+            place = place.clone()  # an earlier group shares it, and was saved with another lr
+        saved["lr"] = place.fill_(lr) if isinstance(place, Tensor) else lr

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apex.amp._accumulator import check_masters, load_masters
 from apex.amp.scaler import LossScaler
 from apex.optimizers._wrapper import OptimizerWrapper
 from halfstep.core.saved_state import check_keys
@@ -99,8 +98,5 @@ class FP16_Optimizer(OptimizerWrapper):
             raise TypeError(f"the saved loss_scaler is a {type(scaler).__name__}, not a LossScaler")
         saved = [master for group in state_dict["fp32_from_fp16"] for master in group]
         masters = list(self._accumulator.masters().values())
-        check_masters("the saved fp32_from_fp16", saved, masters)
-
-        self.optimizer.load_state_dict(state_dict["optimizer_state_dict"])
-        load_masters(saved, masters)
+        self._load(state_dict["optimizer_state_dict"], "the saved fp32_from_fp16", saved, masters)
         self.loss_scaler, self.overflow = copy.copy(scaler), bool(state_dict["overflow"])

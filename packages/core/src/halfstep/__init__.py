@@ -1,13 +1,13 @@
 """Mixed-precision training for PyTorch.
 
-The ops live in separately installed packages: ``halfstep.normalization``, ``halfstep.xentropy``,
-``halfstep.optimizers`` and ``halfstep.amp``. This module chooses what they run on.
+The ops live in separately installed packages, such as ``halfstep.amp``. This module chooses what
+they run on.
 """
 
+import sys as _sys
 import typing as _typing
 
-from halfstep._moved import find_moved_modules as _find_moved_modules
-from halfstep._packages import explain_missing_packages as _explain_missing_packages
+from halfstep._finder import LastFinder as _LastFinder
 from halfstep._version import __version__
 
 __all__ = ["__version__", "backend_for", "set_backend"]
@@ -27,5 +27,5 @@ else:
         return sorted({*globals(), *__all__})
 
 
-_explain_missing_packages()
-_find_moved_modules()
+if _LastFinder not in _sys.meta_path:
+    _sys.meta_path.append(_LastFinder)

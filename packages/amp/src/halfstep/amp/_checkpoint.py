@@ -15,14 +15,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from halfstep.amp.masters import Masters, SwappedMasters
-from halfstep.core.saved_state import (
-    check_fits,
-    check_group_sizes,
-    check_keys,
-    check_list,
-    check_optimizer_layout,
-)
-from halfstep.core.tensors import sum_dtype
+from halfstep.core.saved_state import check_fits, check_keys, check_list, check_optimizer_layout
 from halfstep.core.torch_private import without_global_step_hooks
 from halfstep.core.weight_storage import STORAGE_KEYS, State, saved_weight, storage_in
 
@@ -52,22 +45,18 @@ def save_optimizer(masters: Masters) -> State:
     }
 
 
-def load_optimizer(
-    masters: Masters, checkpoint: Mapping[str, Any], names: dict[Tensor, str]
-) -> None:
+def load_optimizer(masters: Masters, checkpoint: Mapping[str, Any], names: dict[Any, str]) -> None:
     """Check everything, then load."""
     saved, optimizer = checkpoint["optimizer"], masters.optimizer
-    check_optimizer_layout("the saved optimizer", saved)
+    check_optimizer_layout(saved, optimizer.param_groups)
     for key in ("shapes", "placeholders"):
         check_list(f"the saved {key!r}", checkpoint[key])
-    check_group_sizes(saved, optimizer.param_groups)
-    if len(checkpoint["shapes"]) != len(_listed(saved)):
-        raise ValueError("the saved 'shapes' does not have one entry for each parameter")
+    listed, shapes = _listed(saved), checkpoint["shapes"]
+    if len(shapes) != len(listed):
+        raise ValueError(f"the saved 'shapes' has {len(shapes)} entries, but needs {len(listed)}")
 
     states, params = {}, {}
-    for (key, group), param, shape in zip(
-        _listed(saved), masters.params(), checkpoint["shapes"], strict=True
-    ):
+    for (key, group), param, shape in zip(listed, masters.params(), shapes, strict=True):
         name = names[param]
         if tuple(shape) != param.shape:
             raise ValueError(
@@ -139,9 +128,7 @@ def _first_state(optimizer: Optimizer, group: State, param: Tensor) -> State | N
     # Only torch's optimizers are known to need nothing but their groups in order to be built.
     if not type(optimizer).__module__.startswith("torch.optim."):
         return None
-    stand_in = torch.zeros_like(
-        param, dtype=param.dtype if param.is_complex() else sum_dtype(param)
-    )
+    stand_in = torch.zeros_like(param, dtype=torch.promote_types(param.dtype, torch.float32))
     grad = torch.ones_like(stand_in)
     stand_in.grad = grad.to_sparse() if isinstance(optimizer, torch.optim.SparseAdam) else grad
     options = {**optimizer.defaults, **group, "params": [stand_in]}

@@ -15,15 +15,8 @@ import torch
 from torch import Tensor
 
 from halfstep.amp import _half_matmul
+from halfstep.core import torch_private
 from halfstep.core.tensors import HALF_DTYPES, is_plain, widened
-from halfstep.core.torch_private import (
-    TorchDispatchMode,
-    has_kernel,
-    onednn_has_bf16,
-    run_composite_kernel,
-    uses_onednn,
-    x86_multiplies,
-)
 
 Op = Callable[..., Any]
 Handler = Callable[..., Any]  # takes the op, then its arguments
@@ -47,14 +40,15 @@ def can_do_without(dtype: torch.dtype) -> bool:
 
 def has_matrix_hardware(dtype: torch.dtype) -> bool:
     """Whether torch's own products in this dtype run on instructions made for it."""
-    if not uses_onednn():
+    if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
         return False
     if platform.machine().lower() in ("arm64", "aarch64"):
-        return dtype == torch.bfloat16 and onednn_has_bf16()
-    return x86_multiplies(dtype)
+        return dtype == torch.bfloat16 and torch_private.onednn_has_bf16()
+    feature = "amx_fp16" if dtype == torch.float16 else "avx512_bf16"
+    return bool(torch.cpu.get_capabilities().get(feature))
 
 
-class _CpuMode(TorchDispatchMode):
+class _CpuMode(torch_private.TorchDispatchMode):
     supports_higher_order_operators = True
     avoidable_by_halfstep = True
 
@@ -99,7 +93,9 @@ def _is_composite(op: Any) -> bool:
     """Whether the op is written in terms of others, and may compute something."""
     is_computing = op.namespace == "aten" and not op.is_view  # higher-order ops have another
     return (
-        is_computing and has_kernel(op, "CompositeImplicitAutograd") and not has_kernel(op, "CPU")
+        is_computing
+        and torch_private.has_kernel(op, "CompositeImplicitAutograd")
+        and not torch_private.has_kernel(op, "CPU")
     )
 
 
@@ -109,12 +105,12 @@ def _decompose(op: Any, *args: Any, **kwargs: Any) -> Any:
     torch turns autocast off inside a mode. It is turned on again for the parts, unless it has
     already cast the arguments of the whole op.
     """
-    was_cast = has_kernel(op, "AutocastCPU")
+    was_cast = torch_private.has_kernel(op, "AutocastCPU")
     with (
         torch.overrides.enable_reentrant_dispatch(),
         torch.autocast("cpu", enabled=False) if was_cast else contextlib.nullcontext(),
     ):
-        return run_composite_kernel(op, *args, **kwargs)
+        return torch_private.run_composite_kernel(op, *args, **kwargs)
 
 
 def _in_fp32(op: Op, *args: Any, **kwargs: Any) -> Any:
@@ -142,7 +138,7 @@ def _mixed_in_fp32(op: Op, *args: Any, **kwargs: Any) -> Any:
 
 def _lstm(op: Op, *args: Any, **kwargs: Any) -> Any:
     """Autocast hands 16-bit values to oneDNN's LSTM even where it has no code for them."""
-    if args[0].dtype == torch.bfloat16 and onednn_has_bf16():
+    if args[0].dtype == torch.bfloat16 and torch_private.onednn_has_bf16():
         return op(*args, **kwargs)
     return _in_fp32(op, *args, **kwargs)
 

@@ -10,30 +10,23 @@ from halfstep.core.cuda import Kernel, gpu_of, plan_tables, table_fields
 _THREADS = 256
 _TILE = 16384
 _TENSORS = 144  # as many as fit into the 4 KB of a launch's parameters
+_TABLE = table_fields(_TENSORS)
 
 SCALED_NORMS = Kernel(
     "amp/scaled_norms.cu",
     "scaled_norms",
-    f"Source* sources[{_TENSORS}]",
-    f"Target* targets[{_TENSORS}]",
-    "const float* multiplier",
-    "float* tile_sums",
-    *table_fields(_TENSORS),
+    f"Source* sources[{_TENSORS}]; Target* targets[{_TENSORS}]",
+    f"const float* multiplier; float* tile_sums; {_TABLE}",
 )
 ADD_TILE_SUMS = Kernel(
     "amp/add_tile_sums.cu",
     "add_tile_sums",
-    "const float* tile_sums",
-    "float* norms",
-    *table_fields(_TENSORS),
-    "int first_tensor",
+    f"const float* tile_sums; float* norms; {_TABLE}; int first_tensor",
 )
 REFRESH = Kernel(
     "amp/refresh.cu",
     "refresh",
-    f"float* masters[{_TENSORS}]",
-    f"const Weight* weights[{_TENSORS}]",
-    *table_fields(_TENSORS),
+    f"float* masters[{_TENSORS}]; const Weight* weights[{_TENSORS}]; {_TABLE}",
 )
 
 

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,10 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from halfstep.core.tensors import HALF_DTYPES, is_distributed
-from halfstep.core.torch_private import gradient_buckets, running_ddp, synchronized_parameters
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
+from halfstep.core.torch_private import gradient_buckets, running_ddp
 
 _FSDP_ORDER = (
     "for FSDP2, call fully_shard first, with a MixedPrecisionPolicy, then build the optimizer, "
@@ -27,7 +24,7 @@ _DDP_ORDER = (
 )
 
 # DDP leaves no mark on the module that it wraps, so each wrapper is noted as it is built.
-_wrappers: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+_wrappers: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def _note_wrapper(parent: nn.Module, name: str, child: nn.Module | None) -> None:
@@ -79,11 +76,15 @@ def broadcast_masters(
         master.copy_(values)
 
 
-def _ddp_groups(params: Sequence[Tensor]) -> dict[Tensor, "ProcessGroup"]:
+def _ddp_groups(params: Sequence[Tensor]) -> dict[Tensor, Any]:
     """The process group of each of these that DDP keeps in step, in their order."""
     if not (params and dist.is_available() and dist.is_initialized()):
         return {}
     groups: dict[Tensor, Any] = {
-        p: ddp.process_group for ddp in _wrappers for p in synchronized_parameters(ddp)
+        param: ddp.process_group
+        for ddp in _wrappers
+        if hasattr(ddp, "reducer")  # its constructor did not fail
+        for name, param in ddp.module.named_parameters()
+        if name not in ddp.parameters_to_ignore
     }
     return {param: groups[param] for param in params if param in groups}

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,15 +10,15 @@ from torch.optim import Optimizer
 
 from halfstep.amp import _checkpoint
 from halfstep.amp._distributed import broadcast_masters, check_not_replaced
-from halfstep.amp._gradient_check import gradients_of
 from halfstep.amp._scaler import LossScaler, static_scaler
 from halfstep.amp._wrap import backward_in
-from halfstep.amp.engine import StepEngine, scaled
+from halfstep.amp.engine import StepEngine, gradients_of
 from halfstep.amp.masters import Masters, attach_masters, check_swappable, params_of
 from halfstep.amp.policy import Policy, device_types_of
 from halfstep.amp.scale_state import check_scale
 from halfstep.core.checks import check_number
 from halfstep.core.saved_state import check_keys, check_version, saved_number
+from halfstep.core.step_protocol import is_fused
 from halfstep.core.tensors import HALF_DTYPES, moved
 from halfstep.core.torch_private import uncompiled
 from halfstep.core.weight_storage import storage_in
@@ -32,13 +32,6 @@ class StepResult(NamedTuple):
     skipped: Tensor
     grad_norm: Tensor  # of the unscaled gradients, before clipping; not finite if skipped
     loss_scale: Tensor  # as this step left it
-
-
-class Observer(Protocol):
-    def _see_gradients(self, step: int, gradients: Mapping[Tensor, Tensor]) -> None:
-        """Called before the gradients are unscaled."""
-
-    def _see_result(self, step: int, result: StepResult) -> None: ...
 
 
 class MixedPrecision:
@@ -93,7 +86,7 @@ class MixedPrecision:
             raise TypeError("LBFGS needs a closure, which cannot be combined with loss scaling")
         self._model = uncompiled(model)
         check_not_replaced(self._model, params_of(optimizer))
-        if policy.rounds_weights:
+        if policy.rounds_weights and not is_fused(optimizer):
             check_swappable(optimizer, lasting=opt_level == "O2")
         self._scaler = _make_scaler(loss_scale, policy.dtype == torch.float16)
         self._has_own_limits = isinstance(loss_scale, LossScaler)
@@ -109,7 +102,7 @@ class MixedPrecision:
 
         self._steps = 0
         self._has_started = False
-        self._observers: list[Observer] = []
+        self._observers: list[Any] = []  # TensorBoardLoggers
         self._last_scale: Tensor | None = None
         # A step's first backward fixes its scale, as a shared scaler may move before the step.
         self._scale_in_use: Tensor | None = None
@@ -118,8 +111,8 @@ class MixedPrecision:
         return {**self.__dict__, "_observers": []}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        if "_engine" not in state:  # a pickle from before there was one
+        vars(self).update(state)
+        if "_engine" not in state:  # an older pickle
             self._engine = StepEngine(vars(self).pop("_masters"), None, vars(self).pop("_unscaled"))
 
     @property
@@ -138,12 +131,9 @@ class MixedPrecision:
                 )
             self._end_step([])
         if self._scale_in_use is None:
-            if self._scaler._state.value.is_cpu:
-                self._scaler._state.move_to(loss.device)
-            self._scale_in_use = self._scaler._state.value.clone()
-        self._scaler._applied = self._scale_in_use
+            self._scale_in_use = self._scaler._value_for(loss).clone()
         with backward_in(self._dtype, loss.is_cpu or self._spans_cpu):
-            scaled(loss, self._scale_in_use).backward(**kwargs)
+            self._scaler._multiply(loss, self._scale_in_use).backward(**kwargs)
 
     def unscale_(self) -> None:
         """Put the true fp32 gradients on ``master_params()``, to clip them or look at them."""
@@ -160,11 +150,9 @@ class MixedPrecision:
 
         If a gradient is not finite, on any rank, the weights and the optimizer stay as they are.
         """
-        engine, params = self._engine, self._masters.params()
-        pending = None if engine.unscaled else self._scaled_gradients(params)
-        check, _ = engine.step(
-            engine.masters.optimizer.step, pending, self._max_grad_norm, checks_again=True
-        )
+        params = self._masters.params()
+        gradients = None if self._engine.unscaled else self._scaled_gradients(params)
+        check, _ = self._engine.step(self._masters.optimizer.step, gradients, self._max_grad_norm)
         self._end_step(params)
         try:
             self._scaler._conclude([check], self._describe)

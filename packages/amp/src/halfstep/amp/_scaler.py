@@ -8,17 +8,18 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from halfstep.amp._gradient_check import GradientCheck, gradients_of
-from halfstep.amp.engine import StepEngine, scaled
+from halfstep.amp.engine import GradientCheck, StepEngine, gradients_of
 from halfstep.amp.masters import Masters, params_of
 from halfstep.amp.scale_state import DivergenceError, Rules, ScaleState
-from halfstep.core.step_protocol import is_fused
-from halfstep.core.tensors import HALF_DTYPES
+from halfstep.core.saved_state import renamed
+from halfstep.core.step_protocol import Handover, is_fused
+from halfstep.core.tensors import HALF_DTYPES, moved, sum_dtype
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 Outputs = TypeVar("Outputs", bound=Tensor | Iterable[Any])
+Describe = Callable[[Tensor], str]  # names a parameter in a message
 
 
 class LossScaler:
@@ -47,7 +48,7 @@ class LossScaler:
     """
 
     # The arguments of `_check_divergence` for the step last recorded into a CUDA graph.
-    _captured: tuple[list[GradientCheck], Callable[[Tensor], str]] | None = None
+    _captured: tuple[list[GradientCheck], Describe] | None = None
 
     def __init__(
         self,
@@ -76,8 +77,7 @@ class LossScaler:
         return {**self.__dict__, "_captured": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        renamed = {"_scale": "_state", "_verdicts": "_checks"}  # since format version 1
-        self.__dict__.update({renamed.get(key, key): value for key, value in state.items()})
+        vars(self).update(renamed(state, _scale="_state", _verdicts="_checks"))
 
     def scale(self, outputs: Outputs) -> Outputs:
         """Multiply a loss, or each of a list or tuple of them, by the scale, in at least fp32."""
@@ -87,10 +87,7 @@ class LossScaler:
             raise TypeError(
                 f"outputs must be a Tensor, list or tuple, got {type(outputs).__name__}"
             )
-        if self._state.value.is_cpu:
-            self._state.move_to(outputs.device)
-        self._applied = self._state.value.detach()
-        return scaled(outputs, self._applied)  # type: ignore[return-value]
+        return self._multiply(outputs, self._value_for(outputs).detach())  # type: ignore[return-value]
 
     def unscale_(self, optimizer: Optimizer) -> None:
         """Divide the optimizer's gradients by the scale, in place; at most once a step."""
@@ -105,9 +102,8 @@ class LossScaler:
                     "unscaling it in place would round away its small values; use "
                     "halfstep.amp.MixedPrecision, which unscales into fp32"
                 )
-        self._checks[optimizer] = self._engine(optimizer).unscale(
-            gradients_of(params), self._state.value
-        )
+        engine = StepEngine(Masters(optimizer), self._process_group)
+        self._checks[optimizer] = engine.unscale(gradients_of(params), self._state.value)
 
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         """Unscale if that is still to do, and step unless a gradient is not finite.
@@ -118,15 +114,15 @@ class LossScaler:
             raise ValueError("a closure would recompute the gradients after they were checked")
         if optimizer in self._stepped:
             raise RuntimeError("step() was already called for this optimizer since update()")
-        if optimizer not in self._checks and not is_fused(optimizer):
+        if not (fused := is_fused(optimizer)) and optimizer not in self._checks:
             self.unscale_(optimizer)
-        engine = self._engine(optimizer)
-        pending = (
-            None if engine.unscaled else (gradients_of(params_of(optimizer)), self._state.value)
-        )
-        self._checks[optimizer], result = engine.step(
-            lambda: optimizer.step(*args, **kwargs), pending
-        )
+        engine = StepEngine(Masters(optimizer), self._process_group)
+        step = functools.partial(optimizer.step, *args, **kwargs)
+        if check := self._checks.get(optimizer):
+            result = engine.update(step, Handover(found_inf=check.skipped), {}, fused)
+        else:
+            scaled = gradients_of(params_of(optimizer)), self._state.value
+            self._checks[optimizer], result = engine.step(step, scaled, None)
         self._stepped.add(optimizer)
         return result
 
@@ -162,10 +158,17 @@ class LossScaler:
         self._state.assign(self._state.read(state_dict))
         self._checks, self._stepped = {}, set()
 
-    def _engine(self, optimizer: Optimizer) -> StepEngine:
-        return StepEngine(Masters(optimizer), self._process_group, self._checks.get(optimizer))
+    def _value_for(self, loss: Tensor) -> Tensor:
+        """The scale, which follows the first loss to its device."""
+        if self._state.value.is_cpu:
+            self._state.move_to(loss.device)
+        return self._state.value
 
-    def _conclude(self, checks: list[GradientCheck], describe: Callable[[Tensor], str]) -> None:
+    def _multiply(self, loss: Tensor, scale: Tensor) -> Tensor:
+        self._applied = scale
+        return loss.to(sum_dtype(loss)) * moved(scale, loss.device)
+
+    def _conclude(self, checks: list[GradientCheck], describe: Describe) -> None:
         """Move the scale, and raise if training has diverged."""
         self._state.update(functools.reduce(torch.logical_or, (check.skipped for check in checks)))
         if self._state.is_capturing():
@@ -173,9 +176,7 @@ class LossScaler:
         else:
             self._check_divergence(checks, describe)
 
-    def _check_divergence(
-        self, checks: list[GradientCheck], describe: Callable[[Tensor], str]
-    ) -> None:
+    def _check_divergence(self, checks: list[GradientCheck], describe: Describe) -> None:
         if self._state.has_diverged():
             culprits = [param for check in checks for param in check.culprits()]
             raise DivergenceError(_explain(self._state.rules, list(map(describe, culprits))))

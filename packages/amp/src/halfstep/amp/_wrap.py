@@ -12,14 +12,9 @@ from torch import Tensor, nn
 
 from halfstep.amp._cpu_mode import cpu_mode
 from halfstep.amp._distributed import note_running_wrapper
-from halfstep.amp._function_mode import (
-    _infer_outside_the_mode,
-    backward_mode,
-    forward_mode,
-    keep_fast_paths,
-)
+from halfstep.amp._function_mode import backward_mode, forward_mode, keep_fast_paths
 from halfstep.amp._inputs import LABELS, cast_nested
-from halfstep.core.subclass import add_override, remove_override
+from halfstep.core.subclass import add_override, remove_overrides
 from halfstep.core.torch_private import tree_leaves
 
 _ATTRIBUTE = "_halfstep_precision"
@@ -37,14 +32,12 @@ class Precision:
     device_types: tuple[str, ...] = ()
 
 
-def check_wrappable(name: str, module: nn.Module) -> None:
+def check_wrappable(name: str, module: nn.Module, cure: str = "create MixedPrecision") -> None:
     if isinstance(module, torch.jit.ScriptModule):
         raise TypeError(f"{name} is a ScriptModule, whose forward cannot be wrapped")
     if "forward" in vars(module):
-        raise ValueError(
-            f"the forward of {name} has been replaced on the instance; "
-            "create MixedPrecision before whatever does that"
-        )
+        replaced = f"the forward of {name} has been replaced on the instance"
+        raise ValueError(f"{replaced}; {cure} before whatever does that")
 
 
 def set_precision(module: nn.Module, precision: Precision) -> None:
@@ -59,8 +52,7 @@ def set_precision(module: nn.Module, precision: Precision) -> None:
 def unwrap(module: nn.Module) -> None:
     """Give a module back the forward, and if possible the class, that it had."""
     vars(module).pop(_ATTRIBUTE, None)
-    for override in (_run_in_precision, _infer_outside_the_mode):
-        remove_override(module, override)
+    remove_overrides(module, "halfstep.amp")
 
 
 @contextlib.contextmanager
@@ -71,7 +63,8 @@ def backward_in(dtype: torch.dtype | None, on_cpu: bool) -> Iterator[None]:
 
 
 def _run_in_precision(base: type[nn.Module]) -> dict[str, Any]:
-    labels_at = _position_of_labels(base)
+    names = list(inspect.signature(base.forward).parameters)[1:]
+    labels_at = names.index(LABELS) if LABELS in names else None
 
     @functools.wraps(base.forward)  # trainers read the signature
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -96,11 +89,6 @@ def _run_in_precision(base: type[nn.Module]) -> dict[str, Any]:
         return outputs if precision.outputs is None else cast_nested(outputs, precision.outputs)
 
     return {"forward": forward, _ATTRIBUTE: None}
-
-
-def _position_of_labels(base: type[nn.Module]) -> int | None:
-    names = list(inspect.signature(base.forward).parameters)[1:]
-    return names.index(LABELS) if LABELS in names else None
 
 
 def _device_type(module: nn.Module, inputs: object) -> str:

@@ -5,29 +5,59 @@ device. What the host keeps, such as the loss scale's rules and the count of ste
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any, cast
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, cast
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from halfstep.amp._gradient_check import GradientCheck, Ranks, check_gradients, gradients_of
-from halfstep.amp._refresh import refresh
-from halfstep.amp.masters import Masters
+from halfstep.amp._torch import dtype_for_squares
+from halfstep.amp.masters import ByParam, Masters, refresh
+from halfstep.amp.tensor_norms import Norms, scaled_norms
 from halfstep.core.step_protocol import Handover
-from halfstep.core.tensors import local_shard, moved, sum_dtype
+from halfstep.core.tensors import is_distributed, local_shard, moved, placed_like
 from halfstep.core.torch_private import mark_stepped
 
-__all__ = ["StepEngine", "gradients_of", "scaled"]
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+__all__ = ["StepEngine", "gradients_of"]
 
 _CLIP_EPS = 1e-6  # as in torch's clip_grad_norm_
 
-Gradients = dict[Tensor, Tensor]  # by parameter
+
+class GradientCheck(NamedTuple):
+    """The norm of one step's gradients, and whether to skip it. Both are on the scale's device."""
+
+    norm: Tensor
+    skipped: Tensor
+    evidence: list[tuple[list[Tensor], Norms]]  # parameters, and their norms on this rank
+
+    def culprits(self) -> list[Tensor]:
+        """The parameters whose gradients were not finite. This waits for the device."""
+        return [
+            params[index]
+            for params, norms in self.evidence
+            for index, finite in enumerate(norms.in_order().isfinite().tolist())
+            if not finite
+        ]
 
 
-def scaled(loss: Tensor, scale: Tensor) -> Tensor:
-    """The product is at least fp32, since a scale of 65,536 is already beyond fp16."""
-    return loss.to(sum_dtype(loss)) * moved(scale, loss.device)
+def gradients_of(params: list[Tensor]) -> ByParam:
+    """The gradients that exist. Sparse ones are coalesced, and partial sums over ranks added up."""
+    gradients = {}
+    for param in params:
+        grad = param.grad
+        if grad is None:
+            continue
+        if grad.is_sparse:
+            param.grad = grad = grad.coalesce()
+        elif is_distributed(param):
+            param.grad = grad = placed_like(grad, param)
+        gradients[param] = grad
+    return gradients
 
 
 @dataclasses.dataclass
@@ -35,70 +65,54 @@ class StepEngine:
     """Steps one optimizer."""
 
     masters: Masters
-    ranks: Ranks = None
+    # Who decides on a skip together: a process group, None for all ranks, or this one "alone".
+    ranks: "ProcessGroup | Literal['alone'] | None" = None
     unscaled: GradientCheck | None = None  # once this step's gradients have been unscaled
 
-    def unscale(self, gradients: Gradients, scale: Tensor) -> GradientCheck:
+    def unscale(self, gradients: ByParam, scale: Tensor) -> GradientCheck:
         """Put ``gradients / scale`` on the masters, and check them, in one pass."""
-        return self._unscale_into(self.masters.make_targets(gradients), gradients, scale)
-
-    def _unscale_into(
-        self, targets: Gradients, gradients: Gradients, scale: Tensor
-    ) -> GradientCheck:
-        self.unscaled = check_gradients(
-            gradients, scale.reciprocal(), targets, scale.device, self.ranks
-        )
+        targets = self.masters.make_targets(gradients)
+        self.unscaled = self._check(gradients, scale.device, scale.reciprocal(), targets)
         return self.unscaled
 
     def step(
-        self,
-        step: Callable[[], Any],
-        pending: tuple[Gradients, Tensor] | None,
-        max_norm: float | None = None,
-        checks_again: bool = False,
+        self, step: Callable[[], Any], scaled: tuple[ByParam, Tensor] | None, max_norm: float | None
     ) -> tuple[GradientCheck, Any]:
-        """Decide on a step, and take it by calling ``step``. Returns what that gave, too.
+        """Decide on a step and take it, by calling ``step``. Returns what that gave, too.
 
-        ``pending`` is the gradients and their scale, or None if they were unscaled before. In that
-        case, only ``checks_again`` notices what the caller has done to them since, and clips them.
+        ``scaled`` is the gradients and their scale, or None if they were unscaled before.
         """
-        divisor, gradients = None, {}
-        if pending is not None and self.masters.is_fused:
-            # The optimizer's own pass unscales them, so this one only reads.
-            divisor = pending[1]
-            check = check_gradients(
-                pending[0], divisor.reciprocal(), None, divisor.device, self.ranks
-            )
-        elif pending is not None:
-            gradients = self.masters.make_targets(pending[0])
-            check = self._unscale_into(gradients, *pending)
+        masters, divisor, gradients = self.masters, None, {}
+        if scaled is None:
+            # The caller may have changed them since. The first check still counts, because
+            # clamping would hide an inf.
+            first = cast(GradientCheck, self.unscaled)
+            gradients = masters.unscaled_gradients()
+            norm, skipped, evidence = self._check(gradients, first.norm.device)
+            norm = torch.where(first.skipped, first.norm, norm)
+            check = GradientCheck(norm, first.skipped | skipped, first.evidence + evidence)
+        elif masters.is_fused:  # the optimizer's own pass unscales them, so this one only reads
+            divisor = scaled[1]
+            check = self._check(scaled[0], divisor.device, divisor.reciprocal())
         else:
-            check = cast(GradientCheck, self.unscaled)
-            if checks_again:  # the first check counts too, because a clamp would hide an inf
-                gradients = self.masters.unscaled_gradients(self.masters.params())
-                again = check_gradients(gradients, None, None, check.norm.device, self.ranks)
-                check = check.followed_by(again)
+            check = self.unscale(*scaled)
+            gradients = {param: masters.gradient(param) for param in scaled[0]}
         if max_norm is not None:
             excess = (check.norm + _CLIP_EPS).div_(max_norm).clamp_(min=1)
             divisor = excess if divisor is None else excess.mul_(divisor)
         handover = Handover(divisor, check.skipped, gradients)
-        return check, self.update(step, handover, self.masters.swapped(), self.masters.is_fused)
+        return check, self.update(step, handover, masters.swapped(), masters.is_fused)
 
     def update(
-        self,
-        step: Callable[[], Any],
-        handover: Handover,
-        swapped: Mapping[Tensor, Tensor],
-        fused: bool,
+        self, step: Callable[[], Any], handover: Handover, swapped: ByParam, fused: bool
     ) -> Any:
         """Call ``step`` with a handover, or do its work for an optimizer that is not ``fused``.
 
-        ``swapped`` has, by parameter, the masters in the optimizer's groups that it may change.
+        ``swapped`` has the masters in the optimizer's groups that it may change.
         """
         optimizer: Any = self.masters.optimizer
         if fused:
-            copies = {master: param for param, master in swapped.items()}
-            optimizer.handover = handover._replace(copies=copies) if copies else handover
+            optimizer.handover = Handover(*handover[:3], {m: param for param, m in swapped.items()})
             try:
                 return step()
             finally:
@@ -120,10 +134,64 @@ class StepEngine:
         return result
 
     @torch.no_grad()
-    def round_masters(self, swapped: Mapping[Tensor, Tensor]) -> None:
+    def round_masters(self, swapped: ByParam) -> None:
         if swapped:
             torch._foreach_copy_(list(swapped), list(swapped.values()))
 
     def end_step(self) -> None:
         self.masters.free_gradients()
         self.unscaled = None
+
+    def _check(
+        self, grads: ByParam, device: torch.device, factor: Tensor | None = None, into: Any = None
+    ) -> GradientCheck:
+        """Take the norm of ``grads * factor``, and store the products ``into`` these tensors.
+
+        Under torch.distributed each of the ranks must call this, with gradients or without.
+        """
+        ranks, wide = self.ranks, dtype_for_squares(device)
+        by_shards: dict[int, ByParam] = {1: grads}
+        if ranks != "alone" and any(map(is_distributed, grads)):
+            by_shards = {}
+            for param, grad in grads.items():
+                by_shards.setdefault(_shard_count(param), {})[param] = grad
+
+        evidence, norms = [], {}
+        for shards, alike in by_shards.items() if grads else ():
+            targets = [into[param] for param in alike] if into else None
+            evidence.append(
+                (list(alike), each := scaled_norms(list(alike.values()), targets, factor))
+            )
+            norms[shards] = torch.linalg.vector_norm(moved(each.values, device).to(wide))
+        norm = norms.pop(1) if 1 in norms else torch.zeros((), dtype=wide, device=device)
+        if (
+            ranks != "alone"
+            and dist.is_available()
+            and dist.is_initialized()
+            and dist.get_world_size(ranks) > 1
+        ):
+            norm = _norm_over_ranks(norm, norms, ranks)
+        norm = norm.float()
+        return GradientCheck(norm, (norm < math.inf).logical_not_(), evidence)
+
+
+def _shard_count(param: Tensor) -> int:
+    if not is_distributed(param):
+        return 1
+    mesh, placements = param.device_mesh, param.placements  # type: ignore[attr-defined]
+    return math.prod(mesh.size(dim) for dim, how in enumerate(placements) if not how.is_replicate())
+
+
+def _norm_over_ranks(
+    whole: Tensor, sharded: dict[int, Tensor], group: "ProcessGroup | None"
+) -> Tensor:
+    """Add the shards of all ranks to the norm of this rank's whole tensors, in one all-reduce."""
+    ranks = dist.get_world_size(group)
+    # Whole tensors add nothing to the sum, or NaN if they overflowed: then every rank skips.
+    squares = whole.float().mul(0).to(whole.dtype)
+    for shards, norm in sharded.items():
+        squares += norm.square() * (shards / ranks)  # ranks / shards ranks hold the same shard
+    if dist.get_backend(group) == "nccl" and not squares.is_cuda:
+        squares = squares.cuda()
+    dist.all_reduce(squares, group=group)
+    return (whole.square() + moved(squares, whole.device)).sqrt()

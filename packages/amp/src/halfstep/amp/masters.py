@@ -1,6 +1,7 @@
 """Where the fp32 masters of an optimizer's 16-bit parameters are, and their gradients."""
 
-from collections.abc import Callable, Iterable, Mapping
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any, cast
 
 import torch
@@ -8,13 +9,16 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from halfstep.amp._refresh import refresh
+from halfstep.amp.tensor_norms import BACKENDS, fits, is_ready
+from halfstep.core.backends import probe_values
 from halfstep.core.overlap import overlapping
 from halfstep.core.step_protocol import TakesHandover, is_fused
-from halfstep.core.tensors import HALF_DTYPES, memory_order, widened
-from halfstep.core.weight_storage import FP32_MASTER, State, storage_in
+from halfstep.core.tensors import HALF_DTYPES, local_shard, memory_order, widened
+from halfstep.core.weight_storage import FP32_MASTER, State, refresh_master, storage_in
 
 __all__ = ["Masters", "SwappedMasters", "check_swappable", "params_of"]
+
+ByParam = dict[Tensor, Tensor]  # a tensor for each parameter
 
 
 def params_of(optimizer: Optimizer) -> list[Tensor]:
@@ -25,23 +29,19 @@ def params_of(optimizer: Optimizer) -> list[Tensor]:
 
 def check_swappable(optimizer: Optimizer, lasting: bool = True) -> None:
     """Masters go into ``param_groups``, so those must be the groups that are stepped."""
+    params = params_of(optimizer)
     for inner in vars(optimizer).values():
         if isinstance(inner, Optimizer) and inner.param_groups is not optimizer.param_groups:
             raise TypeError(
                 f"{type(optimizer).__name__} steps an inner optimizer with its own parameter "
                 'groups, which fp32 masters cannot enter; use opt_level="O1"'
             )
-    if not is_fused(optimizer):
-        # fp32 parameters become their own lasting masters, so those still share their memory.
-        params = params_of(optimizer)
-        _check_unshared([param for param in params if param.dtype in HALF_DTYPES or not lasting])
-
-
-def _check_unshared(params: list[Tensor]) -> None:
-    """Each would get a master of its own, and the last to be copied back would undo the others."""
+    # Parameters that share memory would get a master each, and the last to be copied back would
+    # undo the others. Only fp32 ones are safe: they become their own lasting masters.
     dense = [
         param
         for param in dict.fromkeys(params)
+        if param.dtype in HALF_DTYPES or not lasting
         if param.requires_grad and not is_lazy(param) and not param.is_sparse
         if param.permute(memory_order(param)).is_contiguous()  # interleaved views share no element
     ]
@@ -49,12 +49,12 @@ def _check_unshared(params: list[Tensor]) -> None:
         shapes = " and ".join(str(tuple(dense[index].shape)) for index in indices[:2])
         raise ValueError(
             f"two parameters, of shapes {shapes}, share memory; tie weights by using one "
-            "Parameter for both, as in b.weight = a.weight, or use halfstep's FusedAdam"
+            "Parameter for both, as in b.weight = a.weight, or MixedPrecision with FusedAdam"
         )
 
 
 def attach_masters(
-    optimizer: Optimizer, lasting: bool, cast_model: Callable[[], Mapping[Tensor, Tensor]]
+    optimizer: Optimizer, lasting: bool, cast_model: Callable[[], ByParam]
 ) -> "Masters":
     """Cast the model and set up masters. ``cast_model`` returns the values that it replaced."""
     earlier = _earlier_masters(optimizer)
@@ -66,9 +66,9 @@ def attach_masters(
 
 
 @torch.no_grad()
-def _earlier_masters(optimizer: Optimizer) -> dict[Tensor, Tensor]:
+def _earlier_masters(optimizer: Optimizer) -> ByParam:
     """The masters that an optimizer brings along, as when a run changes its dtype, up to date."""
-    stored: Mapping[Tensor, Tensor] = {}
+    stored: ByParam = {}
     if swapped := _swapped_into(optimizer):
         stored = swapped._masters if swapped.lasting else {}
     elif is_fused(optimizer):
@@ -82,6 +82,31 @@ def _earlier_masters(optimizer: Optimizer) -> dict[Tensor, Tensor]:
 def _swapped_into(optimizer: Optimizer) -> "SwappedMasters | None":
     owner = getattr(optimizer.zero_grad, "__self__", None)
     return owner if isinstance(owner, SwappedMasters) else None
+
+
+@torch.no_grad()
+def refresh(masters: ByParam) -> None:
+    """Take each weight that was loaded or edited into its master. The keys are the parameters."""
+    kinds: dict[tuple[torch.device, torch.dtype], ByParam] = {}
+    for param, master in masters.items():
+        is_usual = param.dtype in HALF_DTYPES and master.dtype is torch.float32
+        if is_usual and is_ready(param) and fits(master, param):
+            kinds.setdefault((param.device, param.dtype), {})[param] = master
+        else:
+            refresh_master(local_shard(master), local_shard(param))
+    for alike in kinds.values():
+        weights = list(alike)
+        probe = functools.partial(_probe_refresh, weights[0])
+        backend = BACKENDS.choose(weights[:1], probe, "refresh")
+        BACKENDS.run(backend, "refresh", list(alike.values()), weights)
+
+
+def _probe_refresh(like: Tensor, backend: Any) -> list[Tensor]:
+    weight = probe_values(2053, seed=0, device=like.device, dtype=like.dtype)
+    master = weight.float() * (1 + 2**-14)  # it still rounds to its weight
+    master[5::7].zero_()
+    backend.refresh([master], [weight])
+    return [master]
 
 
 def _swap_back(optimizer: Optimizer) -> None:
@@ -105,7 +130,7 @@ class Masters:
     def __init__(self, optimizer: Optimizer, lasting: bool = True) -> None:
         self.optimizer = optimizer
         self.lasting = lasting
-        self._with_grad: dict[Tensor, Tensor] = {}  # masters that hold a gradient, by parameter
+        self._with_grad: ByParam = {}  # masters that hold a gradient
 
     @property
     def is_fused(self) -> bool:
@@ -124,26 +149,30 @@ class Masters:
         """A parameter's master, which may be stale; or the parameter, if it needs none."""
         return param
 
-    def swapped(self) -> dict[Tensor, Tensor]:
+    def swapped(self) -> ByParam:
         """By parameter, the masters that stand in the optimizer's groups and have a gradient."""
         return {}
 
-    def current(self, params: Iterable[Tensor]) -> dict[Tensor, Tensor]:
+    def current(self, params: Iterable[Tensor]) -> ByParam:
         """``master`` of each parameter, brought up to date."""
         masters = {param: self.master(param) for param in params}
         if self.lasting:
             refresh({param: master for param, master in masters.items() if master is not param})
         return masters
 
-    def unscaled_gradients(self, params: list[Tensor]) -> dict[Tensor, Tensor]:
-        """The gradients of ``make_targets``, less any that the caller has since set to None."""
+    def gradient(self, param: Tensor) -> Any:
+        """A parameter's unscaled gradient, from ``make_targets``."""
+        return self._with_grad.get(param, param).grad
+
+    def unscaled_gradients(self) -> ByParam:
+        """All of those, less any that the caller has since set to None on either tensor."""
         for param, master in self._with_grad.items():
             if param.grad is None or master.grad is None:
                 param.grad = master.grad = None
-        grads = {param: self._with_grad.get(param, param).grad for param in params}
+        grads = {param: self.gradient(param) for param in self.params()}
         return {param: grad for param, grad in grads.items() if grad is not None}
 
-    def make_targets(self, gradients: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
+    def make_targets(self, gradients: ByParam) -> ByParam:
         """Give each master a gradient to unscale into. A sparse one is also its own source."""
         targets = dict(gradients)
         for param, grad in gradients.items():
@@ -168,12 +197,10 @@ class Masters:
 class FusedMasters(Masters):
     """For an optimizer that keeps masters in its own state."""
 
-    def __init__(
-        self, optimizer: Optimizer, lasting: bool, unrounded: Mapping[Tensor, Tensor]
-    ) -> None:
+    def __init__(self, optimizer: Optimizer, lasting: bool, unrounded: ByParam) -> None:
         super().__init__(optimizer, lasting)
         _swap_back(optimizer)
-        self._stand_ins: dict[Tensor, Tensor] = {}  # for 16-bit parameters that have no master
+        self._stand_ins: ByParam = {}  # for 16-bit parameters that have no master
         cast(TakesHandover, optimizer).keep_masters(lasting, unrounded)
 
     def weight_state(self, param: Tensor) -> State:
@@ -185,10 +212,11 @@ class FusedMasters(Masters):
         if param.dtype not in HALF_DTYPES:
             return param
         storage = storage_in(state := self.weight_state(param))
-        master, _ = storage.operands(param, state)
-        if master is param and param not in self._stand_ins:
+        if (master := storage.operands(param, state)[0]) is not param:
+            return master
+        if param not in self._stand_ins:
             self._stand_ins[param] = storage.read(param, state)
-        return self._stand_ins[param] if master is param else master
+        return self._stand_ins[param]
 
     def free_gradients(self) -> None:
         super().free_gradients()
@@ -200,12 +228,10 @@ class SwappedMasters(Masters):
 
     is_fused = False
 
-    def __init__(
-        self, optimizer: Optimizer, lasting: bool, unrounded: Mapping[Tensor, Tensor]
-    ) -> None:
+    def __init__(self, optimizer: Optimizer, lasting: bool, unrounded: ByParam) -> None:
         super().__init__(optimizer, lasting)
         _swap_back(optimizer)
-        self._masters: dict[Tensor, Tensor] = {}  # by parameter
+        self._masters: ByParam = {}
         self._params: dict[Tensor, Tensor] = {}  # by master
         self.adopt(unrounded=unrounded)
         self.free_gradients()
@@ -224,12 +250,10 @@ class SwappedMasters(Masters):
             return {}
         return FP32_MASTER.state_of(self._masters[param].detach())
 
-    def swapped(self) -> dict[Tensor, Tensor]:
+    def swapped(self) -> ByParam:
         return self._with_grad
 
-    def adopt(
-        self, frozen: Iterable[Tensor] = (), unrounded: Mapping[Tensor, Tensor] | None = None
-    ) -> None:
+    def adopt(self, frozen: Iterable[Tensor] = (), unrounded: ByParam | None = None) -> None:
         """Swap in a master for each 16-bit parameter that trains, and for these ``frozen`` ones."""
         wanted = set(frozen)
         for group in self.optimizer.param_groups:
@@ -249,9 +273,8 @@ class SwappedMasters(Masters):
         master = values.detach().float().requires_grad_()
         self._masters[param], self._params[master] = master, param
         if param in self.optimizer.state:
-            self.optimizer.state[master] = {
-                key: widened(value) for key, value in self.optimizer.state.pop(param).items()
-            }
+            state = self.optimizer.state.pop(param)
+            self.optimizer.state[master] = {key: widened(value) for key, value in state.items()}
 
     @torch.no_grad()
     def master(self, param: Tensor) -> Tensor:

@@ -22,13 +22,7 @@ _OPT_LEVELS = ("O0", "O1", "O2", "O3")
 
 @dataclasses.dataclass(frozen=True)
 class Policy:
-    """Applied to a model, it casts the parameters in place and wraps forward. It can be lifted.
-
-    Example::
-
-        exact = Policy.of_level("O2", torch.float16).apply(model)
-        Policy.lift(model, exact)
-    """
+    """``apply`` casts a model's parameters in place and wraps its forward. ``lift`` undoes that."""
 
     weights: torch.dtype  # a 16-bit dtype to round to, or fp32 to widen 16-bit parameters
     forward: Precision | None  # None leaves forward as it is
@@ -38,21 +32,15 @@ class Policy:
 
     @classmethod
     def of_level(
-        cls,
-        opt_level: str,
-        dtype: torch.dtype,
-        cast_inputs: bool = True,
-        keep_fp32: str | Iterable[str] = (),
+        cls, level: str, dtype: torch.dtype, cast_inputs: bool = True, keep_fp32: Iterable[str] = ()
     ) -> "Policy":
-        if opt_level not in _OPT_LEVELS:
-            raise ValueError(
-                f"opt_level must be one of {_OPT_LEVELS} (letter O), got {opt_level!r}"
-            )
+        if level not in _OPT_LEVELS:
+            raise ValueError(f"opt_level must be one of {_OPT_LEVELS} (letter O), got {level!r}")
         if dtype not in HALF_DTYPES:
             raise ValueError(f"dtype must be torch.float16 or torch.bfloat16, got {dtype!r}")
         kept = (keep_fp32,) if isinstance(keep_fp32, str) else tuple(keep_fp32)
-        if opt_level in ("O0", "O1"):
-            return cls(torch.float32, Precision(dtype, True) if opt_level == "O1" else None, kept)
+        if level in ("O0", "O1"):
+            return cls(torch.float32, Precision(dtype, True) if level == "O1" else None, kept)
         return cls(dtype, Precision(dtype, inputs=dtype if cast_inputs else None), kept)
 
     @property
@@ -85,13 +73,9 @@ class Policy:
 
     def cast(self, model: nn.Module) -> dict[Tensor, Tensor]:
         """Parameter objects stay the same, and buffers as they are. Returns what was rounded."""
-        in_fp32 = (
-            [*_find_modules(model, self.keep_fp32).values()] if self.rounds_weights else [model]
-        )
-        if self.fp32_norms:
-            in_fp32 += (
-                module for module in model.modules() if isinstance(module, NormWithStatistics)
-            )
+        kept = _find_modules(model, self.keep_fp32).values() if self.rounds_weights else [model]
+        norms = [module for module in model.modules() if isinstance(module, NormWithStatistics)]
+        in_fp32 = [*kept, *norms] if self.fp32_norms else kept
         wide = {param for module in in_fp32 for param in module.parameters()}
         changes: dict[Tensor, torch.dtype] = {}
         for name, param in model.named_parameters():
@@ -140,7 +124,10 @@ def _holds_fp32_values(model: nn.Module) -> bool:
 
 
 def entry_points(module: nn.Module, name: str = "") -> dict[str, nn.Module]:
-    """By name. A container such as ModuleList is never called, so its members stand in for it."""
+    """The modules that a caller calls, by name.
+
+    A container such as ModuleList is never called, so its members stand in for it.
+    """
     # On an instance, forward may have been replaced; on a ScriptModule's class, it cannot be read.
     if inspect.unwrap(getattr(module.forward, "__func__", module.forward)) is not nn.Module.forward:
         return {name: module}

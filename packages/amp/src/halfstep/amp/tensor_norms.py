@@ -1,7 +1,6 @@
 """The norms of many tensors of any layout, and scaled copies of them, in one pass over memory."""
 
 import functools
-import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -81,9 +80,7 @@ def scaled_norms(
     for backend, (indices, inputs, outputs) in zip(backends, kinds.values(), strict=True):
         device = inputs[0].device
         factor = None if multiplier is None else in_memory(moved(multiplier, device).float())
-        norms = BACKENDS.run(
-            backend, operator.methodcaller("scaled_norms", inputs, outputs, factor)
-        )
+        norms = BACKENDS.run(backend, "scaled_norms", inputs, outputs, factor)
         order += indices
         parts.append(moved(norms, sources[0].device))
     for destination, stand_in in write_backs:

@@ -14,7 +14,7 @@ from halfstep.amp.masters import Masters, SwappedMasters, params_of
 from halfstep.core.saved_state import check_fits
 from halfstep.core.step_protocol import Handover, is_fused
 from halfstep.core.tensors import fp32_scalar, moved
-from halfstep.core.torch_private import has_step_hooks, is_view, mark_stepped
+from halfstep.core.torch_private import base_of, has_step_hooks, mark_stepped
 from halfstep.optimizers.base import BaseOptimizer
 
 Result = TypeVar("Result")
@@ -38,11 +38,9 @@ class GradientAccumulator:
         self.skips_step = False
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        if "_engine" not in state:  # a pickle from before there was one
-            self._engine = StepEngine(
-                vars(self).pop("_masters") or Masters(self.optimizer), "alone"
-            )
+        vars(self).update(state)
+        if "_engine" not in state:  # an older pickle, of an FP16_Optimizer
+            self._engine = StepEngine(vars(self).pop("_masters"), "alone")
 
     def pairs(self) -> dict[Tensor, Tensor]:
         """Each of the model's parameters, and the tensor that the optimizer updates for it."""
@@ -68,7 +66,7 @@ class GradientAccumulator:
             grad = target.grad
             if grad is not None:
                 # A view belongs to a bucket that DistributedDataParallel is about to fill again.
-                self._earlier[target] = grad.clone() if is_view(grad) else grad
+                self._earlier[target] = grad if base_of(grad) is None else grad.clone()
             param.grad = target.grad = None
 
     @torch.no_grad()

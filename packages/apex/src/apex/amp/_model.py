@@ -10,7 +10,7 @@ from apex.amp._amp_state import _amp_state
 from apex.amp._options import Options
 from halfstep.amp.policy import Policy, Precision, check_wrappable, entry_points
 from halfstep.core.tensors import HALF_DTYPES
-from halfstep.core.torch_private import NormWithStatistics, state_dict_hooks, uncompiled
+from halfstep.core.torch_private import NormWithStatistics, uncompiled
 
 
 class _Casting(Precision):
@@ -35,12 +35,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
         )
     inner = uncompiled(model)
     for module in entry_points(inner).values():
-        if "forward" in vars(module) and not isinstance(module, torch.jit.ScriptModule):
-            raise ValueError(
-                "the model's forward has been replaced on the instance; "
-                "call amp.initialize before whatever does that"
-            )
-        check_wrappable("the model", module)
+        check_wrappable("the model", module, "call amp.initialize")
     return inner
 
 
@@ -61,7 +56,7 @@ def apply_options(models: list[nn.Module], options: Options, outputs: torch.dtyp
         together.float()
     for model in models:
         policy.wrap(model)
-        if policy.rounds_weights and _widen_state not in state_dict_hooks(model):
+        if policy.rounds_weights:
             model.register_state_dict_post_hook(_widen_state)
 
 

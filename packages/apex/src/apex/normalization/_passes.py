@@ -1,7 +1,7 @@
-"""The two passes of halfstep's norms, with the row statistics in the caller's hands."""
+"""Apex's forward and backward of a norm, which pass the row statistics through their caller."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -64,3 +64,72 @@ def _centered_input(operands: Operands, invvar: Tensor) -> Tensor:
         weight = operands.weight.view(-1)
         rows = rows / weight.where(weight != 0, math.inf)
     return (rows / invvar[:, None]).view(operands.input.shape)
+
+
+class _NormFunction(torch.autograd.Function):
+    """It can save its output in place of its input. Each subclass takes its tensors first."""
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        saved, weight, bias, mean, invvar = ctx.saved_tensors
+        norm = ctx.norm._replace(weight=weight, bias=bias)
+        grads = backward(grad, mean, invvar, saved, norm, ctx.memory_efficient)
+        return *grads, None, None, None
+
+
+def _forward_and_save(ctx: Any, input: Tensor, norm: Norm, memory_efficient: bool) -> Tensor:
+    output, mean, invvar = forward(input, norm)
+    saved = output if memory_efficient else input
+    ctx.save_for_backward(saved, norm.weight, norm.bias, mean, invvar)
+    ctx.norm, ctx.memory_efficient = norm._replace(weight=None, bias=None), memory_efficient
+    return output
+
+
+class FusedLayerNormAffineFunction(_NormFunction):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        normalized_shape: Shape,
+        eps: float,
+        memory_efficient: bool = False,
+    ) -> Tensor:
+        return _forward_and_save(
+            ctx, input, Norm(normalized_shape, weight, bias, eps), memory_efficient
+        )
+
+
+class FusedLayerNormFunction(_NormFunction):
+    @staticmethod
+    def forward(
+        ctx: Any, input: Tensor, normalized_shape: Shape, eps: float, memory_efficient: bool = False
+    ) -> Tensor:
+        return _forward_and_save(
+            ctx, input, Norm(normalized_shape, None, None, eps), memory_efficient
+        )
+
+
+class FusedRMSNormAffineFunction(_NormFunction):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        weight: Tensor | None,
+        normalized_shape: Shape,
+        eps: float,
+        memory_efficient: bool = False,
+    ) -> Tensor:
+        norm = Norm(normalized_shape, weight, None, eps, centered=False)
+        return _forward_and_save(ctx, input, norm, memory_efficient)
+
+
+class FusedRMSNormFunction(_NormFunction):
+    @staticmethod
+    def forward(
+        ctx: Any, input: Tensor, normalized_shape: Shape, eps: float, memory_efficient: bool = False
+    ) -> Tensor:
+        norm = Norm(normalized_shape, None, None, eps, centered=False)
+        return _forward_and_save(ctx, input, norm, memory_efficient)

@@ -4,10 +4,12 @@
 only as good as the rounded output, and wrong for a weight of exactly zero.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from apex.normalization._autograd import (
+from apex.normalization._passes import (
     FusedLayerNormAffineFunction,
     FusedLayerNormFunction,
     FusedRMSNormAffineFunction,
@@ -109,9 +111,10 @@ def _at_least_as_wide(input: Tensor, weight: Tensor) -> Tensor:
     return input.to(torch.promote_types(input.dtype, weight.dtype))
 
 
-class FusedLayerNorm(normalization.FusedLayerNorm):
-    """Layer norm on any device. The output has the input's dtype."""
+class _ApexArguments(torch.nn.Module):
+    """The constructor of Apex's norms. It stands before a halfstep norm among a class's bases."""
 
+    eps: Any
     memory_efficient = False  # for models that were pickled before Apex had it
 
     def __init__(
@@ -121,8 +124,29 @@ class FusedLayerNorm(normalization.FusedLayerNorm):
         elementwise_affine: bool = True,
         memory_efficient: bool = False,
     ) -> None:
-        super().__init__(normalized_shape, eps, elementwise_affine)  # type: ignore[arg-type]
+        super().__init__(normalized_shape, eps, elementwise_affine)
         self.memory_efficient = memory_efficient
+
+
+class _MixedArguments(_ApexArguments):
+    def __init__(
+        self,
+        normalized_shape: Shape,
+        eps: float = 1e-5,
+        *,
+        memory_efficient: bool = False,
+        elementwise_affine: bool = True,
+    ) -> None:
+        if not elementwise_affine:
+            raise ValueError(
+                f"{type(self).__name__} takes its dtype from the weight, "
+                "so it cannot have elementwise_affine=False"
+            )
+        super().__init__(normalized_shape, eps, True, memory_efficient)
+
+
+class FusedLayerNorm(_ApexArguments, normalization.FusedLayerNorm):
+    """Layer norm on any device. The output has the input's dtype."""
 
     def forward(self, input: Tensor) -> Tensor:
         if not self.memory_efficient:
@@ -132,20 +156,8 @@ class FusedLayerNorm(normalization.FusedLayerNorm):
         )
 
 
-class FusedRMSNorm(normalization.FusedRMSNorm):
+class FusedRMSNorm(_ApexArguments, normalization.FusedRMSNorm):
     """RMS norm on any device. The output has a 16-bit weight's dtype, otherwise the input's."""
-
-    eps: float
-
-    def __init__(
-        self,
-        normalized_shape: Shape,
-        eps: float = 1e-5,
-        elementwise_affine: bool = True,
-        memory_efficient: bool = False,
-    ) -> None:
-        super().__init__(normalized_shape, eps, elementwise_affine)  # type: ignore[arg-type]
-        self.memory_efficient = memory_efficient
 
     def forward(self, x: Tensor) -> Tensor:
         # An fp16 T5 keeps its residual stream in fp32, and relies on the norm to narrow it.
@@ -154,19 +166,8 @@ class FusedRMSNorm(normalization.FusedRMSNorm):
         return norm(x, self.weight, self.normalized_shape, self.eps, self.memory_efficient)
 
 
-class MixedFusedLayerNorm(FusedLayerNorm):
+class MixedFusedLayerNorm(_MixedArguments, FusedLayerNorm):
     """Layer norm whose output has the weight's dtype."""
-
-    def __init__(
-        self,
-        normalized_shape: Shape,
-        eps: float = 1e-5,
-        *,
-        memory_efficient: bool = False,
-        elementwise_affine: bool = True,
-    ) -> None:
-        _require_weight(self, elementwise_affine)
-        super().__init__(normalized_shape, eps, True, memory_efficient)
 
     def forward(self, input: Tensor) -> Tensor:
         return mixed_dtype_fused_layer_norm_affine(
@@ -174,29 +175,10 @@ class MixedFusedLayerNorm(FusedLayerNorm):
         )
 
 
-class MixedFusedRMSNorm(FusedRMSNorm):
+class MixedFusedRMSNorm(_MixedArguments, FusedRMSNorm):
     """RMS norm whose output has the weight's dtype."""
-
-    def __init__(
-        self,
-        normalized_shape: Shape,
-        eps: float = 1e-5,
-        *,
-        memory_efficient: bool = False,
-        elementwise_affine: bool = True,
-    ) -> None:
-        _require_weight(self, elementwise_affine)
-        super().__init__(normalized_shape, eps, True, memory_efficient)
 
     def forward(self, x: Tensor) -> Tensor:
         return mixed_dtype_fused_rms_norm_affine(
             x, self.weight, self.normalized_shape, self.eps, self.memory_efficient
-        )
-
-
-def _require_weight(module: torch.nn.Module, elementwise_affine: bool) -> None:
-    if not elementwise_affine:
-        raise ValueError(
-            f"{type(module).__name__} takes its dtype from the weight, "
-            "so it cannot have elementwise_affine=False"
         )

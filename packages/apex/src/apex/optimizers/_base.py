@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from halfstep.core.checks import check_float
 from halfstep.core.tensors import sum_dtype
 from halfstep.core.weight_storage import State
 from halfstep.optimizers.base import BaseOptimizer, Group
@@ -56,17 +55,9 @@ class ApexOptimizer(BaseOptimizer):
         if steps or "step" in group:
             group["step"] = int(group.get("step", max(steps, default=0)))
 
-    def _trained(self, group: Group) -> list[Tensor]:
-        """Check a group, and return each of its parameters that has a gradient, once."""
-        self.check_options(group)
-        params = [param for param in dict.fromkeys(group["params"]) if param.grad is not None]
-        for param in params:
-            check_float(f"each gradient given to {type(self).__name__}", param.grad)
-        return params
-
 
 def at_least_fp32(tensors: list[Any]) -> list[Tensor]:
-    """At least fp32. A tensor that already is comes back itself, not as a copy."""
+    """A tensor that is wide enough comes back itself, not as a copy."""
     return [tensor.to(sum_dtype(tensor)) for tensor in tensors]
 
 

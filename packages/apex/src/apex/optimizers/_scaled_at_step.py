@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import Tensor
 
-from apex.amp._accumulator import check_masters, load_masters
 from apex.amp.scaler import LossScaler
 from apex.optimizers._wrapper import OptimizerWrapper
 from halfstep.core.saved_state import check_keys, saved_number
@@ -80,10 +79,7 @@ class FP16_Optimizer(OptimizerWrapper):
             scaler = LossScaler(scale)
         optimizer_state, saved = self._read_tensors(state_dict)
         masters = [master for group in self.fp32_groups for master in group]
-        check_masters("the saved masters", saved, masters)
-
-        self.optimizer.load_state_dict(optimizer_state)
-        load_masters(saved, masters)
+        self._load(optimizer_state, "the saved masters", saved, masters)
         self.loss_scaler, self.cur_iter, self.last_overflow_iter = scaler, iteration, last_overflow
 
     def _save_tensors(self) -> dict[str, Any]:

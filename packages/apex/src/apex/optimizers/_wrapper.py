@@ -7,19 +7,29 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from apex.amp._accumulator import GradientAccumulator
+from apex.amp._accumulator import GradientAccumulator, check_masters, load_masters
 from apex.amp._patch import accumulator_of
 from apex.amp.scaler import LossScaler
-from halfstep.amp.masters import check_swappable, params_of
+from halfstep.amp.masters import check_swappable
 from halfstep.amp.policy import backward_in
 from halfstep.core.checks import check_float
+from halfstep.core.saved_state import renamed
 from halfstep.core.tensors import sum_dtype
+
+
+def _of_optimizer(name: str) -> Any:
+    """A property that stands for an attribute of the optimizer inside."""
+    return property(
+        lambda self: getattr(self.optimizer, name),
+        lambda self, value: setattr(self.optimizer, name, value),
+    )
 
 
 class OptimizerWrapper:
     """Masters take the places of the 16-bit parameters in ``optimizer``'s groups."""
 
     _dynamic_defaults: Mapping[str, Any] = {}  # arguments of LossScaler
+    param_groups, state = _of_optimizer("param_groups"), _of_optimizer("state")
 
     def __init__(
         self,
@@ -29,8 +39,7 @@ class OptimizerWrapper:
         dynamic_loss_args: Mapping[str, Any] | None = None,
         verbose: bool = True,
     ) -> None:
-        params_of(init_optimizer)  # refuses what is not a torch optimizer
-        check_swappable(init_optimizer)
+        check_swappable(init_optimizer)  # which also refuses what is not a torch optimizer
         if accumulator_of(init_optimizer) is not None:
             raise RuntimeError(
                 "this optimizer went through amp.initialize; use only one of the two"
@@ -46,24 +55,7 @@ class OptimizerWrapper:
         self._accumulator = GradientAccumulator(init_optimizer, master_weights=True)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        renamed = {"_stash": "_accumulator"}  # since format version 1
-        self.__dict__.update({renamed.get(key, key): value for key, value in state.items()})
-
-    @property
-    def param_groups(self) -> list[dict[str, Any]]:
-        return self.optimizer.param_groups
-
-    @param_groups.setter
-    def param_groups(self, groups: list[dict[str, Any]]) -> None:
-        self.optimizer.param_groups = groups
-
-    @property
-    def state(self) -> Any:
-        return self.optimizer.state
-
-    @state.setter
-    def state(self, state: Any) -> None:
-        self.optimizer.state = state
+        vars(self).update(renamed(state, _stash="_accumulator"))
 
     @property
     def dynamic_loss_scale(self) -> bool:
@@ -97,6 +89,12 @@ class OptimizerWrapper:
         if self._accumulator.skips_step and self.verbose:
             print(f"Overflow: skipping the step; the loss scale is now {self.loss_scale:g}")
         return self._accumulator.step(lambda: self.optimizer.step(*arguments), bool(arguments))
+
+    def _load(self, state: dict[str, Any], name: str, saved: Any, masters: list[Tensor]) -> None:
+        """Load the optimizer's own state and the masters, once those are known to fit."""
+        check_masters(name, saved, masters)
+        self.optimizer.load_state_dict(state)
+        load_masters(saved, masters)
 
     def _current_groups(self) -> list[list[Tensor]]:
         """The tensors that the optimizer updates, brought up to date with the model."""

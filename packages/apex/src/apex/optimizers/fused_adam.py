@@ -1,7 +1,7 @@
 """Both generations of Apex's FusedAdam, on halfstep's Adam kernel."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -86,40 +86,34 @@ class FusedAdam(ApexOptimizer):
         super().add_param_group(param_group)
         self._prepare_for_capture(param_group)
 
-    def formula(self, group: Group) -> Formula:
+    def formula_of(self, group: Group) -> Formula:
         return checked_adam(group, decoupled=bool(self.adam_w_mode))
 
-    def plan(self, group: Group, handover: Handover) -> Plan:
-        rows, formula, skipped = self.rows(group, handover), self.formula(group), handover.found_inf
+    def plan_step(self, group: Group, handover: Handover) -> Plan:
+        rows, formula, skipped = (
+            self.rows_of(group, handover),
+            self.formula_of(group),
+            handover.found_inf,
+        )
         # The host cannot count the steps if only a GPU knows whether this one is skipped.
-        if self.capturable or (skipped is not None and not skipped.is_cpu):
-            return self._plan_counting_on_device(group, handover, rows, formula)
-        if skipped:
-            return []
-        step = int(group.get("step", 0)) + 1
-        settings = self.settings(group, handover)._replace(step=step) if rows else Settings(0)
-        update = Update(rows, formula, settings)
-        return [update.run, lambda: group.update(step=step)]
-
-    def _plan_counting_on_device(
-        self, group: Group, handover: Handover, rows: list[Row], formula: Formula
-    ) -> Plan:
-        if not group["params"] or (self.capturable and not rows):
+        counts_on_host = not self.capturable and (skipped is None or skipped.is_cpu)
+        if (counts_on_host and skipped) or (self.capturable and not rows):
             return []
         self._prepare_for_capture(group)
+        settings = self.settings_of(group, handover) if rows else Settings(0)
+        if counts_on_host:
+            count = int(group.get("step", 0)) + 1
+            update = Update(rows, formula, settings._replace(step=count))
+            return [update.run, lambda: group.update(step=count)]
+
         if not isinstance(step := group.get("step", 0), Tensor):
-            step = group["step"] = torch.full(
-                (), step, dtype=torch.int32, device=group["params"][0].device
-            )
+            step = group["step"] = cast(Tensor, skipped).new_full((), step, dtype=torch.int32)
         # The kernels advance a counter for each tensor, so each gets a copy of the group's.
-        counters = {
-            device: iter(moved(step, device).float().repeat(len(rows)))
-            for device in {row[0].device for row in rows}
-        }
+        devices = {row[0].device for row in rows}
+        counters = {to: iter(moved(step, to).float().repeat(len(rows))) for to in devices}
         rows = [(*row[:-1], next(counters[row[0].device])) for row in rows]
-        update = Update(rows, formula, self.settings(group, handover))
-        taken = 1 if handover.found_inf is None else moved(handover.found_inf, step.device) == 0
-        return [update.run, lambda: step.add_(taken)]
+        taken = 1 if skipped is None else moved(skipped, step.device) == 0
+        return [Update(rows, formula, settings).run, lambda: step.add_(taken)]
 
     def keep_masters(self, enabled: bool, unrounded: Mapping[Tensor, Tensor]) -> None:
         super().keep_masters(enabled, unrounded)
@@ -204,39 +198,37 @@ class FusedAdam2019(FusedAdam):
         if len(norms) != len(groups):
             raise ValueError(f"grad_norms has {len(norms)} entries for {len(groups)} groups")
         lists = (self._by_group("grads", grads), self._by_group("output_params", output_params))
-        updates, steps = [], {}
+        updates, counts = [], []
         for group, given, outputs, norm in zip(groups, *lists, norms, strict=True):
             self.check_options(group)
-            by_step: dict[int, list[Row]] = {}
-            for param, grad, output in zip(group["params"], given, outputs, strict=True):
-                grad = param.grad if grad is None else grad
-                if grad is not None and param not in steps:
-                    steps[param] = self.state[param].get("step", 0) + 1
-                    moments = map(self.fit_state(param).get, self.state_keys)
-                    row = (param, grad, *moments, output, None)
-                    by_step.setdefault(steps[param], []).append(row)
-            used = [row[1] for rows in by_step.values() for row in rows]
-            divisor = _divisor(used, scale, norm, group["max_grad_norm"])
+            rows = self.rows_of(group, Handover(gradients=given, copies=outputs))
+            divisor = _divisor([row[1] for row in rows], scale, norm, group["max_grad_norm"])
             formula = checked_adam(group, decoupled=True)
             formula.folds_corrections, formula.eps_inside_root = True, self.eps_mode == 0
+            by_step: dict[int, list[Row]] = {}
+            for row in rows:
+                counts.append((state := self.state[row[0]], step := state.get("step", 0) + 1))
+                by_step.setdefault(step, []).append(row)
             for step, rows in by_step.items():
                 updates.append(Update(rows, formula, Settings(group["lr"], divisor, step=step)))
         for update in updates:
             update.run()
-        for param, step in steps.items():
-            self.state[param]["step"] = step
+        for state, step in counts:
+            state["step"] = step
         return loss
 
-    def _by_group(self, name: str, tensors: Iterable[Any] | None) -> list[list[Tensor | None]]:
-        wanted = [len(group["params"]) for group in self.param_groups]
+    def _by_group(self, name: str, tensors: Iterable[Any] | None) -> list[dict[Tensor, Tensor]]:
+        """For each group, the tensors that are not None, by parameter."""
+        params = [group["params"] for group in self.param_groups]
         if tensors is None:
-            return [[None] * count for count in wanted]
+            return [{} for _ in params]
         nested = list(tensors)
         if not (nested and isinstance(nested[0], (list, tuple))):
             nested = [nested]
-        if (given := list(map(len, nested))) != wanted:
+        if (given := list(map(len, nested))) != (wanted := list(map(len, params))):
             raise ValueError(f"{name} has {given} tensors by group, but the groups have {wanted}")
-        return nested
+        pairs = (zip(*lists, strict=True) for lists in zip(params, nested, strict=True))
+        return [{param: t for param, t in group if t is not None} for group in pairs]
 
     def _adopt_steps(self, group: Group) -> None:
         """This generation counts steps by parameter."""
@@ -252,7 +244,6 @@ def _divisor(
     """What both unscales and clips one group's gradients."""
     if max_norm <= 0 or not grads:
         return scale
-    if norm is None:
-        norm = total_norm(grads)
+    norm = total_norm(grads) if norm is None else norm
     excess = torch.as_tensor((norm / scale + _CLIP_EPS) / max_norm)
     return excess.clamp(min=1) * scale

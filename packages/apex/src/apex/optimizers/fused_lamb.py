@@ -1,7 +1,6 @@
 """Apex's FusedLAMB, on halfstep's Adam and torch's foreach ops."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,11 +10,12 @@ from torch.optim.optimizer import ParamsT
 from apex.optimizers._base import ApexOptimizer, Closure, at_least_fp32, write_back
 from halfstep.amp.tensor_norms import scaled_norms, total_norm
 from halfstep.core.checks import check_number
+from halfstep.core.step_protocol import Handover
 from halfstep.core.tensors import moved
 from halfstep.optimizers.adam import Adam, checked_adam
 from halfstep.optimizers.base import Group, evaluate
 from halfstep.optimizers.formula import Formula, Settings
-from halfstep.optimizers.update import Update
+from halfstep.optimizers.update import Row, Update
 
 __all__ = ["FusedLAMB"]
 
@@ -64,33 +64,34 @@ class FusedLAMB(ApexOptimizer):
     @torch.no_grad()
     def step(self, closure: Closure = None) -> Any:
         loss = evaluate(closure)
-        trained = [self._trained(group) for group in self.param_groups]
-        grads: list[Any] = [param.grad for params in trained for param in params]
+        for group in self.param_groups:
+            self.check_options(group)
+        trained = [self.rows_of(group, Handover()) for group in self.param_groups]
+        grads = [row[1] for rows in trained for row in rows]
         divisor: float | Tensor = 1.0
         if grads and self.defaults["max_grad_norm"]:
             divisor = (total_norm(grads) / self.defaults["max_grad_norm"]).clamp_(min=1)
-        for group, params in zip(self.param_groups, trained, strict=True):
+        for group, rows in zip(self.param_groups, trained, strict=True):
             group["step"] = group.get("step", 0) + 1
-            for device in dict.fromkeys(param.device for param in params):
-                self._update(group, [p for p in params if p.device == device], divisor)
+            for device in dict.fromkeys(row[0].device for row in rows):
+                self._update(group, [row for row in rows if row[0].device == device], divisor)
         return loss
 
-    def _update(self, group: Group, params: list[Tensor], divisor: float | Tensor) -> None:
+    def _update(self, group: Group, rows: list[Row], divisor: float | Tensor) -> None:
+        params, grads, firsts, *others = map(list, zip(*rows, strict=True))
         decay, weights = group["weight_decay"], at_least_fp32(params)
-        grads: Sequence[Any] = [param.grad for param in params]
         if not self.adam_w_mode:
             divisor = moved(torch.as_tensor(divisor), params[0].device)
-            grads, divisor = torch._foreach_div(at_least_fp32(list(grads)), divisor), 1.0
+            grads, divisor = list(torch._foreach_div(at_least_fp32(grads), divisor)), 1.0
             torch._foreach_add_(grads, weights, alpha=decay)
 
         # Adam's update is what a step with lr = -1 makes of a weight of zero. Without averaging,
         # the first moment is Adam's divided by 1 - beta1.
-        states = [self.fit_state(param) for param in params]
-        firsts, seconds = ([state[key] for state in states] for key in self.state_keys)
         share = 1.0 if group["grad_averaging"] else 1 - group["betas"][0]
         updates = [torch.zeros_like(weight) for weight in weights]
-        rows = [(*row, None, None) for row in zip(updates, grads, firsts, seconds, strict=True)]
-        step = Update(rows, self.formula(group), Settings(-1 / share, divisor, step=group["step"]))
+        rows = list(zip(updates, grads, firsts, *others, strict=True))
+        settings = Settings(-1 / share, divisor, step=group["step"])
+        step = Update(rows, self.formula_of(group), settings)
         if share != 1:
             torch._foreach_mul_(firsts, share)
         step.run()
@@ -100,15 +101,12 @@ class FusedLAMB(ApexOptimizer):
             torch._foreach_add_(updates, weights, alpha=decay)
 
         if decay or self.use_nvlamb:
-            weight_norms, update_norms = (
-                scaled_norms(weights).in_order(),
-                scaled_norms(updates).in_order(),
-            )
+            weight_norms, update_norms = (scaled_norms(ts).in_order() for ts in (weights, updates))
             defined = (weight_norms != 0) & (update_norms != 0)
             torch._foreach_mul_(updates, (weight_norms / update_norms).where(defined, 1).unbind())
         torch._foreach_add_(weights, updates, alpha=-float(group["lr"]))
         write_back(params, weights)
 
-    def formula(self, group: Group) -> Formula:
+    def formula_of(self, group: Group) -> Formula:
         check_number("max_grad_norm", group["max_grad_norm"] or 0, 0)
         return dataclasses.replace(checked_adam(group, decoupled=True), weight_decay=0.0)

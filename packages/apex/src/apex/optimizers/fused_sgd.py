@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from apex.optimizers._base import ApexOptimizer, at_least_fp32, write_back
-from halfstep.core.checks import check_number
+from halfstep.core.checks import check_float, check_number
 from halfstep.core.step_protocol import Handover
 from halfstep.optimizers.base import Group, Plan
 
@@ -47,8 +47,11 @@ class FusedSGD(ApexOptimizer):
         self.wd_after_momentum = wd_after_momentum
         self.materialize_master_grads = materialize_master_grads
 
-    def plan(self, group: Group, handover: Handover) -> Plan:
-        params = self._trained(group)
+    def plan_step(self, group: Group, handover: Handover) -> Plan:
+        self.check_options(group)
+        params = [param for param in dict.fromkeys(group["params"]) if param.grad is not None]
+        for param in params:
+            check_float("each gradient given to FusedSGD", param.grad)
         return [lambda: self._update(group, params)] if params else []
 
     @torch.no_grad()

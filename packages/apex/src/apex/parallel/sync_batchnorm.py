@@ -6,8 +6,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from halfstep.core.torch_private import BatchNorm
-
 __all__ = ["SyncBatchNorm", "convert_syncbn_model"]
 
 
@@ -92,7 +90,7 @@ def convert_syncbn_model(
     """Return ``module`` with a SyncBatchNorm for each batch norm, holding the same parameters."""
     converted: nn.Module = nn.SyncBatchNorm.convert_sync_batchnorm(module, process_group)
     for layer in converted.modules():
-        if isinstance(layer, BatchNorm):
+        if isinstance(layer, nn.SyncBatchNorm):
             layer.__class__ = SyncBatchNorm
             vars(layer).update(channel_last=channel_last, fuse_relu=False)
     return converted

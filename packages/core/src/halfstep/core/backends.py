@@ -1,45 +1,38 @@
 """The choice between an op's backends, and the first-use check that guards its CUDA kernels."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Generic, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from halfstep.core import torch_private
 from halfstep.core._backend_mode import KERNEL_DTYPES, Backend, backend_for, fall_back
 from halfstep.core._errors import KernelsUnavailableError, PassingFailureError
 from halfstep.core.amp_modes import is_avoidable
 from halfstep.core.cuda._gpu import gpu_of
 from halfstep.core.tensors import is_plain, without_autocast
-from halfstep.core.torch_private import (
-    count_dispatch_modes,
-    current_dispatch_mode,
-    disable_dispatch_modes,
-    pop_dispatch_mode,
-)
 
 __all__ = ["Backends", "probe_values"]
 
-Module = TypeVar("Module")
-Result = TypeVar("Result")
 # Runs a backend's functions on a small input from `probe_values`, and returns every result.
-Probe = Callable[[Module], Sequence[Tensor | None]]
+Probe = Callable[[Any], Sequence[Tensor | None]]
 
 _READABLE_DTYPES = (*KERNEL_DTYPES, torch.int64)
 
 
-class Backends(Generic[Module]):
+class Backends:
     """One module, or any other object, for each backend. All have the same functions.
 
     Only ``torch`` is required: it also serves the calls of a backend that is left out.
     """
 
-    def __init__(self, name: str, **modules: Module) -> None:
+    def __init__(self, name: str, **modules: Any) -> None:
         self.name = name
         self.modules = modules
 
     def choose(
-        self, tensors: Sequence[Tensor | None], probe: Probe[Module], options: Hashable = ()
+        self, tensors: Sequence[Tensor | None], probe: Probe, options: Hashable = ()
     ) -> Backend:
         """Pick the backend for a call on tensors of one device. The first may not be None.
 
@@ -57,48 +50,55 @@ class Backends(Generic[Module]):
                 return "torch"
         if backend == "cuda":
             faults, use = gpu_of(first).faults, (self.name, options, *dtypes)
-            if fault := faults[use] if use in faults else self._find_fault(first, use, probe):
+            if fault := faults[use] if use in faults else self._self_check(first, use, probe):
                 fall_back(KernelsUnavailableError(fault))
                 return "torch"
         return backend
 
-    def run(self, backend: Backend, call: Callable[[Module], Result]) -> Result:
-        """Call into a backend, or into PyTorch if a kernel that it needs will not load."""
-        if count_dispatch_modes() and is_avoidable(current_dispatch_mode()):
-            with pop_dispatch_mode():
-                return self.run(backend, call)
+    def run(self, backend: Backend, function: str | Callable[..., Any], *arguments: Any) -> Any:
+        """Call a backend's function by its name, or a function that takes the backend first.
+
+        If a kernel that it needs will not load, PyTorch takes the call.
+        """
+        if torch_private.count_dispatch_modes() and is_avoidable(
+            torch_private.current_dispatch_mode()
+        ):
+            with torch_private.pop_dispatch_mode():
+                return self.run(backend, function, *arguments)
+        module = self.modules[backend]
         try:
-            return call(self.modules[backend])
+            if isinstance(function, str):
+                return getattr(module, function)(*arguments)
+            return function(module, *arguments)
         except KernelsUnavailableError as error:
             fall_back(error)
-        return call(self.modules["torch"])
+        return self.run("torch", function, *arguments)
 
-    def _find_fault(self, tensor: Tensor, use: Hashable, probe: Probe[Module]) -> str | None:
-        gpu, device = gpu_of(tensor), tensor.device
+    def _self_check(self, tensor: Tensor, use: Hashable, probe: Probe) -> str | None:
+        """Why the CUDA kernels cannot serve a use, or None. A lasting answer is remembered."""
+        gpu, device, fault = gpu_of(tensor), tensor.device, None
         if gpu.is_capturing():  # reading the results back would end the capture
             return None
+        no_autocast = without_autocast(device)
         try:
-            with gpu.allow_sync():
-                gpu.faults[use] = self._self_check(device, use, probe)
+            with (
+                gpu.allow_sync(),
+                torch_private.disable_dispatch_modes(),
+                torch.no_grad(),
+                no_autocast,
+            ):
+                results, expected = probe(self.modules["cuda"]), probe(self.modules["torch"])
+                if not all(_agree(*pair) for pair in zip(results, expected, strict=True)):
+                    fault = (
+                        f"the {self.name} kernels disagree with PyTorch for {use} on {device}; "
+                        "please report this with the output of python tools/gpu_check.py"
+                    )
         except PassingFailureError as error:
             return str(error)
-        return gpu.faults[use]
-
-    def _self_check(self, device: torch.device, use: Hashable, probe: Probe[Module]) -> str | None:
-        with disable_dispatch_modes(), torch.no_grad(), without_autocast(device):
-            try:
-                results = probe(self.modules["cuda"])
-            except PassingFailureError:
-                raise
-            except KernelsUnavailableError as error:
-                return str(error)
-            expected = probe(self.modules["torch"])
-            if all(_agree(*pair) for pair in zip(results, expected, strict=True)):
-                return None
-        return (
-            f"the {self.name} kernels disagree with PyTorch for {use} on {device}; "
-            "please report this with the output of python tools/gpu_check.py"
-        )
+        except KernelsUnavailableError as error:
+            fault = str(error)
+        gpu.faults[use] = fault
+        return fault
 
 
 def _agree(result: Tensor | None, expected: Tensor | None) -> bool:

@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from halfstep.core.torch_private import onednn_linear, uses_onednn
+from halfstep.core.torch_private import onednn_linear
 
 __all__ = ["MOST_BLOCK_ELEMENTS", "add_matmul_", "onednn_matmul", "padded_size", "prefers_onednn"]
 
@@ -57,7 +57,7 @@ def prefers_onednn(rows: int, depth: int, columns: int) -> bool:
         rows * depth * columns >= _LEAST_MULTIPLICATIONS
         and min(rows, depth, columns) >= _LEAST_SIDE
         and _mkl_ignores_avx512()
-        and uses_onednn()
+        and bool(torch.backends.mkldnn.enabled)
     )
 
 
@@ -65,6 +65,5 @@ def prefers_onednn(rows: int, depth: int, columns: int) -> bool:
 def _mkl_ignores_avx512() -> bool:
     """It does on AMD's CPUs, the only ones with SSE4a, and runs at half of oneDNN's speed."""
     features = torch.cpu.get_capabilities()
-    return bool(
-        torch.backends.mkl.is_available() and features.get("sse4a") and features.get("avx512_f")
-    )
+    libraries = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    return bool(libraries and features.get("sse4a") and features.get("avx512_f"))

@@ -1,6 +1,7 @@
 """Makes a differentiable op, for eager mode and for torch.compile, out of a backend's functions."""
 
 import dataclasses
+import functools
 import operator
 import typing
 from collections.abc import Callable, Sequence
@@ -9,18 +10,19 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
+from halfstep.core import torch_private
 from halfstep.core._backend_mode import Backend
-from halfstep.core._registered_op import register
 from halfstep.core.backends import Backends
 from halfstep.core.tensors import in_memory, is_plain, needs_grad
-from halfstep.core.torch_private import direct_apply, has_memory, is_transformed, is_transforming
 
-__all__ = ["Tensors", "contiguous", "define_op"]
+__all__ = ["Tensors", "contiguous", "define_op", "empty_like"]
 
 Operands = TypeVar("Operands", bound=tuple[Any, ...])
-Module = TypeVar("Module")
 Tensors = Sequence[Tensor | None]
 
+_LIBRARY = torch.library.Library("halfstep", "FRAGMENT")
+# A registered op cannot return None, so it returns an empty tensor of this dtype.
+_ABSENT = torch.uint8
 _SCHEMA_TYPES: dict[object, str] = {
     Tensor: "Tensor",
     Tensor | None: "Tensor?",
@@ -33,12 +35,14 @@ _SCHEMA_TYPES: dict[object, str] = {
 }
 
 
-def _forward(backend: Any, operands: Any) -> Any:
-    return backend.forward(operands)
-
-
 def _backward(backend: Any, operands: Any, saved: Tensors, grad: Tensor, wanted: Any) -> Any:
     return backend.backward(operands, saved, in_memory(grad), wanted)
+
+
+def empty_like(operands: Any, wanted: Sequence[bool], dtype: torch.dtype | None = None) -> Tensors:
+    """For each of the first operands: a contiguous tensor like it, or None if it is not wanted."""
+    pairs = zip(operands, wanted, strict=False)
+    return [t.new_empty(t.shape, dtype=dtype) if w and t is not None else None for t, w in pairs]
 
 
 def contiguous(operands: Any) -> Any:
@@ -47,7 +51,7 @@ def contiguous(operands: Any) -> Any:
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
-class Op(Generic[Operands, Module]):
+class Op(Generic[Operands]):
     """An op with one differentiable output. A call with its operands takes one of three routes:
 
     - in eager mode, an ``autograd.Function`` on the chosen backend;
@@ -61,69 +65,59 @@ class Op(Generic[Operands, Module]):
     # A NamedTuple of checked arguments. It starts with the `differentiable` tensors.
     operands: type[Operands]
     differentiable: int
-    backends: Backends[Module]
+    backends: Backends
     # The same op in torch's own differentiable ops.
     composite: Callable[[Operands], Tensor]
-    # Uninitialised tensors like those that forward and backward return, for the compiler.
-    empty_outputs: Callable[[Operands], Tensors]
-    empty_gradients: Callable[[Operands, Sequence[bool]], Tensors]
+    # For the compiler: uninitialised tensors like those that forward and backward return.
+    empty_outputs: Callable[[Operands], Tensors] = lambda operands: empty_like(operands, [True])
+    empty_gradients: Callable[[Operands, Sequence[bool]], Tensors] = empty_like
     saved_count: int = 0  # how many tensors, or Nones, forward returns after the output
     # For the first-use check: all results of a backend, on a small input like these operands.
-    probe: Callable[[Module, Operands], Tensors]
-    # (backend, operands) -> the output, then the tensors to save for backward.
-    forward: Callable[[Any, Operands], Tensors] = _forward
-    # (backend, operands, saved, grad, wanted) -> a gradient, or None, for each differentiable one.
-    backward: Callable[..., Tensors] = _backward
-    # (backend, operands) -> the output alone, where that is quicker than forward.
-    infer: Callable[[Any, Operands], Tensor] | None = None
+    probe: Callable[[Any, Operands], Tensors]
+    # The next two are a backend's function by name, or a function that takes the backend first.
+    # (operands) -> the output, then the tensors to save for backward.
+    forward: str | Callable[..., Tensors] = "forward"
+    # (operands, saved, grad, wanted) -> a gradient, or None, for each differentiable operand.
+    backward: str | Callable[..., Tensors] = _backward
+    # For calls that need no backward: a forward that may skip what it would save.
+    infer: Callable[..., Tensors] | None = None
     # Restores the layout that the backends need, which a compiler may have changed.
     laid_out: Callable[[Operands], Operands] = contiguous
 
     def __post_init__(self) -> None:
-        self.schema = {
-            name: _SCHEMA_TYPES[hint] for name, hint in typing.get_type_hints(self.operands).items()
-        }
+        hints = typing.get_type_hints(self.operands)
+        self.schema = {name: _SCHEMA_TYPES[hint] for name, hint in hints.items()}
         self._tensor_places = self._places("Tensor", "Tensor?")
         self._tensors_of = _getter(self._tensor_places)
         # Kernels are specialised for dtypes, for switches, and for rates that are zero.
         self._dtypes_of = _getter(self._places("ScalarType"))
         self._switches_of = _getter(self._places("bool", "float"))
-        self._apply = direct_apply(_autograd_function(self))
-        register(self)
+        self._apply = torch_private.direct_apply(_autograd_function(self))
+        _register(self)
 
     def __call__(self, operands: Operands) -> Tensor:
         if torch.compiler.is_compiling():
             if any(hasattr(v, "__tensor_flatten__") for v in operands if isinstance(v, Tensor)):
                 return self.composite(operands)
-            outputs = getattr(torch.ops.halfstep, self.name)(*operands)
-            return outputs[0] if self.saved_count else outputs  # type: ignore[no-any-return]
+            output: Tensor = getattr(torch.ops.halfstep, self.name)(*operands)
+            return output[0] if self.saved_count else output
         if _needs_composite(self._tensors_of(operands)):
             return self.composite(operands)
         backend, inputs = self.choose(operands), operands[: self.differentiable]
         if needs_grad(*inputs):
             return self._apply(*inputs, operands, backend)
-        if (infer := self.infer) is not None:
-            return self.backends.run(backend, lambda module: infer(module, operands))
-        return self.run_forward(operands, backend)[0]  # type: ignore[no-any-return]
+        return self.backends.run(backend, self.infer or self.forward, operands)[0]  # type: ignore[no-any-return]
 
     def choose(self, operands: Operands) -> Backend:
         options = (self.name, *self._dtypes_of(operands), *map(bool, self._switches_of(operands)))
         tensors = self._tensors_of(operands)
         return self.backends.choose(tensors, lambda module: self.probe(module, operands), options)
 
-    def run_forward(self, operands: Operands, backend: Backend | None = None) -> Sequence[Any]:
-        """``forward``, outside autograd."""
-        backend = backend or self.choose(operands)
-        return self.backends.run(backend, lambda module: self.forward(module, operands))
+    def run_forward(self, operands: Operands) -> Any:
+        return self.backends.run(self.choose(operands), self.forward, operands)
 
-    def run_backward(
-        self, operands: Operands, *arguments: Any, backend: Backend | None = None
-    ) -> Sequence[Any]:
-        """``backward``, given its ``saved``, ``grad`` and ``wanted``."""
-        backend = backend or self.choose(operands)
-        return self.backends.run(
-            backend, lambda module: self.backward(module, operands, *arguments)
-        )
+    def run_backward(self, operands: Operands, *arguments: Any) -> Any:
+        return self.backends.run(self.choose(operands), self.backward, operands, *arguments)
 
     def _places(self, *types: str) -> list[int]:
         return [place for place, kind in enumerate(self.schema.values()) if kind in types]
@@ -154,30 +148,31 @@ def _getter(places: list[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
 def _needs_composite(tensors: Tensors) -> bool:
     for tensor in tensors:
         # A tensor may outlive the transform that wrapped it.
-        if tensor is not None and (not is_plain(tensor) or is_transformed(tensor)):
+        if tensor is not None and (not is_plain(tensor) or torch_private.is_transformed(tensor)):
             return True
-    return is_transforming()
+    return torch_private.is_transforming()
 
 
-def _autograd_function(op: Op[Any, Any]) -> type[torch.autograd.Function]:
+def _autograd_function(op: Op[Any]) -> type[torch.autograd.Function]:
     def forward(ctx: Any, *arguments: Any) -> Any:
         operands, ctx.backend = arguments[-2:]
-        output, *saved = op.run_forward(operands, ctx.backend)
+        output, *saved = op.backends.run(ctx.backend, op.forward, operands)
         op.save(ctx, operands, saved)
         return output
 
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         operands, saved = op.restore(ctx)
-        if torch.is_grad_enabled() or not (is_plain(grad) and has_memory(grad)):
+        if torch.is_grad_enabled() or not (is_plain(grad) and torch_private.has_memory(grad)):
             return *_differentiate_composite(op, operands, grad), None, None
         wanted = ctx.needs_input_grad[:-2]
-        return *op.run_backward(operands, saved, grad, wanted, backend=ctx.backend), None, None
+        grads = op.backends.run(ctx.backend, op.backward, operands, saved, grad, wanted)
+        return *grads, None, None
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     return type(op.name.title().replace("_", ""), (torch.autograd.Function,), methods)
 
 
-def _differentiate_composite(op: Op[Any, Any], operands: Any, grad: Tensor) -> Tensors:
+def _differentiate_composite(op: Op[Any], operands: Any, grad: Tensor) -> Tensors:
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # Views keep apart inputs that are one tensor, or that were computed from each other.
@@ -186,3 +181,55 @@ def _differentiate_composite(op: Op[Any, Any], operands: Any, grad: Tensor) -> T
         output = op.composite(op.operands(*views, *operands[len(views) :]))
         grads = iter(torch.autograd.grad(output, wanted, grad, create_graph=create_graph))
     return [next(grads) if view is not None and view.requires_grad else None for view in views]
+
+
+def _register(op: Op[Any]) -> None:
+    """Register the op and its backward with torch, for torch.compile and torch.export."""
+    arguments = ", ".join(f"{kind} {name}" for name, kind in op.schema.items())
+
+    def define(name: str, schema: str, compute: Any, shapes: Any) -> None:
+        _LIBRARY.define(name + schema, tags=torch.Tag.pt2_compliant_tag)
+        _LIBRARY.impl(name, torch_private.disable_dynamo(compute), "CompositeExplicitAutograd")
+        # register_fake would search every loaded module for its caller, and slow the import.
+        _LIBRARY.impl(name, shapes, "Meta")
+
+    def forward(run: Callable[[Any], Sequence[Any]], *fields: Any) -> Any:
+        outputs = run(op.laid_out(op.operands(*fields)))
+        outputs = [outputs[0].new_empty(0, dtype=_ABSENT) if t is None else t for t in outputs]
+        return outputs if op.saved_count else outputs[0]
+
+    def backward(saved: Tensors, grad: Tensor, wanted: list[bool], *fields: Any) -> list[Tensor]:
+        return _distinct(op.run_backward(op.laid_out(op.operands(*fields)), saved, grad, wanted))
+
+    def backward_shapes(saved: Tensors, grad: Tensor, wanted: list[bool], *fields: Any) -> Any:
+        return _distinct(op.empty_gradients(op.laid_out(op.operands(*fields)), wanted))
+
+    def save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        saved = output[1:] if op.saved_count else ()
+        ctx.mark_non_differentiable(*saved)
+        op.save(ctx, inputs, [None if tensor.dtype == _ABSENT else tensor for tensor in saved])
+
+    def differentiate(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        operands, saved = op.restore(ctx)
+        wanted = list(ctx.needs_input_grad[: op.differentiable])
+        backward_op = getattr(torch.ops.halfstep, f"{op.name}_backward")
+        # The empty gradients show which are None, and which operands share one.
+        layout = op.empty_gradients(operands, wanted)
+        values = backward_op(saved, grad, wanted, *operands)
+        by_id = dict(zip(map(id, _distinct(layout)), values, strict=True))
+        result = [by_id.get(id(t)) if w else None for t, w in zip(layout, wanted, strict=True)]
+        return *result, *[None] * (len(operands) - len(result))
+
+    returns = ", ".join(["Tensor"] * (1 + op.saved_count))
+    compute, shapes = (functools.partial(forward, f) for f in (op.run_forward, op.empty_outputs))
+    define(op.name, f"({arguments}) -> ({returns})", compute, shapes)
+    schema = f"(Tensor?[] saved, Tensor grad, bool[] wanted_grads, {arguments}) -> Tensor[]"
+    define(f"{op.name}_backward", schema, backward, backward_shapes)
+    torch.library.register_autograd(
+        f"halfstep::{op.name}", differentiate, setup_context=save, lib=_LIBRARY
+    )
+
+
+def _distinct(tensors: Tensors) -> list[Tensor]:
+    """A registered op may not return one tensor twice."""
+    return list({id(tensor): tensor for tensor in tensors if tensor is not None}.values())

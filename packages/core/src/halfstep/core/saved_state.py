@@ -1,7 +1,7 @@
 """Checks of a state that is about to be loaded. Each error names what does not fit."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -10,11 +10,11 @@ from halfstep.core.tensors import is_distributed
 
 __all__ = [
     "check_fits",
-    "check_group_sizes",
     "check_keys",
     "check_list",
     "check_optimizer_layout",
     "check_version",
+    "renamed",
     "saved_number",
 ]
 
@@ -26,14 +26,21 @@ def check_keys(name: str, saved: object, keys: Iterable[str]) -> None:
         raise ValueError(f"{name} lacks {', '.join(map(repr, missing))}")
 
 
-def check_optimizer_layout(name: str, saved: Mapping[str, Any]) -> None:
-    """Require the nesting of a torch optimizer's ``state_dict``."""
-    check_keys(name, saved, ("state", "param_groups"))
-    check_keys(f"{name}'s 'state'", saved["state"], ())
-    check_list(f"{name}'s 'param_groups'", saved["param_groups"])
+def check_optimizer_layout(saved: Mapping[str, Any], groups: list[dict[str, Any]]) -> None:
+    """Require the nesting of a torch optimizer's ``state_dict``, with groups of these sizes."""
+    check_keys("the saved optimizer", saved, ("state", "param_groups"))
+    check_keys("the saved optimizer's 'state'", saved["state"], ())
+    check_list("the saved optimizer's 'param_groups'", saved["param_groups"])
     for number, group in enumerate(saved["param_groups"]):
         check_keys(f"the saved parameter group {number}", group, ("params",))
         check_list(f"'params' in the saved parameter group {number}", group["params"])
+    theirs = [len(group["params"]) for group in saved["param_groups"]]
+    ours = [len(group["params"]) for group in groups]
+    if theirs != ours:
+        raise ValueError(
+            f"the saved optimizer has {len(theirs)} parameter groups, of sizes {theirs}, "
+            f"but these have {ours}"
+        )
 
 
 def check_list(name: str, saved: object) -> None:
@@ -75,11 +82,6 @@ def saved_number(name: str, value: object) -> float:
     return value
 
 
-def check_group_sizes(saved: Mapping[str, Any], groups: Sequence[Mapping[str, Any]]) -> None:
-    theirs = [len(group["params"]) for group in saved["param_groups"]]
-    ours = [len(group["params"]) for group in groups]
-    if theirs != ours:
-        raise ValueError(
-            f"the saved optimizer has {len(theirs)} parameter groups, of sizes {theirs}, "
-            f"but these have {ours}"
-        )
+def renamed(attributes: dict[str, Any], **new_names: str) -> dict[str, Any]:
+    """For ``__setstate__``: an object's attributes, of which older pickles have other names."""
+    return {new_names.get(name, name): value for name, value in attributes.items()}

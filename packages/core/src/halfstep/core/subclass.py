@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-__all__ = ["add_override", "remove_override"]
+__all__ = ["add_override", "remove_overrides"]
 
 # Gives the members that a subclass adds to its base. Pickles of whole models refer to it by name.
 Override = Callable[[type[nn.Module]], dict[str, Any]]
@@ -28,10 +28,12 @@ def add_override(module: nn.Module, override: Override, *, innermost: bool = Fal
         module.__class__ = _subclass((original, overrides))
 
 
-def remove_override(module: nn.Module, override: Override) -> None:
-    original, overrides = _recipes.get(type(module), (type(module), ()))
-    if override in overrides:
-        module.__class__ = _subclass((original, tuple(o for o in overrides if o is not override)))
+def remove_overrides(module: nn.Module, package: str) -> None:
+    """Take off those that a package defines. Under another library's subclass, they stay."""
+    if type(module) in _recipes:
+        original, overrides = _recipes[type(module)]
+        kept = tuple(each for each in overrides if not each.__module__.startswith(package))
+        module.__class__ = _subclass((original, kept))
 
 
 def _subclass(recipe: Recipe) -> type[nn.Module]:

@@ -9,21 +9,10 @@ from torch import Tensor
 from halfstep.core.torch_private import local_tensor
 
 __all__ = [
-    "HALF_DTYPES",
-    "ORDINARY_TYPES",
-    "fp32_scalar",
-    "in_memory",
-    "is_distributed",
-    "is_plain",
-    "local_shard",
-    "memory_order",
-    "moved",
-    "needs_grad",
-    "placed_like",
-    "sum_dtype",
-    "widened",
+    "HALF_DTYPES", "ORDINARY_TYPES", "fp32_scalar", "in_memory", "is_distributed", "is_plain",
+    "local_shard", "memory_order", "moved", "needs_grad", "placed_like", "sum_dtype", "widened",
     "without_autocast",
-]
+]  # fmt: skip
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 # Testing for these exact types is the quick way to rule out a wrapper subclass.

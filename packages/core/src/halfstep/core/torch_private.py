@@ -5,6 +5,7 @@ The ``torch._foreach_*`` functions are not here: despite the underscore, torch d
 """
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -16,35 +17,12 @@ from torch.optim import Optimizer, optimizer
 from torch.utils import _python_dispatch, _pytree
 
 __all__ = [
-    "BatchNorm",
-    "NormWithStatistics",
-    "TorchDispatchMode",
-    "current_function_mode",
-    "disable_dynamo",
-    "fused_adam_",
-    "fused_adamw_",
-    "gradient_buckets",
-    "has_call_hooks",
-    "has_kernel",
-    "has_step_hooks",
-    "is_view",
-    "load_hooks",
-    "mark_stepped",
-    "onednn_has_bf16",
-    "pop_function_mode",
-    "run_composite_kernel",
-    "running_ddp",
-    "set_takes_grad_scaler",
-    "state_dict_hooks",
-    "stored_values",
-    "synchronized_parameters",
-    "tree_leaves",
-    "uncompiled",
-    "update_scale_",
-    "uses_onednn",
-    "without_global_step_hooks",
-    "x86_multiplies",
-]
+    "NormWithStatistics", "TorchDispatchMode", "base_of", "current_function_mode", "disable_dynamo",
+    "fused_adam_", "fused_adamw_", "gradient_buckets", "has_call_hooks", "has_kernel",
+    "has_step_hooks", "load_hooks", "mark_stepped", "onednn_has_bf16", "pop_function_mode",
+    "run_composite_kernel", "running_ddp", "set_takes_grad_scaler", "stored_values", "tree_leaves",
+    "uncompiled", "update_scale_", "without_global_step_hooks",
+]  # fmt: skip
 
 # Dispatch and function modes have no public stack, and dispatch modes no public base class.
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
@@ -60,8 +38,8 @@ pop_function_mode = torch.overrides._pop_mode_temporarily
 disable_dynamo = _disable_dynamo
 # torch has no public way to walk nested containers.
 tree_leaves = _pytree.tree_leaves
-# The only classes that cover every batch norm, and every norm with running statistics.
-BatchNorm, NormWithStatistics = batchnorm._BatchNorm, batchnorm._NormBase
+# The only class that covers every norm with running statistics.
+NormWithStatistics = batchnorm._NormBase
 # The kernels inside AdamW, Adam and GradScaler, for tensors that those classes do not hold.
 fused_adamw_, fused_adam_ = torch._fused_adamw_, torch._fused_adam_
 update_scale_ = torch._amp_update_scale_
@@ -69,6 +47,15 @@ update_scale_ = torch._amp_update_scale_
 NATIVE_LIBRARY = torch._C.__file__
 # Whether torch.func wrapped a tensor, which its type does not show.
 is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
+# A DTensor's shard. Unlike `to_local`, this adds nothing to autograd's graph.
+local_tensor: Callable[[Tensor], Tensor] = operator.attrgetter("_local_tensor")
+# The tensor that a view was taken from, or None. torch has no public test for a view.
+base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
+# A sparse tensor's values. `values()` refuses one that is not coalesced.
+stored_values = Tensor._values
+# The DistributedDataParallel whose forward is under way, or None. Its module cannot tell.
+running_ddp: Callable[[], Any] = nn.parallel.DistributedDataParallel._get_active_ddp_module
+_GLOBAL_HOOKS: Any = optimizer._global_optimizer_pre_hooks, optimizer._global_optimizer_post_hooks
 
 
 def is_transforming() -> bool:
@@ -95,26 +82,6 @@ def current_stream(index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(index)
 
 
-def local_tensor(dtensor: Any) -> Tensor:
-    """Unlike ``to_local``, this adds nothing to autograd's graph."""
-    return dtensor._local_tensor  # type: ignore[no-any-return]
-
-
-def is_view(tensor: Tensor) -> bool:
-    """torch has no public test."""
-    return tensor._base is not None
-
-
-def stored_values(sparse: Tensor) -> Tensor:
-    """``values()`` refuses a tensor that is not coalesced."""
-    return sparse._values()
-
-
-def uses_onednn() -> bool:
-    """Dynamo and hot paths can call this, where ``mkldnn.enabled`` is a slow property."""
-    return torch.backends.mkldnn.is_available() and torch._C._get_mkldnn_enabled()
-
-
 def onednn_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """torch's public products choose their library themselves, and take MKL for fp32."""
     return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")  # type: ignore[no-any-return]
@@ -123,13 +90,6 @@ def onednn_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def onednn_has_bf16() -> bool:
     """Only oneDNN knows which CPUs it has bf16 code for."""
     return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
-
-
-def x86_multiplies(dtype: torch.dtype) -> bool:
-    """Whether torch's own checks find instructions for products in this 16-bit dtype."""
-    if dtype == torch.float16:
-        return torch.cpu._is_amx_fp16_supported()
-    return torch.cpu._is_avx512_bf16_supported()
 
 
 def has_kernel(op: Any, dispatch_key: str) -> bool:
@@ -156,11 +116,6 @@ def has_call_hooks(layer: nn.Module) -> bool:
     return bool(forward or backward or module._has_any_global_hook())
 
 
-def state_dict_hooks(model: nn.Module) -> Iterable[Any]:
-    """These cannot be listed either."""
-    return model._state_dict_hooks.values()
-
-
 def load_hooks(of: Optimizer) -> tuple[Iterable[Any], Iterable[Any]]:
     """The hooks before and after ``load_state_dict``, for an optimizer that replaces it."""
     before = of._optimizer_load_state_dict_pre_hooks
@@ -170,23 +125,19 @@ def load_hooks(of: Optimizer) -> tuple[Iterable[Any], Iterable[Any]]:
 @contextlib.contextmanager
 def without_global_step_hooks() -> Iterator[None]:
     """For a trial step, which a profiler or a step counter must not take for training."""
-    hooks: Any = optimizer._global_optimizer_pre_hooks, optimizer._global_optimizer_post_hooks
-    saved = [dict(each) for each in hooks]
+    saved = [(hooks, dict(hooks)) for hooks in _GLOBAL_HOOKS]
     try:
-        for each in hooks:
-            each.clear()
+        for hooks, _ in saved:
+            hooks.clear()
         yield
     finally:
-        for each, entries in zip(hooks, saved, strict=True):
-            each.update(entries)
+        for hooks, entries in saved:
+            hooks.update(entries)
 
 
 def has_step_hooks(of: Optimizer) -> bool:
-    """Whether a step would run a hook. These cannot be listed either."""
-    own = of._optimizer_step_pre_hooks or of._optimizer_step_post_hooks
-    return bool(
-        own or optimizer._global_optimizer_pre_hooks or optimizer._global_optimizer_post_hooks
-    )
+    """Whether a step would run a hook. Hooks can be added, but not listed."""
+    return any([of._optimizer_step_pre_hooks, of._optimizer_step_post_hooks, *_GLOBAL_HOOKS])
 
 
 def set_takes_grad_scaler(of: Any, enabled: bool) -> None:
@@ -199,16 +150,6 @@ def mark_stepped(skipped: Optimizer) -> None:
     skipped._opt_called = True  # type: ignore[attr-defined]
 
 
-def running_ddp() -> Any:
-    """The DistributedDataParallel whose forward is under way. It leaves no mark on its module."""
-    return nn.parallel.DistributedDataParallel._get_active_ddp_module()
-
-
-def synchronized_parameters(ddp: Any) -> list[Tensor]:
-    """Those that it keeps equal on all ranks: none, if its constructor failed."""
-    return ddp._module_parameters if hasattr(ddp, "reducer") else []
-
-
 def gradient_buckets(ddp: Any) -> list[Any]:
     """New buckets like its own, which have the dtypes that its parameters had when it was built."""
-    return list(ddp.reducer._get_zeros_like_grad_buckets())
+    return ddp.reducer._get_zeros_like_grad_buckets() if hasattr(ddp, "reducer") else []

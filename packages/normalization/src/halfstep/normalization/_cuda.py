@@ -1,6 +1,8 @@
 """The CUDA backend: launch plans for ``csrc/normalization``."""
 
 import functools
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,45 +11,26 @@ from halfstep.core.cuda import Constant, Kernel, Variant, gpu_of, is_aligned
 from halfstep.normalization._dropout import keep_scale, keep_threshold
 from halfstep.normalization._operands import Gradients, Operands, empty_gradients, empty_outputs
 
-_SOURCE_FIELDS = ("const Input* input", "const Residual* residual", "const Weight* weight")
-_DROPOUT_FIELDS = ("int keep_threshold", "float keep_scale")
+_SOURCE_FIELDS = "const Input* input; const Residual* residual; const Weight* weight"
 
 FORWARD = Kernel(
     "normalization/forward.cu",
     "norm_forward",
-    *_SOURCE_FIELDS,
-    "const Bias* bias",
-    "const u64* seed",
-    "Output* output",
-    "float* stats",
-    "i64 rows",
-    "float eps",
-    *_DROPOUT_FIELDS,
+    f"{_SOURCE_FIELDS}; const Bias* bias; const u64* seed; Output* output; float* stats",
+    "i64 rows; float eps; int keep_threshold; float keep_scale",
 )
 BACKWARD = Kernel(
     "normalization/backward.cu",
     "norm_backward",
-    *_SOURCE_FIELDS,
-    "const u64* seed",
-    "const float* stats",
-    "const Output* grad_output",
-    "Input* grad_input",
-    "Residual* grad_residual",
-    "float* weight_partial",
-    "float* bias_partial",
-    "i64 rows",
-    *_DROPOUT_FIELDS,
+    f"{_SOURCE_FIELDS}; const u64* seed; const float* stats; const Output* grad_output",
+    "Input* grad_input; Residual* grad_residual; float* weight_partial; float* bias_partial",
+    "i64 rows; int keep_threshold; float keep_scale",
 )
 WEIGHT_GRAD = Kernel(
     "normalization/weight_grad.cu",
     "norm_weight_grad",
-    "const float* weight_partial",
-    "const float* bias_partial",
-    "Weight* grad_weight",
-    "Bias* grad_bias",
-    "i64 width",
-    "int partials",
-    "int weight_blocks",
+    "const float* weight_partial; const float* bias_partial; Weight* grad_weight; Bias* grad_bias",
+    "i64 width; int partials; int weight_blocks",
 )
 
 # By elements per vector: the most vectors that a thread keeps in registers, normally and in the
@@ -67,20 +50,18 @@ _Dtype = torch.dtype | None
 _Signature = tuple[torch.dtype, _Dtype, _Dtype, _Dtype, int, bool, bool, bool]
 
 
-def forward(operands: Operands) -> tuple[Tensor, Tensor]:
-    output, stats = empty_outputs(operands, torch.float32)
-    _launch_forward(operands, output, stats)
-    return output, stats
+def forward(operands: Operands) -> tuple[Tensor, Tensor | None]:
+    return _launch_forward(operands, *empty_outputs(operands, torch.float32))
 
 
-def infer(operands: Operands) -> Tensor:
+def infer(operands: Operands) -> tuple[Tensor, Tensor | None]:
     """Without the stats, whose allocation is a tenth of a small call."""
-    output = torch.empty_like(operands.input, dtype=operands.output_dtype)
-    _launch_forward(operands, output, None)
-    return output
+    return _launch_forward(operands, torch.empty_like(operands.input, dtype=operands.output_dtype))
 
 
-def _launch_forward(operands: Operands, output: Tensor, stats: Tensor | None) -> None:
+def _launch_forward(
+    operands: Operands, output: Tensor, stats: Tensor | None = None
+) -> tuple[Tensor, Tensor | None]:
     input, residual, weight, bias, seed, _, eps, p, _ = operands
     variant, block_rows = _plan_forward(_signature(operands, bias))
     rows = operands.rows
@@ -90,16 +71,16 @@ def _launch_forward(operands: Operands, output: Tensor, stats: Tensor | None) ->
         (input, residual, weight, bias, seed, output, stats),
         (rows, eps, keep_threshold(p), keep_scale(p)),
     )
+    return output, stats
 
 
-def backward(
-    operands: Operands, stats: Tensor, grad: Tensor, weight_grad: bool, bias_grad: bool
-) -> Gradients:
+def backward(operands: Operands, saved: Any, grad: Tensor, wanted: Sequence[bool]) -> Gradients:
+    (stats,) = saved
     input, residual, weight, _, seed, width, _, p, _ = operands
-    result = empty_gradients(operands, weight_grad, bias_grad)
+    result = empty_gradients(operands, wanted)
     weight_grad, bias_grad = result.weight is not None, result.bias is not None
     variant, block_rows, summing = _plan_backward(
-        _signature(operands, grad), result.residual is not None, weight_grad, bias_grad
+        _signature(operands, grad), result.own_residual is not None, weight_grad, bias_grad
     )
     gpu, rows = gpu_of(input), operands.rows
     blocks = min(-(-rows // block_rows), gpu.load(variant).resident_blocks)
@@ -108,7 +89,18 @@ def backward(
     gpu.launch(
         variant,
         blocks,
-        (input, residual, weight, seed, stats, grad, *result[:2], weight_partial, bias_partial),
+        (
+            input,
+            residual,
+            weight,
+            seed,
+            stats,
+            grad,
+            result.input,
+            result.own_residual,
+            weight_partial,
+            bias_partial,
+        ),
         (rows, keep_threshold(p), keep_scale(p)),
     )
     column_blocks = -(-width // _WEIGHT_GRAD_COLUMNS)

@@ -1,5 +1,6 @@
 """What every backend is given and returns."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -29,13 +30,6 @@ class Operands(NamedTuple):
             return self.input.dtype
         return torch.promote_types(self.input.dtype, self.residual.dtype)
 
-    @property
-    def residual_has_own_grad(self) -> bool:
-        """Otherwise the input's gradient is the residual's too."""
-        return self.residual is not None and (
-            self.seed is not None or self.residual.dtype != self.input.dtype
-        )
-
 
 class Gradients(NamedTuple):
     """In the order of ``Operands``."""
@@ -44,6 +38,10 @@ class Gradients(NamedTuple):
     residual: Tensor | None
     weight: Tensor | None
     bias: Tensor | None
+
+    @property
+    def own_residual(self) -> Tensor | None:
+        return None if self.residual is self.input else self.residual
 
 
 def empty_outputs(operands: Operands, stats_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -55,13 +53,13 @@ def empty_outputs(operands: Operands, stats_dtype: torch.dtype) -> tuple[Tensor,
     )
 
 
-def empty_gradients(operands: Operands, weight_grad: bool, bias_grad: bool) -> Gradients:
-    def like(tensor: Tensor | None, wanted: bool) -> Tensor | None:
-        return torch.empty_like(tensor) if wanted and tensor is not None else None
-
-    return Gradients(
-        torch.empty_like(operands.input),
-        like(operands.residual, operands.residual_has_own_grad),
-        like(operands.weight, weight_grad),
-        like(operands.bias, bias_grad),
-    )
+def empty_gradients(operands: Operands, wanted: Sequence[bool]) -> Gradients:
+    """Unless the residual has a gradient of its own, it gets the very tensor of the input."""
+    input, residual, weight, bias = operands[:4]
+    grad_input = torch.empty_like(input)
+    if residual is not None:
+        differs = operands.seed is not None or residual.dtype != input.dtype
+        residual = torch.empty_like(residual) if differs else grad_input
+    weight = torch.empty_like(weight) if weight is not None and wanted[2] else None
+    bias = torch.empty_like(bias) if bias is not None and wanted[3] else None
+    return Gradients(grad_input, residual, weight, bias)

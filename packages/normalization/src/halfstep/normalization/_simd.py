@@ -1,5 +1,8 @@
 """The SIMD backend: calls into ``csrc/normalization/simd``."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -20,18 +23,23 @@ def forward(operands: Operands) -> tuple[Tensor, Tensor]:
     return output, stats
 
 
-def infer(operands: Operands) -> Tensor:
-    return forward(operands)[0]
-
-
-def backward(
-    operands: Operands, stats: Tensor, grad: Tensor, weight_grad: bool, bias_grad: bool
-) -> Gradients:
+def backward(operands: Operands, saved: Any, grad: Tensor, wanted: Sequence[bool]) -> Gradients:
+    (stats,) = saved
     input, residual, weight, _, seed, width, _, p, centered = operands
-    result = empty_gradients(operands, weight_grad, bias_grad)
+    result = empty_gradients(operands, wanted)
     parts = _parts(operands)
     partials = [None if sums is None else stats.new_empty((parts, width)) for sums in result[2:]]
-    tensors = (input, residual, weight, seed, stats, grad, *result[:2], *partials)
+    tensors = (
+        input,
+        residual,
+        weight,
+        seed,
+        stats,
+        grad,
+        result.input,
+        result.own_residual,
+        *partials,
+    )
     LIBRARY.call("backward", *tensors, width, parts, keep_threshold(p), keep_scale(p), centered)
     for partial, sums in zip(partials, result[2:], strict=True):
         if sums is not None:

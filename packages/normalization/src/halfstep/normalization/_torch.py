@@ -1,7 +1,7 @@
 """The PyTorch backend: torch's fp32 kernels over chunks of rows."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -65,20 +65,15 @@ def _far_rows(mean: Tensor, rstd: Tensor) -> Tensor:
     return ((mean * rstd).abs_() > _FAR_DEVIATIONS).nonzero()[:, 0]
 
 
-def infer(operands: Operands) -> Tensor:
-    return forward(operands)[0]
-
-
-def backward(
-    operands: Operands, stats: Tensor, grad: Tensor, weight_grad: bool, bias_grad: bool
-) -> Gradients:
+def backward(operands: Operands, saved: Any, grad: Tensor, wanted: Sequence[bool]) -> Gradients:
+    (stats,) = saved
     dtype, width = stats.dtype, operands.width
     grads = grad.view(-1, width)
     mean, rstd = stats.unsqueeze(-1)
     weight = _vector(operands.weight, dtype)
     # torch's 16-bit kernel is right for the input, but sums the weight's gradient in 16 bits.
     direct = _torch_widens(operands) and not len(_far_rows(mean, rstd))
-    result = empty_gradients(operands, weight_grad, bias_grad)
+    result = empty_gradients(operands, wanted)
     weight_grad, bias_grad = result.weight is not None, result.bias is not None
     if direct:
         arguments = (grads, operands.input.view(-1, width), (width,), mean, rstd)
@@ -102,8 +97,8 @@ def backward(
             dx, terms = _rms_backward(g, x, rstd[rows], weight)
         if weight_grad:
             weight_sum += terms
-        if result.residual is not None:
-            result.residual.view(-1, width)[rows] = dx
+        if result.own_residual is not None:
+            result.own_residual.view(-1, width)[rows] = dx
         if not direct:
             result.input.view(-1, width)[rows] = dx if factor is None else dx.mul_(factor)
     if result.weight is not None:

@@ -14,7 +14,7 @@ from halfstep.core.op import Tensors, define_op
 from halfstep.core.tensors import in_memory, sum_dtype
 from halfstep.normalization import _cuda, _simd, _torch
 from halfstep.normalization._dropout import draw_seed, keep_scale, kept
-from halfstep.normalization._operands import Gradients, Operands, empty_gradients, empty_outputs
+from halfstep.normalization._operands import Operands, empty_gradients, empty_outputs
 
 __all__ = ["NORM", "Operands", "Shape", "checked_operands"]
 
@@ -90,17 +90,6 @@ def _composite(operands: Operands) -> Tensor:
     return y.reshape(input.shape).to(operands.output_dtype)
 
 
-def _backward(backend: Any, operands: Operands, saved: Any, grad: Tensor, wanted: Any) -> Tensors:
-    """Saved are two floats for each row. The dropout mask is drawn again."""
-    return _for_each(backend.backward(operands, *saved, in_memory(grad), *wanted[2:]), wanted)
-
-
-def _for_each(result: Gradients, wanted: Sequence[bool]) -> Tensors:
-    """Give the residual the input's gradient, where it has none of its own."""
-    shares = wanted[1] and result.residual is None
-    return result._replace(residual=result.input) if shares else result
-
-
 def _probe(backend: Any, like: Operands) -> Tensors:
     def values(seed: int, tensor: Tensor | None, *shape: int) -> Any:
         return (
@@ -122,7 +111,7 @@ def _probe(backend: Any, like: Operands) -> Tensors:
     )
     output, stats = backend.forward(operands)
     grad = values(4, output, rows, width)
-    return [output, stats, *backend.backward(operands, stats, grad, True, True)]
+    return [output, stats, *backend.backward(operands, [stats], grad, [True] * 4)]
 
 
 NORM = define_op(
@@ -132,9 +121,8 @@ NORM = define_op(
     backends=Backends("normalization", torch=_torch, cuda=_cuda, simd=_simd),
     composite=_composite,
     empty_outputs=lambda operands: empty_outputs(operands, sum_dtype(*operands[:4])),
-    empty_gradients=lambda ops, wanted: _for_each(empty_gradients(ops, *wanted[2:]), wanted),
-    saved_count=1,
+    empty_gradients=empty_gradients,
+    saved_count=1,  # two floats for each row; the dropout mask is drawn again
     probe=_probe,
-    backward=_backward,
-    infer=lambda backend, operands: backend.infer(operands),
+    infer=lambda backend, operands: getattr(backend, "infer", backend.forward)(operands),
 )

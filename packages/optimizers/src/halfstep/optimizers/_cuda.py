@@ -23,18 +23,18 @@ def _kernels(name: str, states: int, constants: int) -> tuple[Variant, Kernel, i
     advance = Kernel(
         "optimizers/advance.cu",
         "advance",
-        f"float* steps[{_COUNTERS}]",
-        *("float* factors", "const float* lr", "const float* grad_scale", "const float* found_inf"),
-        *("int count", "float host_step", "float host_lr", "float host_grad_scale", options),
+        f"float* steps[{_COUNTERS}]; float* factors",
+        "const float* lr; const float* grad_scale; const float* found_inf",
+        f"int count; float host_step; float host_lr; float host_grad_scale; {options}",
         files=(formula, "optimizers/advance.cu"),
     )
     update = Kernel(
         formula,
         "update",
-        *(f"Weight* weights[{tensors}]", f"const Grad* grads[{tensors}]"),
-        *(f"float* states[{states * tensors}]", f"Copy* copies[{tensors}]"),
-        *("const float* factors", "const float* found_inf"),
-        *(*table_fields(tensors), "int first_tensor", options),
+        f"Weight* weights[{tensors}]; const Grad* grads[{tensors}]",
+        f"float* states[{states * tensors}]; Copy* copies[{tensors}]",
+        "const float* factors; const float* found_inf",
+        f"{table_fields(tensors)}; int first_tensor; {options}",
         files=(formula, "optimizers/update.cu"),
     )
     return advance.variant(_THREADS), update, tensors

@@ -64,7 +64,7 @@ class FusedAdam(FusedOptimizer):
         }
         super().__init__(params, defaults, master_weights)
 
-    def formula(self, group: Group) -> Formula:
+    def formula_of(self, group: Group) -> Formula:
         return checked_adam(group, decoupled=group["adam_w_mode"])
 
     def load_group(self, group: Group, options: Group, states: Mapping[Tensor, State]) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from halfstep.core.saved_state import renamed
 from halfstep.core.torch_private import set_takes_grad_scaler
 from halfstep.core.weight_storage import State, storage_in
 from halfstep.optimizers.base import VERSION, BaseOptimizer, Group
@@ -14,7 +15,7 @@ from halfstep.optimizers.base import VERSION, BaseOptimizer, Group
 class FusedOptimizer(BaseOptimizer):
     """Steps on the kernels, takes amp's handover, and has its whole state before the first step.
 
-    A subclass gives ``formula``, ``state_keys``, ``required_options`` and a constructor.
+    A subclass gives ``formula_of``, ``state_keys``, ``required_options`` and a constructor.
     """
 
     counts_steps = takes_handover = True
@@ -29,12 +30,10 @@ class FusedOptimizer(BaseOptimizer):
         set_takes_grad_scaler(cls, True)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_master_weights": self.master_weights}
+        return {**super().__getstate__(), "master_weights": self.master_weights}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = dict(state)
-        self.master_weights = state.pop("_master_weights", self.master_weights)
-        super().__setstate__(state)
+        super().__setstate__(renamed(state, _master_weights="master_weights"))
 
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)

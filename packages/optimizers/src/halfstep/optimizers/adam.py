@@ -82,7 +82,7 @@ class Adam(Formula):
         return True
 
     def ignores_subnormals(self) -> bool:
-        """Moments become subnormal where gradients stay zero. Is that below eps's last digit?"""
+        """Moments become subnormal where gradients stay zero. A large enough eps hides them."""
         lost_square = 2.0**-126 / (1 - self.beta2) if self.beta2 < 1 else math.inf
         return (lost_square if self.eps_inside_root else math.sqrt(lost_square)) < self.eps * 2**-24
 
@@ -116,11 +116,9 @@ def checked_adam(group: Mapping[str, Any], decoupled: bool) -> Adam:
 def _run_torch_adam(adam: Adam, columns: Columns, settings: Settings) -> None:
     """Run torch's own fused Adam on fp32 copies that are small enough to stay in cache."""
     wide, device = columns.states[0][0].dtype, columns.weights[0].device
-    grad_scale = None
-    if isinstance(settings.grad_scale, Tensor):
-        grad_scale = settings.grad_scale
-    elif settings.grad_scale != 1:
-        grad_scale = fp32_scalar(settings.grad_scale, device)
+    grad_scale: Any = settings.grad_scale
+    if not isinstance(grad_scale, Tensor):
+        grad_scale = None if grad_scale == 1 else fp32_scalar(grad_scale, device)
 
     # torch's decay turns a weight of -inf into NaN, except in its AdamW for CPUs. So decay here.
     adds_decay = bool(adam.weight_decay) and not adam.decoupled
@@ -135,6 +133,10 @@ def _run_torch_adam(adam: Adam, columns: Columns, settings: Settings) -> None:
     refreshes = settings.refresh and columns.copies
     rounded = Scratch(columns.weights, columns.copies[0].dtype) if refreshes else None
     fused_adam = fused_adamw_ if adam.decoupled else fused_adam_
+    options: dict[str, Any] = {"lr": settings.lr, "beta1": adam.beta1, "beta2": adam.beta2}
+    options |= {"eps": adam.eps, "amsgrad": False, "maximize": False, "grad_scale": grad_scale}
+    options["weight_decay"] = 0.0 if adds_decay or shrinks else adam.weight_decay
+    options["found_inf"] = None if settings.found_inf is None else (settings.found_inf != 0).float()
 
     lists = (columns.weights, columns.grads, *columns.states, columns.copies)
     for indices, (weights, grads, exp_avgs, exp_avg_sqs, copies) in batches(*lists):
@@ -149,23 +151,8 @@ def _run_torch_adam(adam: Adam, columns: Columns, settings: Settings) -> None:
             torch._foreach_add_(grads, terms, alpha=adam.weight_decay)
         if shrinkage is not None:
             torch._foreach_mul_(updated, shrinkage)
-        fused_adam(
-            updated,
-            grads,
-            exp_avgs,
-            exp_avg_sqs,
-            [],
-            [columns.steps[index] for index in indices],
-            lr=settings.lr,
-            beta1=adam.beta1,
-            beta2=adam.beta2,
-            weight_decay=0.0 if adds_decay or shrinks else adam.weight_decay,
-            eps=adam.eps,
-            amsgrad=False,
-            maximize=False,
-            grad_scale=grad_scale,
-            found_inf=None if settings.found_inf is None else (settings.found_inf != 0).float(),
-        )
+        steps = [columns.steps[index] for index in indices]
+        fused_adam(updated, grads, exp_avgs, exp_avg_sqs, [], steps, **options)
         if wide_weights:
             torch._foreach_copy_(weights, updated)
         if copies:

@@ -15,7 +15,6 @@ from halfstep.core.checks import check_finite, check_float
 from halfstep.core.cuda import is_capturing
 from halfstep.core.saved_state import (
     check_fits,
-    check_group_sizes,
     check_keys,
     check_optimizer_layout,
     check_version,
@@ -59,13 +58,13 @@ class BaseOptimizer(Optimizer):
         self.check_options(defaults, least_lr=0)
         super().__init__(params, defaults)
 
-    def formula(self, group: Group) -> Formula:
+    def formula_of(self, group: Group) -> Formula:
         """Check a group's options, other than ``lr``, and return their formula."""
         raise NotImplementedError
 
     def check_options(self, group: Group, least_lr: float = -math.inf) -> None:
         _check_lr(group["lr"], least_lr)
-        self.formula(group)
+        self.formula_of(group)
 
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
@@ -86,18 +85,18 @@ class BaseOptimizer(Optimizer):
         scaled = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         handover = self.handover or Handover(*scaled)
         # Every group is checked before the first one changes.
-        for action in [each for group in self.param_groups for each in self.plan(group, handover)]:
-            action()
+        for plan in [self.plan_step(group, handover) for group in self.param_groups]:
+            for action in plan:
+                action()
         return loss
 
-    def plan(self, group: Group, handover: Handover) -> Plan:
+    def plan_step(self, group: Group, handover: Handover) -> Plan:
         """Check a group's step, and return the calls that take it."""
-        rows = self.rows(group, handover)
-        return (
-            [Update(rows, self.formula(group), self.settings(group, handover)).run] if rows else []
-        )
+        if rows := self.rows_of(group, handover):
+            return [Update(rows, self.formula_of(group), self.settings_of(group, handover)).run]
+        return []
 
-    def rows(self, group: Group, handover: Handover) -> list[Row]:
+    def rows_of(self, group: Group, handover: Handover) -> list[Row]:
         """A Row for each parameter that has a gradient."""
         rows: dict[int, Row] = {}  # by identity: a tied weight may be listed twice
         _, _, gradients, copies = handover
@@ -109,29 +108,25 @@ class BaseOptimizer(Optimizer):
             if grad.is_sparse:
                 raise TypeError(
                     f"{type(self).__name__} cannot take the sparse gradient of a parameter of "
-                    f"shape {tuple(param.shape)}; use sparse=False, or a sparse optimizer such as "
-                    "torch.optim.SparseAdam for it"
+                    f"shape {tuple(param.shape)}; use sparse=False, or torch.optim.SparseAdam"
                 )
             state, storage = self.state[param], storage_for(param, masters)
+            # One tensor of the state shows whether the parameter has moved, or changed its dtype.
             first = state.get("step" if counts else keys[0])
             if (
                 type(first) is not Tensor
                 or first.device != param.device
+                or (keys and state[keys[0]].itemsize != max(param.itemsize, 4))
                 or storage is not storage_in(state)
-                or (
-                    keys
-                    and state[keys[0]].dtype is not (param.dtype if param.itemsize > 4 else _FP32)
-                )
             ):
                 self.fit_state(param)
             weight, rounded = storage.operands(param, state)
-            if copies:
-                rounded = copies.get(param, rounded)
+            rounded = copies.get(param, rounded) if copies else rounded
             step = state["step"] if counts else None
             rows[id(param)] = (weight, grad, *map(state.__getitem__, keys), rounded, step)
         return list(rows.values())
 
-    def settings(self, group: Group, handover: Handover) -> Settings:
+    def settings_of(self, group: Group, handover: Handover) -> Settings:
         _check_lr(lr := group["lr"])
         lr_is_on_gpu = isinstance(lr, Tensor) and lr.is_cuda
         if not lr_is_on_gpu and group["params"][0].is_cuda and is_capturing():
@@ -176,22 +171,16 @@ class BaseOptimizer(Optimizer):
         for hook in before:
             state_dict = state_dict.copy()
             state_dict = hook(self, state_dict) or state_dict
-        name = "the saved optimizer"
-        check_keys(name, state_dict, ())
-        check_version(name, state_dict.get("version", VERSION), VERSION)
-        check_optimizer_layout(name, state_dict)
-        check_group_sizes(state_dict, self.param_groups)
+        check_keys("the saved optimizer", state_dict, ())
+        check_version("the saved optimizer", state_dict.get("version", VERSION), VERSION)
+        check_optimizer_layout(state_dict, self.param_groups)
 
-        options, states = [], {}
+        options, states, ignored = [], {}, {"params", *(_TORCH_OPTIONS - self.defaults.keys())}
         for number, ours in enumerate(self.param_groups):
             theirs = state_dict["param_groups"][number]
             check_keys(f"the saved parameter group {number}", theirs, self.required_options)
             self.check_options({**ours, **theirs})
-            ignored = {"params"} | (_TORCH_OPTIONS - self.defaults.keys())
-            options.append(
-                {"lr": ours["lr"]}
-                | {k: copy.deepcopy(v) for k, v in theirs.items() if k not in ignored}
-            )
+            options.append({k: copy.deepcopy(v) for k, v in theirs.items() if k not in ignored})
             names = ours.get("param_names", theirs["params"])
             for key, name, param in zip(theirs["params"], names, ours["params"], strict=True):
                 entry = state_dict["state"].get(key) or {}
@@ -240,8 +229,8 @@ def _check_lr(lr: Any, least: float = -math.inf) -> None:
 def _fill_learning_rates(groups: list[Group], options: list[Group]) -> None:
     """A tensor lr is filled, not replaced, because a CUDA graph may hold its address."""
     filled: dict[Tensor, float] = {}
-    rates = [float(saved["lr"]) for saved in options]  # first, as they may be the tensors filled
-    for group, saved, lr in zip(groups, options, rates, strict=True):
+    for group, saved in zip(groups, options, strict=True):
+        lr = float({**group, **saved}["lr"])
         place = group["lr"]
         if isinstance(place, Tensor) and filled.setdefault(place, lr) != lr:
             place = place.clone()  # an earlier group shares it, and was saved with another lr

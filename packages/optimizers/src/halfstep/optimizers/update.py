@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -81,7 +80,7 @@ class Update:
             for source, stand_in in self._write_backs:
                 stand_in.copy_(source)
             for backend, arguments in self._calls:
-                BACKENDS.run(backend, operator.methodcaller("update", *arguments))
+                BACKENDS.run(backend, "update", *arguments)
             for destination, stand_in in self._write_backs:
                 destination.copy_(stand_in)
             for update, own_master, shared_master in self._sharers:
@@ -113,7 +112,7 @@ class Update:
 
         order = memory_order(weight)
 
-        def writable(tensor: Tensor | None) -> Tensor | None:
+        def writable(tensor: Tensor | None) -> Any:
             if tensor is None:
                 return None
             view = tensor.permute(order) if tensor.dim() else tensor
@@ -122,11 +121,8 @@ class Update:
             self._write_backs.append((view, view.new_empty(view.shape)))
             return self._write_backs[-1][1]
 
-        ready = (
-            writable(weight),
-            in_memory(grad.permute(order)),
-            *map(writable, (*state, copy, step)),
-        )
+        weight, *others = map(writable, (weight, *state, copy, step))
+        ready = (weight, in_memory(grad.permute(order)), *others)
         plain = all(tensor is None or is_plain(tensor) for tensor in ready)
         copy_dtype = None if copy is None else copy.dtype
         return ready, (plain, weight.device, weight.dtype, grad.dtype, copy_dtype, step is None)

@@ -8,45 +8,25 @@ from torch import Tensor
 from halfstep.core.cuda import Kernel, KernelsUnavailableError, Variant, gpu_of, is_aligned
 from halfstep.xentropy._operands import Labels
 
-_ROW_POINTERS = (
-    "const Logit* logits",
-    "const i64* target",
-    "const float* weight",
-    "const float* total_weight",
-)
-_ROW_SCALARS = ("i64 rows", "i64 row_stride", "i64 ignore_index", "int classes", "float smoothing")
+_POINTERS = "const Logit* logits; const i64* target; const float* weight; const float* total_weight"
+_SCALARS = "i64 rows; i64 row_stride; i64 ignore_index; int classes; float smoothing"
 
 FORWARD = Kernel(
     "xentropy/forward.cu",
     "xentropy_forward",
-    *_ROW_POINTERS,
-    "float* losses",
-    "float* normalisers",
-    *_ROW_SCALARS,
+    f"{_POINTERS}; float* losses; float* normalisers; {_SCALARS}",
 )
 TOTAL = Kernel(
     "xentropy/total.cu",
     "xentropy_total",
-    "const float* losses",
-    "const i64* target",
-    "const float* weight",
-    "float* loss",
-    "float* share",
-    "i64 rows",
-    "i64 ignore_index",
-    "i64 classes",
-    "int mean",
+    "const float* losses; const i64* target; const float* weight; float* loss; float* share",
+    "i64 rows; i64 ignore_index; i64 classes; int mean",
 )
 BACKWARD = Kernel(
     "xentropy/backward.cu",
     "xentropy_backward",
-    *_ROW_POINTERS,
-    "const float* normalisers",
-    "const float* upstream",
-    "const float* share",
-    "Logit* grad_logits",
-    *_ROW_SCALARS,
-    "i64 upstream_stride",
+    f"{_POINTERS}; const float* normalisers; const float* upstream; const float* share",
+    f"Logit* grad_logits; {_SCALARS}; i64 upstream_stride",
 )
 
 # (up to this many vectors in a row, threads for the row). A thread should get several vectors, to

@@ -5,7 +5,6 @@ while each chunk of logits exists, and kept in fp32 until that number scales the
 matrix products, as the unfused ops do. Unreduced losses take a fourth, to compute the logits again.
 """
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +13,7 @@ from torch import Tensor
 
 from halfstep.core.chunks import row_chunks
 from halfstep.core.cpu_matmul import add_matmul_, padded_size, prefers_onednn
-from halfstep.core.op import Tensors, contiguous, define_op
+from halfstep.core.op import Tensors, contiguous, define_op, empty_like
 from halfstep.core.tensors import sum_dtype, without_autocast
 from halfstep.xentropy._operands import Labels
 from halfstep.xentropy.op import BACKENDS, Operands, composite, empty_loss, probe
@@ -91,7 +90,7 @@ def _backward(
     else:
         factor = factor * upstream
     # Scale each into its tensor's dtype, with no second fp32 copy on the way.
-    rounded = _empty_gradients(operands, wanted)
+    rounded = empty_like(operands, wanted)
     for grad, out in zip(grads, rounded, strict=True):
         if out is not None:
             for rows in row_chunks(grad) if grad.dim() == 2 else [slice(None)]:
@@ -101,16 +100,7 @@ def _backward(
 
 def _empty_outputs(operands: LinearOperands) -> Tensors:
     loss = empty_loss(operands.labels, sum_dtype(*operands[:3]))
-    return loss, loss.new_empty(()), *_empty_gradients(operands, operands.wanted, loss.dtype)
-
-
-def _empty_gradients(
-    operands: LinearOperands, wanted: Sequence[bool], dtype: torch.dtype | None = None
-) -> Tensors:
-    return [
-        tensor.new_empty(tensor.shape, dtype=dtype) if is_wanted and tensor is not None else None
-        for tensor, is_wanted in zip(operands[:3], wanted, strict=True)
-    ]
+    return loss, loss.new_empty(()), *empty_like(operands, operands.wanted, loss.dtype)
 
 
 def _lift(upstream: Tensor, operands: LinearOperands) -> Tensor:
@@ -147,7 +137,7 @@ def _sweep(backend: Any, operands: LinearOperands, upstream: Tensor) -> tuple[Te
 
 def _sweep_all(backend: Any, operands: LinearOperands, upstream: Tensor) -> tuple[Tensor, Tensors]:
     losses, dtype, labels = torch.empty_like(upstream), operands.dtype, operands.labels
-    grads = _empty_gradients(operands, operands.wanted, losses.dtype)
+    grads = empty_like(operands, operands.wanted, losses.dtype)
     grad_input, grad_weight, grad_bias = grads
     if grad_weight is not None and not len(losses):
         grad_weight.zero_()
@@ -218,7 +208,6 @@ LINEAR_CROSS_ENTROPY = define_op(
     backends=BACKENDS,
     composite=_composite,
     empty_outputs=_empty_outputs,
-    empty_gradients=_empty_gradients,
     saved_count=4,
     # The kernels read logits in the dtype of the products, which under autocast no operand has.
     probe=lambda backend, like: probe(backend, like.dtype, like.labels),

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from halfstep.core.backends import Backends, probe_values
 from halfstep.core.op import Tensors, contiguous, define_op
-from halfstep.core.tensors import in_memory, sum_dtype
+from halfstep.core.tensors import fp32_scalar, in_memory, sum_dtype
 from halfstep.xentropy import _cuda, _simd, _torch
 from halfstep.xentropy._operands import Labels
 
@@ -84,10 +84,8 @@ def _forward(backend: Any, operands: Operands) -> Tensors:
 
 
 def _backward(backend: Any, operands: Operands, saved: Any, grad: Tensor, _: Any) -> Tensors:
-    normalisers, share = saved
-    return (
-        backend.backward(operands.logits, operands.labels, normalisers, grad.resolve_neg(), share),
-    )
+    logits, (normalisers, share) = operands.logits, saved
+    return [backend.backward(logits, operands.labels, normalisers, grad.resolve_neg(), share)]
 
 
 def _empty_outputs(operands: Operands) -> Tensors:
@@ -109,8 +107,7 @@ def probe(backend: Any, dtype: torch.dtype, like: Labels) -> Tensors:
     options = (None if like.weight is None else weight, -100, 0.1 * bool(like.smoothing), "mean")
     operands = Operands(logits, target, *options)
     loss, *saved = _forward(backend, operands)
-    grad = torch.full((), 1024, dtype=torch.float32, device=device)
-    return [loss, *saved, *_backward(backend, operands, saved, grad, None)]
+    return [loss, *saved, *_backward(backend, operands, saved, fp32_scalar(1024, device), None)]
 
 
 CROSS_ENTROPY = define_op(
@@ -120,7 +117,6 @@ CROSS_ENTROPY = define_op(
     backends=BACKENDS,
     composite=composite,
     empty_outputs=_empty_outputs,
-    empty_gradients=lambda operands, _: [operands.logits.new_empty(operands.logits.shape)],
     saved_count=2,
     probe=lambda backend, like: probe(backend, like.logits.dtype, like.labels),
     forward=_forward,

@@ -21,9 +21,9 @@ Constant = torch.dtype | bool | int
 class Kernel:
     """A kernel in ``csrc/`` and the fields of ``Params``, the one struct that it takes.
 
-    Fields are C declarations, pointers first::
+    Fields are C declarations, pointers first. A string may hold several, with ``;`` between::
 
-        SCALE = Kernel("amp/scale.cu", "scale", "const Input* input", "float* sums[8]", "i64 size")
+        SCALE = Kernel("amp/scale.cu", "scale", "const Input* input; float* sums[8]; i64 size")
         variant = SCALE.variant(threads=256, Input=torch.float16, kVector=8)
         gpu_of(input).launch(variant, blocks, tensors=(input, *sums), scalars=(size,))
 
@@ -34,8 +34,8 @@ class Kernel:
         self.path = path
         self.files = files or (path,)  # what is compiled, in order
         self.name = name
-        self.fields = fields
-        self.layout = _layout(fields)
+        self.fields = tuple(field.strip() for text in fields for field in text.split(";"))
+        self.layout = _layout(self.fields)
         self._variants: dict[tuple[object, ...], Variant] = {}
 
     def variant(self, threads: int, **constants: Constant) -> "Variant":

@@ -13,9 +13,9 @@ from torch import Tensor
 from halfstep.core.cuda._gpu import MAX_BLOCKS
 
 
-def table_fields(capacity: int) -> tuple[str, str]:
+def table_fields(capacity: int) -> str:
     """The fields of ``Params`` that ``Table.scalars`` fills."""
-    return f"i64 sizes[{capacity}]", f"int first_blocks[{capacity}]"
+    return f"i64 sizes[{capacity}]; int first_blocks[{capacity}]"
 
 
 class Table(NamedTuple):

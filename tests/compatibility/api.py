@@ -1,0 +1,158 @@
+"""Describes the public names, and finds where they break the promises in api.json.
+
+At a release, `python -m tests.compatibility.api` adds what is new to that file.
+"""
+
+import dataclasses
+import importlib
+import inspect
+import json
+import pkgutil
+import sys
+from pathlib import Path
+from pkgutil import resolve_name
+
+import torch
+
+import apex
+from halfstep.amp import MixedPrecision, find_overflow
+from tests.compatibility.signatures import accepts_every_call, signature_text
+
+FILE = Path(__file__).with_name("api.json")
+OPS, RETURNED = "torch.ops.halfstep", "returned by"
+
+_PACKAGES = ["amp", "normalization", "optimizers", "xentropy"]
+_EXTENSIONS = ["amp_C", "fused_adam_cuda", "fused_layer_norm_cuda", "xentropy_cuda"]
+_FORWARD_OPS = ["norm", "cross_entropy", "linear_cross_entropy"]  # exported programs name them
+_SPECIAL_METHODS = ["__init__", "__call__", "__bool__", "__str__", "__enter__", "__exit__"]
+_HOMES_OF_BASES = ["builtins", "torch.autograd", "torch.nn", "torch.nn.parallel", "torch.optim"]
+
+
+def public_objects():
+    """Each section's objects, by name."""
+    inside_apex = [module.name for module in pkgutil.walk_packages(apex.__path__, "apex.")]
+    names = ["halfstep", *(f"halfstep.{name}" for name in _PACKAGES), "apex", *inside_apex]
+    modules = [importlib.import_module(name) for name in names + _EXTENSIONS if "._" not in name]
+    sections = {
+        module.__name__: {name: getattr(module, name) for name in getattr(module, "__all__", [])}
+        for module in modules
+    }
+    ops = torch.ops.halfstep
+    sections[OPS] = {name: getattr(ops, name) for name in _FORWARD_OPS if hasattr(ops, name)}
+    model = torch.nn.Linear(1, 1)
+    mp = MixedPrecision(model, torch.optim.SGD(model.parameters()), "O0")
+    with find_overflow(model) as report:
+        mp.backward(model(torch.ones(1)).sum())
+    return sections | {RETURNED: {"step": mp.step(), "find_overflow": report}}
+
+
+def describe():
+    """Each section's promises, by name or by "name.member"."""
+    sections, paths = public_objects(), {}
+    for section, objects in sections.items():
+        for name, value in objects.items():
+            if inspect.isclass(value):
+                paths.setdefault(value, f"{section}:{name}")
+    for home in _HOMES_OF_BASES:
+        for name, value in vars(importlib.import_module(home)).items():
+            if inspect.isclass(value) and not name.startswith("_") and value is not object:
+                paths.setdefault(value, f"{home}:{name}")
+
+    promises = {section: {} for section in sections}
+    for section, objects in sections.items():
+        for name, value in objects.items():
+            if not inspect.isclass(value):
+                promises[section][name] = _describe_object(value)
+            elif paths[value] != f"{section}:{name}":
+                promises[section][name] = f"is {paths[value]}"
+                continue
+            else:
+                bases = [paths[base] for base in value.__mro__[1:] if base in paths]
+                promises[section][name] = " ".join(["class", *bases])
+                owner = next(base for base in value.__mro__ if "__init__" in vars(base))
+                if owner.__module__.startswith("torch."):  # its parameters vary with the version
+                    promises[section][f"{name}.__init__"] = f"like {paths[owner]}"
+            for member in _own_members(value):
+                promises[section][f"{name}.{member}"] = _describe_member(value, member)
+    return promises
+
+
+def broken(promises):
+    """A line for each promise that is not kept."""
+    sections, lines = public_objects(), []
+    for section, entries in promises.items():
+        if section not in sections:
+            lines.append(f"{section} is gone")
+            continue
+        for path, promise in entries.items():
+            name, _, member = path.partition(".")
+            value = sections[section].get(name)
+            if value is None or (member and not hasattr(value, member)):
+                lines.append(f"{section}:{path} is gone")
+                continue
+            now = _describe_member(value, member) if member else _describe_object(value)
+            if not _keeps(promise, now, value):
+                lines.append(f"{section}:{path} was `{promise}`, and is `{now}`")
+    return lines
+
+
+def _keeps(promise, now, value):
+    (kind, _, old), (new_kind, _, new) = promise.partition(" "), now.partition(" ")
+    if kind == "is":
+        return value is resolve_name(old)
+    if kind == "like":
+        return _keeps(_describe_member(resolve_name(old), "__init__"), now, value)
+    if kind == new_kind == "class":
+        return all(issubclass(value, resolve_name(base)) for base in old.split())
+    if kind == new_kind == "op":
+        parse = torch._C.parse_schema
+        return parse(new).is_backward_compatible_with(parse(old))
+    if kind == new_kind and kind in ("function", "method"):
+        return accepts_every_call(new, old)
+    return promise in (now, "attribute") or (promise, now) == ("property", "property settable")
+
+
+def _describe_object(value):
+    if isinstance(value, torch._ops.OpOverloadPacket):
+        return f"op {value.default._schema}"
+    if inspect.isclass(value):
+        return "class"
+    if inspect.isroutine(value):
+        return f"function {signature_text(value)}"
+    if isinstance(value, tuple):  # callers unpack it, so it cannot grow
+        return " ".join(["tuple", *getattr(value, "_fields", [])])
+    return "module" if inspect.ismodule(value) else "attribute"
+
+
+def _describe_member(owner, name):
+    member = inspect.getattr_static(owner, name)
+    if isinstance(member, property):
+        return "property settable" if member.fset else "property"
+    if isinstance(member, (staticmethod, classmethod)):
+        return f"function {signature_text(getattr(owner, name))}"
+    if inspect.isfunction(member):
+        return f"method {signature_text(member, without_self=True)}"
+    is_constant = inspect.isclass(owner) and isinstance(member, (int, float, str))
+    return f"value {member!r}" if is_constant else "attribute"
+
+
+def _own_members(value):
+    """The public members of a class or an instance, but for those that torch or Python defines."""
+    if isinstance(value, tuple):
+        return []
+    names = [
+        name
+        for base in (value if inspect.isclass(value) else type(value)).__mro__
+        if base.__module__.partition(".")[0] in ("halfstep", "apex")
+        for name in vars(base)
+        if name in _SPECIAL_METHODS or not name.startswith("_")
+    ]
+    if dataclasses.is_dataclass(value):
+        names += [field.name for field in dataclasses.fields(value) if field.name[0] != "_"]
+    return sorted({name for name in names if name != "__init__" or inspect.isclass(value)})
+
+
+if __name__ == "__main__":
+    if FILE.exists() and (lines := broken(json.loads(FILE.read_text()))):
+        sys.exit("\n".join(lines))
+    FILE.write_text(json.dumps(describe(), indent=1) + "\n")

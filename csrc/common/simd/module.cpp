@@ -30,14 +30,22 @@ struct TorchNames {
 // Set while the module is imported, and never freed: the interpreter may be gone by then.
 const TorchNames* torch_names = nullptr;
 
+template <class Result>
+Result call_method(pybind11::handle object, pybind11::handle name) {
+  // pybind11's own way builds a bound method and a tuple first.
+  PyObject* result = PyObject_CallMethodNoArgs(object.ptr(), name.ptr());
+  if (!result) throw pybind11::error_already_set();
+  return pybind11::reinterpret_steal<pybind11::object>(result).cast<Result>();
+}
+
 Array array_of(pybind11::handle tensor) {
   if (tensor.is_none()) return {};
   const TorchNames& names = *torch_names;
   const pybind11::object dtype = tensor.attr(names.dtype);
   for (const auto& [known, code] : names.dtypes) {
     if (!dtype.is(known) || !tensor.attr(names.is_cpu).cast<bool>()) continue;
-    const auto address = tensor.attr(names.data_ptr)().cast<std::uintptr_t>();
-    const auto size = tensor.attr(names.numel)().cast<i64>();
+    const auto address = call_method<std::uintptr_t>(tensor, names.data_ptr);
+    const auto size = call_method<i64>(tensor, names.numel);
     if (!address && size) throw pybind11::value_error("a tensor's storage has been freed");
     return {reinterpret_cast<void*>(address), code, size};
   }

@@ -7,18 +7,16 @@ import torch
 from torch import Tensor
 
 from halfstep.core import torch_private
-from halfstep.core._backend_mode import KERNEL_DTYPES, Backend, backend_for, fall_back
+from halfstep.core._backend_mode import Backend, backend_for, fall_back
 from halfstep.core._errors import KernelsUnavailableError, PassingFailureError
 from halfstep.core.amp_modes import is_avoidable
 from halfstep.core.cuda._gpu import gpu_of
-from halfstep.core.tensors import is_plain, without_autocast
+from halfstep.core.tensors import without_autocast
 
 __all__ = ["Backends", "probe_values"]
 
 # Runs a backend's functions on a small input from `probe_values`, and returns every result.
 Probe = Callable[[Any], Sequence[Tensor | None]]
-
-_READABLE_DTYPES = (*KERNEL_DTYPES, torch.int64)
 
 
 class Backends:
@@ -34,7 +32,7 @@ class Backends:
     def choose(
         self, tensors: Sequence[Tensor | None], probe: Probe, options: Hashable = ()
     ) -> Backend:
-        """Pick the backend for a call on tensors of one device. The first may not be None.
+        """Pick the backend for a call on plain tensors of one device. The first may not be None.
 
         The first time that a GPU meets these dtypes and ``options``, ``probe`` is run on the CUDA
         module and on the PyTorch one. If the results differ, PyTorch takes all such calls.
@@ -43,11 +41,9 @@ class Backends:
         backend = backend_for(first)
         if backend == "torch" or backend not in self.modules:
             return "torch"
-        dtypes = []
-        for tensor in tensors:
-            dtypes.append(dtype := None if tensor is None else tensor.dtype)
-            if tensor is not None and not (dtype in _READABLE_DTYPES and is_plain(tensor)):
-                return "torch"
+        dtypes = [None if tensor is None else tensor.dtype for tensor in tensors]
+        if torch.float64 in dtypes:
+            return "torch"
         if backend == "cuda":
             faults, use = gpu_of(first).faults, (self.name, options, *dtypes)
             if fault := faults[use] if use in faults else self._self_check(first, use, probe):

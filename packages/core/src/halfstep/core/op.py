@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import operator
 import typing
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
@@ -13,7 +12,8 @@ from torch import Tensor
 from halfstep.core import torch_private
 from halfstep.core._backend_mode import Backend
 from halfstep.core.backends import Backends
-from halfstep.core.tensors import in_memory, is_plain, needs_grad
+from halfstep.core.tensors import in_memory, is_plain, needs_grad, tuple_getter
+from halfstep.core.torch_private import has_memory, is_transformed, is_transforming
 
 __all__ = ["Tensors", "contiguous", "define_op", "empty_like"]
 
@@ -79,19 +79,24 @@ class Op(Generic[Operands]):
     forward: str | Callable[..., Tensors] = "forward"
     # (operands, saved, grad, wanted) -> a gradient, or None, for each differentiable operand.
     backward: str | Callable[..., Tensors] = _backward
-    # For calls that need no backward: a forward that may skip what it would save.
-    infer: Callable[..., Tensors] | None = None
     # Restores the layout that the backends need, which a compiler may have changed.
     laid_out: Callable[[Operands], Operands] = contiguous
 
     def __post_init__(self) -> None:
         hints = typing.get_type_hints(self.operands)
         self.schema = {name: _SCHEMA_TYPES[hint] for name, hint in hints.items()}
-        self._tensor_places = self._places("Tensor", "Tensor?")
-        self._tensors_of = _getter(self._tensor_places)
+        tensors = self._places("Tensor", "Tensor?")
+        others = [place for place in range(len(hints)) if place not in tensors]
+        self._tensors_of, self._others_of = tuple_getter(tensors), tuple_getter(others)
+        self._in_order = tuple_getter(
+            [[*tensors, *others].index(place) for place in range(len(hints))]
+        )
+        self._tensor_count = len(tensors)
         # Kernels are specialised for dtypes, for switches, and for rates that are zero.
-        self._dtypes_of = _getter(self._places("ScalarType"))
-        self._switches_of = _getter(self._places("bool", "float"))
+        self._dtypes_of = tuple_getter(self._places("ScalarType"))
+        self._switches_of = tuple_getter(self._places("bool", "float"))
+        # A backend may have `infer`, a forward that skips what only backward would need.
+        self._has_infer = {name for name, m in self.backends.modules.items() if hasattr(m, "infer")}
         self._apply = torch_private.direct_apply(_autograd_function(self))
         _register(self)
 
@@ -101,23 +106,26 @@ class Op(Generic[Operands]):
                 return self.composite(operands)
             output: Tensor = getattr(torch.ops.halfstep, self.name)(*operands)
             return output[0] if self.saved_count else output
-        if _needs_composite(self._tensors_of(operands)):
+        tensors = self._tensors_of(operands)
+        for tensor in tensors:  # a tensor may outlive the transform that wrapped it
+            if tensor is not None and (not is_plain(tensor) or is_transformed(tensor)):
+                return self.composite(operands)
+        if is_transforming():
             return self.composite(operands)
-        backend, inputs = self.choose(operands), operands[: self.differentiable]
+        backend, inputs = self._choose(operands, tensors), tensors[: self.differentiable]
         if needs_grad(*inputs):
             return self._apply(*inputs, operands, backend)
-        return self.backends.run(backend, self.infer or self.forward, operands)[0]  # type: ignore[no-any-return]
+        forward = "infer" if backend in self._has_infer else self.forward
+        return self.backends.run(backend, forward, operands)[0]  # type: ignore[no-any-return]
 
-    def choose(self, operands: Operands) -> Backend:
-        options = (self.name, *self._dtypes_of(operands), *map(bool, self._switches_of(operands)))
-        tensors = self._tensors_of(operands)
+    def _choose(self, operands: Operands, tensors: Tensors) -> Backend:
+        options = (self.name, self._dtypes_of(operands), *map(bool, self._switches_of(operands)))
         return self.backends.choose(tensors, lambda module: self.probe(module, operands), options)
 
-    def run_forward(self, operands: Operands) -> Any:
-        return self.backends.run(self.choose(operands), self.forward, operands)
-
-    def run_backward(self, operands: Operands, *arguments: Any) -> Any:
-        return self.backends.run(self.choose(operands), self.backward, operands, *arguments)
+    def run(self, function: str | Callable[..., Tensors], operands: Operands, *others: Any) -> Any:
+        """Run ``self.forward`` or ``self.backward`` outside autograd."""
+        backend = self._choose(operands, self._tensors_of(operands))
+        return self.backends.run(backend, function, operands, *others)
 
     def _places(self, *types: str) -> list[int]:
         return [place for place, kind in enumerate(self.schema.values()) if kind in types]
@@ -125,44 +133,26 @@ class Op(Generic[Operands]):
     def save(self, ctx: Any, operands: Sequence[Any], saved: Tensors) -> None:
         """Tensors must go through autograd, which checks their versions and runs users' hooks."""
         ctx.save_for_backward(*self._tensors_of(operands), *saved)
-        ctx.others = others = list(operands)
-        for place in self._tensor_places:
-            others[place] = None
+        ctx.others = self._others_of(operands)
 
     def restore(self, ctx: Any) -> tuple[Operands, Tensors]:
-        fields, tensors = list(ctx.others), ctx.saved_tensors
-        for place, tensor in zip(self._tensor_places, tensors, strict=False):
-            fields[place] = tensor
-        return self.operands(*fields), tensors[len(self._tensor_places) :]
+        tensors, count = ctx.saved_tensors, self._tensor_count
+        return self.operands._make(self._in_order(tensors[:count] + ctx.others)), tensors[count:]  # type: ignore[attr-defined]
 
 
 define_op = Op  # the name to call: making an Op also registers it
 
 
-def _getter(places: list[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    if len(places) > 1:
-        return operator.itemgetter(*places)
-    return operator.itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
-
-
-def _needs_composite(tensors: Tensors) -> bool:
-    for tensor in tensors:
-        # A tensor may outlive the transform that wrapped it.
-        if tensor is not None and (not is_plain(tensor) or torch_private.is_transformed(tensor)):
-            return True
-    return torch_private.is_transforming()
-
-
 def _autograd_function(op: Op[Any]) -> type[torch.autograd.Function]:
     def forward(ctx: Any, *arguments: Any) -> Any:
         operands, ctx.backend = arguments[-2:]
-        output, *saved = op.backends.run(ctx.backend, op.forward, operands)
-        op.save(ctx, operands, saved)
-        return output
+        outputs = op.backends.run(ctx.backend, op.forward, operands)
+        op.save(ctx, operands, outputs[1:])
+        return outputs[0]
 
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         operands, saved = op.restore(ctx)
-        if torch.is_grad_enabled() or not (is_plain(grad) and torch_private.has_memory(grad)):
+        if torch.is_grad_enabled() or not (is_plain(grad) and has_memory(grad)):
             return *_differentiate_composite(op, operands, grad), None, None
         wanted = ctx.needs_input_grad[:-2]
         grads = op.backends.run(ctx.backend, op.backward, operands, saved, grad, wanted)
@@ -199,7 +189,9 @@ def _register(op: Op[Any]) -> None:
         return outputs if op.saved_count else outputs[0]
 
     def backward(saved: Tensors, grad: Tensor, wanted: list[bool], *fields: Any) -> list[Tensor]:
-        return _distinct(op.run_backward(op.laid_out(op.operands(*fields)), saved, grad, wanted))
+        return _distinct(
+            op.run(op.backward, op.laid_out(op.operands(*fields)), saved, grad, wanted)
+        )
 
     def backward_shapes(saved: Tensors, grad: Tensor, wanted: list[bool], *fields: Any) -> Any:
         return _distinct(op.empty_gradients(op.laid_out(op.operands(*fields)), wanted))
@@ -221,7 +213,8 @@ def _register(op: Op[Any]) -> None:
         return *result, *[None] * (len(operands) - len(result))
 
     returns = ", ".join(["Tensor"] * (1 + op.saved_count))
-    compute, shapes = (functools.partial(forward, f) for f in (op.run_forward, op.empty_outputs))
+    run_forward = functools.partial(op.run, op.forward)
+    compute, shapes = (functools.partial(forward, f) for f in (run_forward, op.empty_outputs))
     define(op.name, f"({arguments}) -> ({returns})", compute, shapes)
     schema = f"(Tensor?[] saved, Tensor grad, bool[] wanted_grads, {arguments}) -> Tensor[]"
     define(f"{op.name}_backward", schema, backward, backward_shapes)

@@ -24,16 +24,16 @@ def overlapping(tensors: Sequence[Tensor]) -> list[list[int]]:
         if not tensor.is_sparse and (start := tensor.data_ptr()) and (size := extent(tensor)):
             ranges.append((start, start + size, index))
 
-    sets: list[list[int]] = []
-    reached = 0
+    sets: dict[int, list[int]] = {}  # by the index of the tensor that starts first
+    first = reached = 0
     for start, end, index in sorted(ranges):
         if start < reached:
-            sets[-1].append(index)
+            sets.setdefault(first, [first]).append(index)
         else:
-            sets.append([index])
+            first = index
         if end > reached:
             reached = end
-    return [sorted(indices) for indices in sets if len(indices) > 1]
+    return [sorted(indices) for indices in sets.values()]
 
 
 def extent(tensor: Tensor) -> int:

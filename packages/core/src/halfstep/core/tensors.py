@@ -1,6 +1,8 @@
 """Small questions about a tensor, and conversions of one, that every package needs."""
 
 import contextlib
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,8 +12,8 @@ from halfstep.core.torch_private import local_tensor
 
 __all__ = [
     "HALF_DTYPES", "ORDINARY_TYPES", "fp32_scalar", "in_memory", "is_distributed", "is_plain",
-    "local_shard", "memory_order", "moved", "needs_grad", "placed_like", "sum_dtype", "widened",
-    "without_autocast",
+    "local_shard", "memory_order", "moved", "needs_grad", "placed_like", "sum_dtype",
+    "tuple_getter", "widened", "without_autocast",
 ]  # fmt: skip
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
@@ -22,7 +24,7 @@ ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
 def is_plain(tensor: Tensor) -> bool:
     """Whether the tensor owns real memory: a wrapper subclass has ``data_ptr() == 0``."""
     kind = type(tensor)
-    return kind is Tensor or kind.__torch_dispatch__ is Tensor.__torch_dispatch__
+    return kind in ORDINARY_TYPES or kind.__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
 def is_distributed(tensor: Tensor) -> bool:
@@ -59,8 +61,10 @@ def memory_order(tensor: Tensor) -> list[int]:
 
 def sum_dtype(*tensors: Tensor | None) -> torch.dtype:
     """The dtype that sums are taken in: fp32, unless an operand is wider."""
-    wide = any(tensor is not None and tensor.dtype == torch.float64 for tensor in tensors)
-    return torch.float64 if wide else torch.float32
+    for tensor in tensors:
+        if tensor is not None and tensor.dtype is torch.float64:
+            return torch.float64
+    return torch.float32
 
 
 def needs_grad(*tensors: Tensor | None) -> bool:
@@ -85,3 +89,10 @@ def moved(tensor: Tensor, device: torch.device) -> Tensor:
 def fp32_scalar(value: float, device: torch.device) -> Tensor:
     """Filling a tensor, unlike copying one from the host, does not wait for the device."""
     return torch.full((), value, dtype=torch.float32, device=device)
+
+
+def tuple_getter(keys: Sequence[Any]) -> Callable[[Any], tuple[Any, ...]]:
+    """``operator.itemgetter``, which is quick, but with a tuple for fewer than two keys too."""
+    if len(keys) > 1:
+        return operator.itemgetter(*keys)
+    return (lambda items: (items[keys[0]],)) if keys else lambda items: ()

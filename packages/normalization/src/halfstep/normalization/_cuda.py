@@ -8,8 +8,14 @@ import torch
 from torch import Tensor
 
 from halfstep.core.cuda import Constant, Kernel, Variant, gpu_of, is_aligned
-from halfstep.normalization._dropout import keep_scale, keep_threshold
-from halfstep.normalization._operands import Gradients, Operands, empty_gradients, empty_outputs
+from halfstep.normalization._dropout import keep_rule
+from halfstep.normalization._operands import (
+    Gradients,
+    Operands,
+    empty_gradients,
+    empty_output,
+    empty_outputs,
+)
 
 _SOURCE_FIELDS = "const Input* input; const Residual* residual; const Weight* weight"
 
@@ -56,7 +62,7 @@ def forward(operands: Operands) -> tuple[Tensor, Tensor | None]:
 
 def infer(operands: Operands) -> tuple[Tensor, Tensor | None]:
     """Without the stats, whose allocation is a tenth of a small call."""
-    return _launch_forward(operands, torch.empty_like(operands.input, dtype=operands.output_dtype))
+    return _launch_forward(operands, empty_output(operands))
 
 
 def _launch_forward(
@@ -69,7 +75,7 @@ def _launch_forward(
         variant,
         -(-rows // block_rows),
         (input, residual, weight, bias, seed, output, stats),
-        (rows, eps, keep_threshold(p), keep_scale(p)),
+        (rows, eps, *keep_rule(p)),
     )
     return output, stats
 
@@ -84,8 +90,8 @@ def backward(operands: Operands, saved: Any, grad: Tensor, wanted: Sequence[bool
     )
     gpu, rows = gpu_of(input), operands.rows
     blocks = min(-(-rows // block_rows), gpu.load(variant).resident_blocks)
-    weight_partial = stats.new_empty((blocks, width)) if weight_grad else None
-    bias_partial = stats.new_empty((blocks, width)) if bias_grad else None
+    weight_partial = stats.new_empty(blocks, width) if weight_grad else None
+    bias_partial = stats.new_empty(blocks, width) if bias_grad else None
     gpu.launch(
         variant,
         blocks,
@@ -101,7 +107,7 @@ def backward(operands: Operands, saved: Any, grad: Tensor, wanted: Sequence[bool
             weight_partial,
             bias_partial,
         ),
-        (rows, keep_threshold(p), keep_scale(p)),
+        (rows, *keep_rule(p)),
     )
     column_blocks = -(-width // _WEIGHT_GRAD_COLUMNS)
     gpu.launch(

@@ -19,17 +19,10 @@ def draw_seed(device: torch.device) -> Tensor:
     return torch.randint(2**63 - 1, (1,), dtype=torch.int64, device=device)
 
 
-def keep_threshold(p: float) -> int:
-    return _dropped_draws(p) - _DRAWS // 2
-
-
-def keep_scale(p: float) -> float:
-    """One over the share that the threshold really keeps, so that the mean stays as it is."""
-    return _DRAWS / (_DRAWS - _dropped_draws(p)) if p < 1 else 0.0
-
-
-def _dropped_draws(p: float) -> int:
-    return min(round(p * _DRAWS), _DRAWS - 1)
+def keep_rule(p: float) -> tuple[int, float]:
+    """The least draw that is kept, and the factor for kept elements that preserves the mean."""
+    dropped = min(round(p * _DRAWS), _DRAWS - 1) if p else 0
+    return dropped - _DRAWS // 2, _DRAWS / (_DRAWS - dropped) if p < 1 else 0.0
 
 
 def philox(counter: list[Tensor], key: Tensor) -> list[Tensor]:
@@ -58,4 +51,4 @@ def kept(seed: Tensor, p: float, rows: slice, width: int) -> Tensor:
     group = torch.arange((width + 7) // 8, device=seed.device)[None]
     words = philox([group, group >> 32, row, row >> 32], seed)
     draws = torch.stack([word.int() for word in words], dim=-1).view(torch.int16)
-    return draws.ge_(keep_threshold(p)).flatten(1)[:, :width]
+    return draws.ge_(keep_rule(p)[0]).flatten(1)[:, :width]

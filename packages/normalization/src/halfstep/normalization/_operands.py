@@ -44,13 +44,15 @@ class Gradients(NamedTuple):
         return None if self.residual is self.input else self.residual
 
 
+def empty_output(operands: Operands) -> Tensor:
+    if operands.residual is None:  # passing a dtype takes longer
+        return torch.empty_like(operands.input)
+    return torch.empty_like(operands.input, dtype=operands.output_dtype)
+
+
 def empty_outputs(operands: Operands, stats_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """The output, and the stats: the rows' means, then their reciprocal deviations."""
-    input = operands.input
-    return (
-        torch.empty_like(input, dtype=operands.output_dtype),
-        input.new_empty((2, operands.rows), dtype=stats_dtype),
-    )
+    return empty_output(operands), operands.input.new_empty(2, operands.rows, dtype=stats_dtype)
 
 
 def empty_gradients(operands: Operands, wanted: Sequence[bool]) -> Gradients:

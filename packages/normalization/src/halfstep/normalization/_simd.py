@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from halfstep.core.simd import Library
-from halfstep.normalization._dropout import keep_scale, keep_threshold
+from halfstep.normalization._dropout import keep_rule
 from halfstep.normalization._operands import Gradients, Operands, empty_gradients, empty_outputs
 
 LIBRARY = Library("normalization")
@@ -18,7 +18,7 @@ _ELEMENTS_PER_PART = 1 << 14  # fewer take less time than waking a thread does
 def forward(operands: Operands) -> tuple[Tensor, Tensor]:
     width, eps, p, centered = operands[5:]
     output, stats = empty_outputs(operands, torch.float32)
-    settings = (width, _parts(operands), eps, keep_threshold(p), keep_scale(p), centered)
+    settings = (width, _parts(operands), eps, *keep_rule(p), centered)
     LIBRARY.call("forward", *operands[:5], output, stats, *settings)
     return output, stats
 
@@ -28,7 +28,7 @@ def backward(operands: Operands, saved: Any, grad: Tensor, wanted: Sequence[bool
     input, residual, weight, _, seed, width, _, p, centered = operands
     result = empty_gradients(operands, wanted)
     parts = _parts(operands)
-    partials = [None if sums is None else stats.new_empty((parts, width)) for sums in result[2:]]
+    partials = [None if sums is None else stats.new_empty(parts, width) for sums in result[2:]]
     tensors = (
         input,
         residual,
@@ -40,7 +40,7 @@ def backward(operands: Operands, saved: Any, grad: Tensor, wanted: Sequence[bool
         result.own_residual,
         *partials,
     )
-    LIBRARY.call("backward", *tensors, width, parts, keep_threshold(p), keep_scale(p), centered)
+    LIBRARY.call("backward", *tensors, width, parts, *keep_rule(p), centered)
     for partial, sums in zip(partials, result[2:], strict=True):
         if sums is not None:
             LIBRARY.call("weight_grad", partial, sums)

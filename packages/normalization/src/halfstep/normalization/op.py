@@ -13,7 +13,7 @@ from halfstep.core.checks import check_float, check_number
 from halfstep.core.op import Tensors, define_op
 from halfstep.core.tensors import in_memory, sum_dtype
 from halfstep.normalization import _cuda, _simd, _torch
-from halfstep.normalization._dropout import draw_seed, keep_scale, kept
+from halfstep.normalization._dropout import draw_seed, keep_rule, kept
 from halfstep.normalization._operands import Operands, empty_gradients, empty_outputs
 
 __all__ = ["NORM", "Operands", "Shape", "checked_operands"]
@@ -72,7 +72,7 @@ def _composite(operands: Operands) -> Tensor:
     dtype = sum_dtype(input, residual, weight, bias)
     x = input.to(dtype)
     if seed is not None:
-        x = x * kept(seed, p, slice(0, operands.rows), width).reshape(x.shape) * keep_scale(p)
+        x = x * kept(seed, p, slice(0, operands.rows), width).reshape(x.shape) * keep_rule(p)[1]
     if residual is not None:
         x = x + residual.to(dtype)
 
@@ -124,5 +124,4 @@ NORM = define_op(
     empty_gradients=empty_gradients,
     saved_count=1,  # two floats for each row; the dropout mask is drawn again
     probe=_probe,
-    infer=lambda backend, operands: getattr(backend, "infer", backend.forward)(operands),
 )

@@ -41,30 +41,31 @@ class Adam(Formula):
     def apply(
         self, weight: Tensor, grad: Tensor, *state: Tensor, lr: float | Tensor, step: Tensor
     ) -> Sequence[Tensor]:
-        decaying = weight.nan_to_num(0.0, 0.0, 0.0)  # a mask of -inf must not become NaN
-        if not self.decoupled:
+        decays = bool(self.weight_decay)  # of finite weights only: a mask of -inf would become NaN
+        decaying = weight.nan_to_num(0.0, 0.0, 0.0) if decays else weight
+        if decays and not self.decoupled:
             grad = grad.add(decaying, alpha=self.weight_decay)
         exp_avg = state[0].lerp(grad, 1 - self.beta1)
         exp_avg_sq = (state[1] * self.beta2).addcmul(grad, grad, value=1 - self.beta2)
 
         # 1 - beta^step, in a form that keeps its digits when beta is close to 1.
         correction1, correction2 = (-torch.expm1(step * log) for log in self._log_betas())
-        inner_eps, eps = self._epsilons()
-        root = (exp_avg_sq + inner_eps).sqrt()
+        root = (exp_avg_sq + self.eps if self.eps_inside_root else exp_avg_sq).sqrt()
         rate, decay_rate = lr / correction1, lr
         if self.folds_corrections:
             rate = decay_rate = rate * correction2.sqrt()
         else:
             root = root / correction2.sqrt()
-        change = rate * (exp_avg / (root + eps))
-        if self.decoupled:
+        change = rate * (exp_avg / (root if self.eps_inside_root else root + self.eps))
+        if decays and self.decoupled:
             change = change + decay_rate * self.weight_decay * decaying
         return weight - change, exp_avg, exp_avg_sq
 
     def constants(self) -> Sequence[float]:
         rates = (1 - self.beta1, self.beta2, 1 - self.beta2)
+        epsilons = (self.eps, 0.0) if self.eps_inside_root else (0.0, self.eps)
         decays = (0.0, self.weight_decay) if self.decoupled else (self.weight_decay, 0.0)
-        return *rates, *self._log_betas(), *self._epsilons(), *decays, float(self.folds_corrections)
+        return *rates, *self._log_betas(), *epsilons, *decays, float(self.folds_corrections)
 
     def for_probe(self) -> Formula:
         return Adam(0.8, 0.9, 1e-3, 0.1)
@@ -89,10 +90,6 @@ class Adam(Formula):
     def _log_betas(self) -> list[float]:
         betas = (self.beta1, self.beta2) if self.bias_correction else (0, 0)
         return [math.log(beta) if beta else -math.inf for beta in betas]
-
-    def _epsilons(self) -> tuple[float, float]:
-        """What is added inside the root, and what after it."""
-        return (self.eps, 0.0) if self.eps_inside_root else (0.0, self.eps)
 
 
 def checked_adam(group: Mapping[str, Any], decoupled: bool) -> Adam:

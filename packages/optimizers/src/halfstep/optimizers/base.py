@@ -21,7 +21,7 @@ from halfstep.core.saved_state import (
     saved_number,
 )
 from halfstep.core.step_protocol import Handover
-from halfstep.core.tensors import fp32_scalar, sum_dtype
+from halfstep.core.tensors import fp32_scalar, sum_dtype, tuple_getter
 from halfstep.core.torch_private import disable_dynamo, load_hooks
 from halfstep.core.weight_storage import STORAGE_KEYS, State, storage_for, storage_in
 from halfstep.optimizers.formula import Formula, Settings
@@ -101,6 +101,7 @@ class BaseOptimizer(Optimizer):
         rows: dict[int, Row] = {}  # by identity: a tied weight may be listed twice
         _, _, gradients, copies = handover
         keys, counts, masters = self.state_keys, self.counts_steps, self.master_weights
+        dtype, state_of = None, tuple_getter(keys)
         for param in group["params"]:
             grad = gradients.get(param, param.grad) if gradients else param.grad
             if grad is None:
@@ -110,20 +111,21 @@ class BaseOptimizer(Optimizer):
                     f"{type(self).__name__} cannot take the sparse gradient of a parameter of "
                     f"shape {tuple(param.shape)}; use sparse=False, or torch.optim.SparseAdam"
                 )
-            state, storage = self.state[param], storage_for(param, masters)
+            if param.dtype is not dtype:
+                dtype, wide, storage = param.dtype, sum_dtype(param), storage_for(param, masters)
             # One tensor of the state shows whether the parameter has moved, or changed its dtype.
-            first = state.get("step" if counts else keys[0])
+            first = (state := self.state[param]).get("step" if counts else keys[0])
             if (
                 type(first) is not Tensor
                 or first.device != param.device
-                or (keys and state[keys[0]].itemsize != max(param.itemsize, 4))
+                or (keys and state[keys[0]].dtype is not wide)
                 or storage is not storage_in(state)
             ):
                 self.fit_state(param)
             weight, rounded = storage.operands(param, state)
             rounded = copies.get(param, rounded) if copies else rounded
             step = state["step"] if counts else None
-            rows[id(param)] = (weight, grad, *map(state.__getitem__, keys), rounded, step)
+            rows[id(param)] = (weight, grad) + state_of(state) + (rounded, step)  # noqa: RUF005
         return list(rows.values())
 
     def settings_of(self, group: Group, handover: Handover) -> Settings:

@@ -34,7 +34,7 @@ BACKENDS = Backends("optimizer", torch=_torch, cuda=_cuda, simd=_simd)
 # The copy may be None, empty or the weight itself. Without a step, Settings.step counts.
 Row = tuple[Any, ...]
 
-_FP32 = torch.float32
+_FP32, _STRIDED = torch.float32, torch.strided
 _KERNEL_DTYPES = (_FP32, *HALF_DTYPES)
 
 
@@ -53,11 +53,8 @@ class Update:
         self._sharers = [(Update([row], formula, settings), row[0], m) for row, m in sharers]
         by_kind: dict[tuple[object, ...], list[Row]] = {}
         for row in rows:
-            self._written.append(row[0])
-            if row[-2] is not None:
-                self._written.append(row[-2])
-            kind = _kind_if_ready(row)
-            if kind is None:
+            if (kind := _kind_if_ready(row)) is None:
+                self._written += (tensor for tensor in (row[0], row[-2]) if tensor is not None)
                 row, kind = self._make_ready(row)
             by_kind.setdefault(kind, []).append(row)
 
@@ -67,6 +64,7 @@ class Update:
             weights, grads, *states, copies, steps = lists
             if not steps and settings.step < 1:
                 raise ValueError(f"step must be at least 1, got {settings.step}")
+            self._written += weights + copies
             like = (weights[0], grads[0], alike[0][-2])
             probe = functools.partial(_probe, formula, settings.refresh, *like)
             options = (formula.name, settings.refresh)
@@ -133,7 +131,7 @@ def _apart_and_sharing(rows: list[Row]) -> tuple[list[Row], list[tuple[Row, Tens
 
     Each of the latter comes with the earlier row's master, if both stand for the same elements.
     """
-    params = [row[0] if row[-2] is None or not row[-2].numel() else row[-2] for row in rows]
+    params = [row[0] if (copy := row[-2]) is None or not copy.numel() else copy for row in rows]
     sharers: dict[int, tuple[Row, Tensor | None]] = {}
     for first, *others in overlapping(params):
         for index in others:
@@ -149,19 +147,16 @@ def _kind_if_ready(row: Row) -> tuple[object, ...] | None:
 
     This runs for each parameter at each step, so it is spelled out and makes no call of its own.
     """
-    weight, grad, copy, step = row[0], row[1], row[-2], row[-1]
+    weight, grad, *state, copy, step = row
     shape, device = weight.shape, weight.device
-    if grad.layout is not torch.strided:
+    if grad.layout is not _STRIDED:
         return None
     for tensor in row[:-2] if copy is None else row[:-1]:
-        if not (
-            type(tensor) in ORDINARY_TYPES
-            and tensor.is_contiguous()
-            and not tensor.is_neg()
-            and (tensor is weight or (tensor.shape == shape and tensor.device == device))
-        ):
+        if type(tensor) not in ORDINARY_TYPES or not tensor.is_contiguous() or tensor.is_neg():
             return None
-    for tensor in row[2:-2]:
+        if tensor is not weight and not (tensor.shape == shape and tensor.device == device):
+            return None
+    for tensor in state:
         if tensor.dtype is not _FP32:
             return None
     weight_dtype, grad_dtype = weight.dtype, grad.dtype
@@ -170,7 +165,7 @@ def _kind_if_ready(row: Row) -> tuple[object, ...] | None:
         weight_dtype in _KERNEL_DTYPES
         and grad_dtype in _KERNEL_DTYPES
         and (copy is None or (weight_dtype is _FP32 and copy_dtype in HALF_DTYPES))
-        and (step is None or (step.dtype is _FP32 and step.device == device and not step.dim()))
+        and (step is None or (step.dtype is _FP32 and step.device == device and not step.ndim))
         and not (step is not None and step.is_neg())
     ):
         return True, device, weight_dtype, grad_dtype, copy_dtype, step is None

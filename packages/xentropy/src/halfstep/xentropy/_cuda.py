@@ -39,20 +39,20 @@ _MOST_CLASSES = 2**30  # columns are ints in the kernels
 
 
 def forward(logits: Tensor, labels: Labels) -> tuple[Tensor, Tensor]:
-    losses = logits.new_empty(len(logits), dtype=torch.float32)
-    normalisers = losses.new_empty((2, len(logits)))
+    losses = logits.new_empty(rows := logits.shape[0], dtype=torch.float32)
+    normalisers = losses.new_empty(2, rows)
     _launch_rows(FORWARD, logits, labels, True, (losses, normalisers))
     return losses, normalisers
 
 
 def total(losses: Tensor, labels: Labels) -> tuple[Tensor, Tensor]:
-    loss, share = losses.new_empty(()), losses.new_empty(())
+    share = torch.empty_like(loss := losses.new_empty(()))
     classes = 0 if labels.weight is None else len(labels.weight)
     gpu_of(losses).launch(
         TOTAL.variant(_TOTAL_THREADS),
         1,
         (losses, labels.target, labels.weight, loss, share),
-        (len(losses), labels.ignore_index, classes, labels.reduction == "mean"),
+        (losses.shape[0], labels.ignore_index, classes, labels.reduction == "mean"),
     )
     return loss, share
 
@@ -60,7 +60,7 @@ def total(losses: Tensor, labels: Labels) -> tuple[Tensor, Tensor]:
 def backward(
     logits: Tensor, labels: Labels, normalisers: Tensor, upstream: Tensor, share: Tensor | None
 ) -> Tensor:
-    grad = logits.new_empty(logits.shape)
+    grad = logits.new_empty(*logits.shape)
     row_gap = (logits.stride(0) - logits.shape[1]) * logits.itemsize
     in_step = is_aligned(logits) and row_gap % 16 == 0
     upstream_stride = upstream.stride(0) if upstream.dim() else 0

@@ -10,15 +10,15 @@ LIBRARY = Library("xentropy")
 
 
 def forward(logits: Tensor, labels: Labels) -> tuple[Tensor, Tensor]:
-    losses = logits.new_empty(len(logits), dtype=torch.float32)
-    normalisers = losses.new_empty((2, len(logits)))
+    losses = logits.new_empty(rows := logits.shape[0], dtype=torch.float32)
+    normalisers = losses.new_empty(2, rows)
     _call_on_rows("forward", logits, labels, (losses, normalisers))
     return losses, normalisers
 
 
 def total(losses: Tensor, labels: Labels) -> tuple[Tensor, Tensor]:
     target, weight, ignore_index, _, reduction = labels
-    loss, share = losses.new_empty(()), losses.new_empty(())
+    share = torch.empty_like(loss := losses.new_empty(()))
     LIBRARY.call("total", losses, target, weight, loss, share, ignore_index, reduction == "mean")
     return loss, share
 
@@ -26,7 +26,7 @@ def total(losses: Tensor, labels: Labels) -> tuple[Tensor, Tensor]:
 def backward(
     logits: Tensor, labels: Labels, normalisers: Tensor, upstream: Tensor, share: Tensor | None
 ) -> Tensor:
-    grad = logits.new_empty(logits.shape)
+    grad = logits.new_empty(*logits.shape)
     upstream_stride = upstream.stride(0) if upstream.dim() else 0
     _call_on_rows("backward", logits, labels, (normalisers, upstream, share, grad), upstream_stride)
     return grad

@@ -231,8 +231,7 @@ def is_capturing(device: torch.device | int | None = None) -> bool:
 
 
 def gpu_of(tensor: Tensor) -> Gpu:
-    gpu = gpus.find(tensor.device)
-    if gpu is None:
+    if (gpu := gpus.find(tensor.device)) is None:
         raise KernelsUnavailableError(f"{tensor.device} is not an NVIDIA GPU")
     return gpu
 

@@ -35,11 +35,19 @@ class Module:
         return []
 
     def imports(self) -> Iterator[tuple[int, str]]:
-        """Each line that imports, and the dotted name of what it imports."""
+        """Each line that imports, or reads a member of an import, and the dotted name it takes."""
+        bound = {}
         for node in self.nodes:
             if isinstance(node, (ast.Import, ast.ImportFrom)):
                 prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                yield from ((node.lineno, prefix + alias.name) for alias in node.names)
+                for alias in node.names:
+                    bound[alias.asname or alias.name] = prefix + alias.name
+                    yield node.lineno, prefix + alias.name
+        for node in self.nodes:
+            if isinstance(node, ast.Attribute):
+                owner = bound.get(ast.unparse(node.value), "")
+                if owner.startswith("halfstep"):
+                    yield node.lineno, f"{owner}.{node.attr}"
 
     def definitions(self) -> Iterator[str]:
         """The names that it gives to functions, classes, variables and attributes of ``self``."""
@@ -84,6 +92,8 @@ def _bad_import(
     parent, _, last = name.rpartition(".")
     target = modules.get(name) or modules.get(parent)
     if target is not None and target.package == importer.package:
+        return None
+    if target is None and name.startswith("halfstep"):  # a member of a class, not of a module
         return None
     if any(map(_is_private, name.split("."))) and importer.name != _MAY_USE_TORCH_PRIVATELY:
         return "which is private"

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import bfloat16, float32, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from halfstep.amp import LossScaler, MixedPrecision
 from halfstep.optimizers import FusedAdam
@@ -171,6 +172,31 @@ def test_state_of_another_kind_of_optimizer_is_refused(saved_by, loaded_by, text
     with pytest.raises(ValueError, match=text):
         run.mp.load_state_dict(saved["mp"])
     assert_identical(run.state(), before)
+
+
+TORCH_OPTIMIZERS = [
+    kind
+    for kind in vars(torch.optim).values()
+    if isinstance(kind, type) and kind not in (torch.optim.Optimizer, torch.optim.LBFGS)
+]
+
+
+@pytest.mark.parametrize("kind", TORCH_OPTIMIZERS)
+def test_state_before_the_first_step_has_its_later_form_and_runs_no_hook(kind):
+    def form(state):
+        return {key: getattr(value, "shape", None) for key, value in state["state"]["0"].items()}
+
+    model, steps = nn.Embedding(3, 2, sparse=kind is torch.optim.SparseAdam), []
+    optimizer = kind(model.named_parameters())
+    mp = MixedPrecision(model, optimizer, "O2", loss_scale=1)
+    optimizer.register_step_post_hook(lambda *_: steps.append("own"))
+    with register_optimizer_step_post_hook(lambda *_: steps.append("global")):
+        before = mp.state_dict()
+        mp.backward(model(torch.tensor([1])).sum())
+        mp.step()
+        mp.load_state_dict(after := mp.state_dict())
+    assert form(before["optimizer"]) == form(after["optimizer"])
+    assert steps == ["own", "global"]
 
 
 class Subclass(torch.optim.AdamW):

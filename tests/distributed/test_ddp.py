@@ -1,3 +1,4 @@
+import copy
 import math
 
 import pytest
@@ -6,7 +7,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from halfstep.amp import DivergenceError, LossScaler, MixedPrecision
+from halfstep.amp import DivergenceError, LossScaler, MixedPrecision, _distributed
 from halfstep.optimizers import FusedAdam
 from tests.amp.models import ADAMS, Net
 from tests.distributed.ranks import on_cpu_backends, run_ranks
@@ -119,3 +120,21 @@ def wrap_too_early(backend):
 
 def test_wrong_order_is_refused_with_the_right_one_named():
     run_ranks(2, "torch", wrap_too_early)
+
+
+def meet_wrappers_that_were_not_seen_built(backend):
+    early = DistributedDataParallel(Model())
+    _distributed._wrappers.clear()  # as if halfstep.amp had been imported only now
+    MixedPrecision(early.module, FusedAdam(early.parameters()), "O2")
+    with pytest.raises(ValueError, match="first, then DistributedDataParallel"):
+        early([1])
+
+    # Each rank starts from other weights, so the masters agree only if they are sent.
+    run = Run(FusedAdam, "O2", "ddp", seed=dist.get_rank())
+    run.mp, run.wrapped = copy.deepcopy((run.mp, run.wrapped))
+    run.train(range(1))
+    return run.mp.fp32_state_dict()
+
+
+def test_a_wrapper_from_before_the_import_is_refused_and_a_copied_one_is_served():
+    assert_identical(*run_ranks(2, "torch", meet_wrappers_that_were_not_seen_built))

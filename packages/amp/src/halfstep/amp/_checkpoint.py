@@ -126,7 +126,7 @@ def _load_swapped(
 def _first_state(optimizer: Optimizer, group: State, param: Tensor) -> State | None:
     """The state that a parameter has after one step, found by stepping a new optimizer."""
     # Only torch's optimizers are known to need nothing but their groups in order to be built.
-    if not type(optimizer).__module__.startswith("torch.optim."):
+    if type(optimizer).__module__.split(".")[:2] != ["torch", "optim"]:
         return None
     stand_in = torch.zeros_like(param, dtype=torch.promote_types(param.dtype, torch.float32))
     grad = torch.ones_like(stand_in)

@@ -130,11 +130,11 @@ class FusedAdam(ApexOptimizer):
     def _prepare_for_capture(self, group: Group) -> None:
         if self.capturable and group["params"]:
             device = group["params"][0].device
-            lr, step = group["lr"], group.get("step", [0])
+            lr, step = group["lr"], group.get("step", 0)
             if lr is self.defaults["lr"] and isinstance(lr, Tensor):
                 lr = lr.clone()  # a scheduler fills each group's lr in place
             group["lr"] = torch.as_tensor(lr, dtype=torch.float32, device=device)
-            group["step"] = torch.as_tensor(step, dtype=torch.int32, device=device)
+            group["step"] = torch.as_tensor(step, dtype=torch.int32, device=device).view(1)
 
     def _adopt_steps(self, group: Group) -> None:
         super()._adopt_steps(group)

@@ -74,11 +74,13 @@ class Op(Generic[Operands]):
     saved_count: int = 0  # how many tensors, or Nones, forward returns after the output
     # For the first-use check: all results of a backend, on a small input like these operands.
     probe: Callable[[Any, Operands], Tensors]
-    # The next two are a backend's function by name, or a function that takes the backend first.
+    # The next three are a backend's function by name, or a function that takes the backend first.
     # (operands) -> the output, then the tensors to save for backward.
     forward: str | Callable[..., Tensors] = "forward"
     # (operands, saved, grad, wanted) -> a gradient, or None, for each differentiable operand.
     backward: str | Callable[..., Tensors] = _backward
+    # For calls that need no backward: a forward that may skip what it would save.
+    infer: str | Callable[..., Tensors] | None = None
     # Restores the layout that the backends need, which a compiler may have changed.
     laid_out: Callable[[Operands], Operands] = contiguous
 
@@ -95,8 +97,6 @@ class Op(Generic[Operands]):
         # Kernels are specialised for dtypes, for switches, and for rates that are zero.
         self._dtypes_of = tuple_getter(self._places("ScalarType"))
         self._switches_of = tuple_getter(self._places("bool", "float"))
-        # A backend may have `infer`, a forward that skips what only backward would need.
-        self._has_infer = {name for name, m in self.backends.modules.items() if hasattr(m, "infer")}
         self._apply = torch_private.direct_apply(_autograd_function(self))
         _register(self)
 
@@ -115,7 +115,7 @@ class Op(Generic[Operands]):
         backend, inputs = self._choose(operands, tensors), tensors[: self.differentiable]
         if needs_grad(*inputs):
             return self._apply(*inputs, operands, backend)
-        forward = "infer" if backend in self._has_infer else self.forward
+        forward = self.infer or self.forward
         return self.backends.run(backend, forward, operands)[0]  # type: ignore[no-any-return]
 
     def _choose(self, operands: Operands, tensors: Tensors) -> Backend:

@@ -23,6 +23,9 @@ def forward(operands: Operands) -> tuple[Tensor, Tensor]:
     return output, stats
 
 
+infer = forward
+
+
 def backward(operands: Operands, saved: Any, grad: Tensor, wanted: Sequence[bool]) -> Gradients:
     (stats,) = saved
     input, residual, weight, _, seed, width, _, p, centered = operands

@@ -65,6 +65,10 @@ def _far_rows(mean: Tensor, rstd: Tensor) -> Tensor:
     return ((mean * rstd).abs_() > _FAR_DEVIATIONS).nonzero()[:, 0]
 
 
+def infer(operands: Operands) -> tuple[Tensor, Tensor]:
+    return forward(operands)
+
+
 def backward(operands: Operands, saved: Any, grad: Tensor, wanted: Sequence[bool]) -> Gradients:
     (stats,) = saved
     dtype, width = stats.dtype, operands.width

@@ -124,4 +124,5 @@ NORM = define_op(
     empty_gradients=empty_gradients,
     saved_count=1,  # two floats for each row; the dropout mask is drawn again
     probe=_probe,
+    infer="infer",
 )

@@ -60,7 +60,8 @@ class Library:
             ) from error
 
     def _import(self, path: Path) -> ModuleType:
-        loader = ExtensionFileLoader(f"halfstep_{self.package}", str(path))
+        # pybind11 keeps one module for each name, so the name must tell two builds apart.
+        loader = ExtensionFileLoader(f"{path.stem}.halfstep_{self.package}", str(path))
         spec = importlib.util.spec_from_file_location(loader.name, path, loader=loader)
         assert spec is not None
         try:

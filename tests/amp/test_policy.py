@@ -1,0 +1,40 @@
+"""A policy on its own, with no optimizer."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from halfstep.amp.policy import Policy
+from halfstep.normalization import fuse_norms
+from tests.optimizers.reference import assert_identical
+
+
+def network(device):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0)
+    return fuse_norms(nn.Sequential(nn.Linear(8, 8), layer, nn.Linear(8, 2))).to(device)
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_lifting_gives_back_the_model_as_it_was(backend, level):
+    model, input = network(backend.device), backend.randn(3, 8)
+    original, params = copy.deepcopy(model), list(model.parameters())
+    exact = Policy.of_level(level, torch.float16, keep_fp32="0").apply(model)
+    assert model(input).dtype == torch.float16
+    assert model[2].weight.dtype == (torch.float16 if level == "O2" else torch.float32)
+
+    Policy.lift(model, exact)
+    assert all(ours is theirs for ours, theirs in zip(model.parameters(), params, strict=True))
+    assert list(map(type, model.modules())) == list(map(type, original.modules()))
+    assert vars(model).keys() == vars(original).keys()
+    assert_identical(model.state_dict(), original.state_dict())
+    assert torch.equal(model(input), original(input))
+
+
+def test_a_policy_replaces_an_earlier_one():
+    model, input = network("cpu"), torch.randn(3, 8)
+    Policy.of_level("O2", torch.float16, keep_fp32="2").apply(model)
+    assert model(input).dtype == torch.float32
+    Policy.of_level("O1", torch.bfloat16).apply(model)
+    assert model(input).dtype == torch.bfloat16

@@ -1,0 +1,198 @@
+"""Each of torch's private names does what halfstep takes it to do."""
+
+import ast
+import ctypes
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from halfstep.core import torch_private as private
+from tests.distributed.ranks import run_ranks
+from tests.support.backends import ON_CUDA_DEVICE
+
+
+def test_every_name_is_tried_here():
+    body = ast.parse(Path(private.__file__).read_text()).body
+    imported = {a.name for n in body if isinstance(n, ast.Import | ast.ImportFrom) for a in n.names}
+    names = [name for name in vars(private) if name[0] != "_" and name not in imported]
+    assert len(names) > 30
+    assert [name for name in names if f"private.{name}" not in Path(__file__).read_text()] == []
+
+
+def test_dispatch_modes():
+    class Mode(private.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            return func(*args, **kwargs or {})
+
+    with Mode() as outer, Mode() as inner:
+        assert (private.count_dispatch_modes(), private.current_dispatch_mode()) == (2, inner)
+        with private.pop_dispatch_mode():
+            assert private.current_dispatch_mode() is outer
+        with private.disable_dispatch_modes():
+            assert private.count_dispatch_modes() == 0
+
+
+def test_function_modes():
+    assert not private.has_function_mode()
+    with torch.overrides.BaseTorchFunctionMode() as mode:
+        assert private.has_function_mode() and private.current_function_mode() is mode
+        with private.pop_function_mode():
+            assert private.current_function_mode() is None
+
+
+def test_the_compiler():
+    is_traced = private.disable_dynamo(lambda: torch.compiler.is_dynamo_compiling())
+    assert torch.compile(lambda x: x + is_traced(), backend="eager")(torch.zeros(())) == 0
+    model = nn.Linear(1, 1)
+    assert private.uncompiled(torch.compile(model)) is private.uncompiled(model) is model
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_transforms():
+    def look(tensor):
+        seen.append((private.is_transformed(tensor), private.is_transforming()))
+        return tensor * 2
+
+    seen, ones = [], torch.ones(2)
+    look(ones), torch.func.vmap(look)(ones), torch.jit.trace(look, ones, check_trace=False)
+    with torch.autograd.forward_ad.dual_level():
+        look(ones)
+    assert seen == [(False, False), (True, True), (False, True), (False, True)]
+
+
+def test_autograd():
+    class Double(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 2)
+        backward = staticmethod(
+            lambda ctx, grad: (seen.append(private.has_memory(grad)), grad * 2)[1]
+        )
+
+    seen, input = [], torch.ones(2, requires_grad=True)
+    output = private.direct_apply(Double)(input)
+    assert torch.autograd.grad(output, input, torch.ones(2), retain_graph=True)[0].eq(2).all()
+    torch.autograd.grad(output, input, torch.eye(2), is_grads_batched=True)
+    assert seen == [True, False]
+    assert not private.has_memory(torch._efficientzerotensor(2))
+
+
+def test_tensors():
+    whole = torch.ones(4)
+    assert private.base_of(whole) is None and private.base_of(whole[1:]) is whole
+    sparse = torch.sparse_coo_tensor([[0, 0]], [1.0, 2.0], check_invariants=True)
+    assert private.stored_values(sparse).tolist() == [1, 2]
+    assert private.tree_leaves({"a": [1, (2,)]}) == [1, 2]
+
+
+def test_modules():
+    norms = [nn.BatchNorm1d(1), nn.SyncBatchNorm(1), nn.InstanceNorm2d(1), nn.LayerNorm(1)]
+    assert [isinstance(norm, private.NormWithStatistics) for norm in norms] == [1, 1, 1, 0]
+    layer = nn.Identity()
+    for register in (
+        *(layer.register_forward_hook, layer.register_forward_pre_hook),
+        *(layer.register_full_backward_hook, layer.register_full_backward_pre_hook),
+        nn.modules.module.register_module_forward_hook,
+    ):
+        assert not private.has_call_hooks(layer)
+        with register(print):
+            assert private.has_call_hooks(layer)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "moved_to"), [(private.fused_adamw_, 0.85), (private.fused_adam_, 0.9)]
+)
+def test_adam(kernel, moved_to):
+    weight, grad, step = torch.ones(3), torch.ones(3), torch.ones(())
+    options = {"beta1": 0.9, "beta2": 0.99, "eps": 0.0, "amsgrad": False, "maximize": False}
+    moments = [torch.zeros(3)], [torch.zeros(3)]
+    kernel([weight], [grad], *moments, [], [step], lr=0.1, weight_decay=0.5, **options)
+    assert weight.tolist() == pytest.approx([moved_to] * 3)
+
+
+def test_the_scale():
+    scale, good_steps = torch.tensor(8.0), torch.tensor(1, dtype=torch.int32)
+    private.update_scale_(scale, good_steps, torch.tensor(0.0), 2.0, 0.25, 2)
+    assert (scale, good_steps) == (16, 0)
+    private.update_scale_(scale, good_steps, torch.tensor(1.0), 2.0, 0.25, 2)
+    assert scale == 4
+
+
+def test_the_hooks_of_an_optimizer():
+    optimizer, calls = torch.optim.SGD([torch.ones(1)]), []
+    for register in (optimizer.register_step_pre_hook, optimizer.register_step_post_hook):
+        assert not private.has_step_hooks(optimizer)
+        with register(print):
+            assert private.has_step_hooks(optimizer)
+    with register_optimizer_step_pre_hook(lambda *_: calls.append(1)):
+        assert private.has_step_hooks(optimizer)
+        with private.without_global_step_hooks():
+            optimizer.step()
+        optimizer.step()
+    assert calls == [1]
+    optimizer.register_load_state_dict_pre_hook(min)
+    optimizer.register_load_state_dict_post_hook(max)
+    assert list(map(list, private.load_hooks(optimizer))) == [[min], [max]]
+
+
+def test_schedulers_and_grad_scaler():
+    class Optimizer(torch.optim.SGD):
+        def step(self):
+            return self.grad_scale.item()
+
+    param, scaler = torch.ones(1, requires_grad=True), torch.amp.GradScaler("cpu", 8.0)
+    optimizer = Optimizer([param])
+    private.set_takes_grad_scaler(optimizer, True)
+    scaler.scale(param.sum()).backward()
+    assert scaler.step(optimizer) == param.grad == 8
+
+    skipped = torch.optim.SGD([param])
+    scheduler = torch.optim.lr_scheduler.StepLR(skipped, 1)
+    private.mark_stepped(skipped)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        scheduler.step()
+
+
+def test_the_dispatcher():
+    aten, values = torch.ops.aten, torch.randn(2, 2)
+    assert private.has_kernel(aten.linear.default, "CompositeImplicitAutograd")
+    assert private.has_kernel(aten.mm.default, "CPU")
+    assert not private.has_kernel(aten.mm.default, "CompositeImplicitAutograd")
+    product = private.run_composite_kernel(aten.linear.default, values, values)
+    assert torch.equal(product, nn.functional.linear(values, values))
+
+
+def test_native_libraries():
+    input, weight, bias = (torch.randint(5, s).float() for s in [(3, 4), (2, 4), (2,)])
+    assert torch.equal(private.onednn_linear(input, weight, bias), input @ weight.t() + bias)
+    assert private.onednn_has_bf16() or not torch.cpu.get_capabilities().get("avx512_bf16")
+    assert ctypes.CDLL(private.NATIVE_LIBRARY).GOMP_parallel
+
+
+@pytest.mark.parametrize("backend", ON_CUDA_DEVICE[:1], indirect=True)
+def test_the_stream(backend):
+    assert private.current_stream(0) == torch.cuda.current_stream(0).cuda_stream
+
+
+def distributed(backend):
+    from torch.distributed.tensor import DTensor, init_device_mesh
+
+    shard, mesh = torch.ones(2), init_device_mesh("cpu", (dist.get_world_size(),))
+    assert private.local_tensor(DTensor.from_local(shard, mesh)).data_ptr() == shard.data_ptr()
+
+    seen, model = [], nn.Linear(1, 1, bias=False)
+    ddp = nn.parallel.DistributedDataParallel(model)
+    model.register_forward_pre_hook(lambda *_: seen.append(private.running_ddp()))
+    ddp(torch.ones(1)), model(torch.ones(1))
+    assert seen == [ddp, None]
+    model.half()
+    (bucket,) = private.gradient_buckets(ddp)
+    assert (bucket.buffer().dtype, bucket.parameters()[0].dtype) == (torch.float32, torch.float16)
+
+
+def test_distributed():
+    run_ranks(1, "torch", distributed)

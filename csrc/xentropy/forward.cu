@@ -5,7 +5,7 @@
 
 constexpr float kLowestFloat = -3.402823466e38f;
 
-// With no floor (0), the compiler spills the class weights to fit in one more block.
+// With no least number of blocks, the compiler spills registers to fit one more on an SM.
 constexpr int kLeastBlocks = kWeighted && kSmoothed ? 1024 / kThreads : 0;
 
 extern "C" __global__ void __launch_bounds__(kThreads, kLeastBlocks)

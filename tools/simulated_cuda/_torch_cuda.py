@@ -85,6 +85,7 @@ def _cuda_members() -> dict[str, object]:
     def peak(device: object = None) -> int:
         return int(native.simulated_peak_bytes())
 
+    torch._C._cuda_getCurrentRawStream = lambda device: Stream.cuda_stream
     idle = ("_lazy_init", "_sleep", "empty_cache", "set_device", "set_stream", "synchronize")
     return {
         **{name: _returning() for name in idle},

@@ -5,8 +5,9 @@
 // pybind11, which takes seconds to compile.
 #pragma once
 
+#include <tuple>
 #include <type_traits>
-#include <utility>
+#include <variant>
 #include <vector>
 
 #include "common/simd/team.h"
@@ -15,21 +16,17 @@
 namespace halfstep {
 
 using Reals = std::vector<double>;
+using Argument = std::variant<i64, double, Array, Arrays, Reals>;
 
-enum class Kind { kInteger, kReal, kArray, kArrays, kReals };
-
-// Only the member that the parameter's Kind names is set.
-struct Argument {
-  i64 integer = 0;
-  double real = 0;
-  Array array;
-  Arrays arrays;
-  Reals reals;
-};
+// The type in which an Argument holds a parameter of type T.
+template <class T>
+using Held =
+    std::conditional_t<std::is_integral_v<T>, i64,
+                       std::conditional_t<std::is_floating_point_v<T>, double, std::decay_t<T>>>;
 
 struct Kernel {
   const char *package, *name;
-  std::vector<Kind> kinds;
+  std::vector<Argument> blank;  // one for each parameter, of its type, for the caller to fill
   i64 (*call)(Team, const Argument*);
 };
 
@@ -38,39 +35,18 @@ inline std::vector<Kernel>& kernels() {
   return all;
 }
 
-template <class T>
-constexpr Kind kKindOf = std::is_integral_v<T>         ? Kind::kInteger
-                         : std::is_floating_point_v<T> ? Kind::kReal
-                         : std::is_same_v<T, Array>    ? Kind::kArray
-                         : std::is_same_v<T, Arrays>   ? Kind::kArrays
-                                                       : Kind::kReals;
-
-template <Kind kKind>
-const auto& value_of(const Argument& argument) {
-  if constexpr (kKind == Kind::kInteger) return argument.integer;
-  if constexpr (kKind == Kind::kReal) return argument.real;
-  if constexpr (kKind == Kind::kArray) return argument.array;
-  if constexpr (kKind == Kind::kArrays) return argument.arrays;
-  if constexpr (kKind == Kind::kReals) return argument.reals;
-}
-
-template <auto kFunction, Kind... kKinds, std::size_t... kIndices>
-i64 call_with(Team team, const Argument* arguments, std::index_sequence<kIndices...>) {
-  const auto run = [&] { return kFunction(team, value_of<kKinds>(arguments[kIndices])...); };
-  if constexpr (std::is_void_v<decltype(run())>) {
-    return run(), 0;
-  } else {
-    return run();
-  }
-}
-
 template <auto kFunction, class Result, class... Params>
 bool add_kernel(const char* package, const char* name, Result (*)(Team, Params...)) {
-  const auto call = [](Team team, const Argument* arguments) {
-    return call_with<kFunction, kKindOf<std::decay_t<Params>>...>(
-        team, arguments, std::index_sequence_for<Params...>());
+  const auto call = [](Team team, const Argument* next) -> i64 {
+    // Within braces, the arguments are taken in order.
+    const std::tuple<Team, const Held<Params>&...> values{team, std::get<Held<Params>>(*next++)...};
+    if constexpr (std::is_void_v<Result>) {
+      return std::apply(kFunction, values), 0;
+    } else {
+      return std::apply(kFunction, values);
+    }
   };
-  kernels().push_back({package, name, {kKindOf<std::decay_t<Params>>...}, call});
+  kernels().push_back({package, name, {Held<Params>{}...}, call});
   return true;
 }
 

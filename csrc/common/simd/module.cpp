@@ -52,27 +52,25 @@ Array array_of(pybind11::handle tensor) {
   throw pybind11::type_error("the SIMD kernels take CPU tensors of fp16, bf16, fp32 or int64");
 }
 
-void convert(pybind11::handle value, Kind kind, Argument& argument) {
-  if (kind == Kind::kInteger) argument.integer = value.cast<i64>();
-  if (kind == Kind::kReal) argument.real = value.cast<double>();
-  if (kind == Kind::kArray) argument.array = array_of(value);
-  if (kind == Kind::kArrays) {
-    for (pybind11::handle tensor : value) argument.arrays.push_back(array_of(tensor));
-  }
-  if (kind == Kind::kReals) {
-    for (pybind11::handle number : value) argument.reals.push_back(number.cast<double>());
-  }
+void fill(i64& integer, pybind11::handle value) { integer = value.cast<i64>(); }
+void fill(double& real, pybind11::handle value) { real = value.cast<double>(); }
+void fill(Array& array, pybind11::handle value) { array = array_of(value); }
+
+template <class T>
+void fill(std::vector<T>& list, pybind11::handle values) {
+  for (pybind11::handle value : values) fill(list.emplace_back(), value);
 }
 
 // The first value is the team, and the others are the kernel's own arguments.
 i64 call(const Kernel& kernel, const pybind11::args& values) {
-  std::vector<Argument> arguments(kernel.kinds.size());
+  std::vector<Argument> arguments = kernel.blank;
   if (values.size() != 1 + arguments.size()) {
     throw pybind11::type_error("the kernel takes another number of arguments");
   }
   const auto [threads, gomp_parallel] = values[0].cast<std::pair<int, std::uintptr_t>>();
   for (std::size_t i = 0; i < arguments.size(); ++i) {
-    convert(PyTuple_GET_ITEM(values.ptr(), 1 + i), kernel.kinds[i], arguments[i]);
+    std::visit([&](auto& held) { fill(held, PyTuple_GET_ITEM(values.ptr(), 1 + i)); },
+               arguments[i]);
   }
   const pybind11::gil_scoped_release without_gil;
   return kernel.call(Team(threads, gomp_parallel), arguments.data());

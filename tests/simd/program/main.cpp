@@ -33,17 +33,19 @@ struct Buffer {
   char* data() const { return memory.get() + misalignment; }
 };
 
-// A list of values, each of which is sent both as a number and as a tensor.
-Argument receive_argument(const std::vector<Buffer>& buffers) {
-  Argument argument;
+// Each argument is sent as a list of values, and each value both as a number and as a tensor.
+void receive_argument(const std::vector<Buffer>& buffers, Argument& argument) {
   for (i64 values = receive(); values; --values) {
-    argument.integer = receive();
-    argument.reals.push_back(argument.real = receive<double>());
+    const i64 integer = receive();
+    const double real = receive<double>();
     const i64 buffer = receive(), dtype = receive();
-    void* data = buffer < 0 ? nullptr : buffers.at(buffer).data();
-    argument.arrays.push_back(argument.array = {data, Dtype(dtype), argument.integer});
+    const Array array = {buffer < 0 ? nullptr : buffers.at(buffer).data(), Dtype(dtype), integer};
+    if (auto* held = std::get_if<i64>(&argument)) *held = integer;
+    if (auto* held = std::get_if<double>(&argument)) *held = real;
+    if (auto* held = std::get_if<Array>(&argument)) *held = array;
+    if (auto* held = std::get_if<Arrays>(&argument)) held->push_back(array);
+    if (auto* held = std::get_if<Reals>(&argument)) held->push_back(real);
   }
-  return argument;
 }
 
 const Kernel& find_kernel(const std::string& name) {
@@ -58,10 +60,12 @@ void serve() {
   receive(name.data(), name.size());
   const Team team(receive(), 0);
   const std::vector<Buffer> buffers(receive());
-  std::vector<Argument> arguments(receive());
-  for (Argument& argument : arguments) argument = receive_argument(buffers);
+  const Kernel& kernel = find_kernel(name);
+  std::vector<Argument> arguments = kernel.blank;
+  if (receive() != i64(arguments.size())) std::abort();
+  for (Argument& argument : arguments) receive_argument(buffers, argument);
 
-  const i64 result = find_kernel(name).call(team, arguments.data());
+  const i64 result = kernel.call(team, arguments.data());
   std::fwrite(&result, sizeof result, 1, stdout);
   for (const Buffer& buffer : buffers) std::fwrite(buffer.data(), 1, buffer.size, stdout);
   std::fflush(stdout);

@@ -1,4 +1,4 @@
-"""Answers for the modules that nothing else finds: those that moved, and missing packages."""
+"""An import hook of last resort: it redirects moved modules, and explains missing packages."""
 
 import importlib
 from importlib.machinery import ModuleSpec

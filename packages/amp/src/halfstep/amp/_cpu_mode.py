@@ -25,7 +25,7 @@ Handler = Callable[..., Any]  # takes the op, then its arguments
 def cpu_mode(
     dtype: torch.dtype | None, mixes_dtypes: bool | None = True
 ) -> contextlib.AbstractContextManager[Any]:
-    """The context for a forward or backward pass on a CPU in ``dtype``. None asks for no mode."""
+    """The context for a pass on a CPU in ``dtype``. With no dtype, it does nothing."""
     if dtype is None or torch.compiler.is_compiling():
         return contextlib.nullcontext()
     if not mixes_dtypes and can_do_without(dtype):
@@ -90,10 +90,10 @@ def _dense_cpu_dtypes(args: tuple[Any, ...]) -> set[torch.dtype]:
 
 @functools.cache
 def _is_composite(op: Any) -> bool:
-    """Whether the op is written in terms of others, and may compute something."""
-    is_computing = op.namespace == "aten" and not op.is_view  # higher-order ops have another
+    """Whether this is an aten op, other than a view, that torch builds out of other ops."""
     return (
-        is_computing
+        op.namespace == "aten"  # first, because higher-order ops have no `is_view`
+        and not op.is_view
         and torch_private.has_kernel(op, "CompositeImplicitAutograd")
         and not torch_private.has_kernel(op, "CPU")
     )
@@ -130,7 +130,7 @@ def _uniform_in_fp32(op: Op, *args: Any, **kwargs: Any) -> Any:
 
 
 def _mixed_in_fp32(op: Op, *args: Any, **kwargs: Any) -> Any:
-    """For ops that count on autocast inside them, which is off in a mode."""
+    """For ops that need autocast to reconcile their dtypes: torch turns it off in a mode."""
     if len(_dense_cpu_dtypes(args)) > 1:
         return _in_fp32(op, *args, **kwargs)
     return op(*args, **kwargs)
@@ -196,7 +196,7 @@ def _nll_loss(
     if reduction == 1:
         loss = loss / total_weight
     rounded = total_weight.to(input.dtype)
-    # Only backward reads the total. Where it does not fit, fp32 is better than zero gradients.
+    # Backward divides by the total, so one that overflows 16 bits is returned in fp32.
     return loss.to(input.dtype), rounded if rounded.isfinite() else total_weight.float()
 
 
@@ -225,7 +225,7 @@ def _handlers(widens_products: bool, mixes_dtypes: bool) -> dict[Op, Handler]:
         _norm: [f"native_{k}_norm{way}" for k in ("layer", "group") for way in ("", "_backward")],
     }
     whole_layers = ["_native_multi_head_attention", "_transformer_encoder_layer_fwd"]
-    uncast = ["mv", "addmv", "dot", "vdot", "_trilinear"]  # only CUDA's autocast has these
+    uncast = ["mv", "addmv", "dot", "vdot", "_trilinear"]  # the CPU's autocast skips these
     names[_in_fp32 if widens_products else _mixed_in_fp32] = [
         *whole_layers,
         *(uncast if mixes_dtypes else []),

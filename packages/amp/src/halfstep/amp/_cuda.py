@@ -42,7 +42,7 @@ def scaled_norms(
         kTile=_TILE,
     )
     adding = ADD_TILE_SUMS.variant(_THREADS, kTile=_TILE)
-    gpu.load(adding)  # it may fail, so it comes before a source is unscaled in place
+    gpu.load(adding)  # loading may fail, so do it before any gradient is changed
 
     tables = plan_tables(sources, _TILE, _TENSORS)
     tiles = max(table.blocks for table in tables)

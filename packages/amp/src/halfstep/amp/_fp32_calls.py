@@ -23,7 +23,7 @@ has_changed_a_graph = False
 
 
 def _binary_cross_entropy(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """CUDA's autocast refuses it, where the CPU's widens it."""
+    """Under autocast torch runs this loss in fp32 on a CPU, but raises an error on CUDA."""
     if input.is_cuda and _is_autocast(input):
         return _graph_in_fp32(func, input, *args, **kwargs)
     return func(input, *args, **kwargs)
@@ -42,14 +42,14 @@ def _mix_is_served(input: Tensor, weight_dtype: torch.dtype) -> bool:
         return input.is_meta or _is_autocast(input)
     if input.dtype != torch.float32:  # the CPU's kernels take fp32 weights beside 16-bit values
         return True
-    # The rest is for `cpu_mode`, where there is one.
+    # fp32 values beside 16-bit weights: `cpu_mode` widens those weights, if it is active.
     return not (torch.compiler.is_compiling() or _cpu_mode.can_do_without(weight_dtype))
 
 
 def _nll_loss(
     func: Function, input: Tensor, target: Tensor, weight: Any = None, *args: Any, **kwargs: Any
 ) -> Tensor:
-    """CUDA keeps the targets' total weight in fp16, and as inf it makes every gradient zero."""
+    """CUDA sums the targets' weights in fp16. If that overflows, every gradient becomes zero."""
     may_overflow = target.numel() > _FP16_MAX if weight is None else weight.dtype == input.dtype
     if may_overflow and input.is_cuda and _is_plain_fp16(input) and not target.is_floating_point():
         return _graph_in_fp32(func, input, target, weight, *args, **kwargs).to(input.dtype)
@@ -80,11 +80,11 @@ def _graph_in_fp32(func: Function, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def _value_in_fp32(loss: Tensor, func: Function, *args: Any, **kwargs: Any) -> Tensor:
-    """For a loss that added up all log-probabilities in fp16. Its gradient is right as it is."""
+    """Recompute a loss whose fp16 sum may have overflowed. Its gradient was right, and stays."""
     global has_changed_a_graph
     if not _is_plain_fp16(loss):
         return loss
-    if torch.compiler.is_compiling():  # a compiler may save other tensors for any other graph
+    if torch.compiler.is_compiling():  # the extra ops may change what compiled code saves
         has_changed_a_graph = True
     elif loss.is_cpu and loss.detach().isfinite().all():
         return loss

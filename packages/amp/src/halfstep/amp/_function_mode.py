@@ -19,7 +19,7 @@ from halfstep.core.amp_modes import outside_function_mode
 from halfstep.core.subclass import add_override
 from halfstep.core.torch_private import current_function_mode, pop_function_mode
 
-# In inference these take a faster path, the only one for nested tensors, but not under a mode.
+# Any function mode turns off these modules' fast inference path, which nested tensors need.
 _HAVE_FAST_PATHS = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
 
 
@@ -28,7 +28,7 @@ def forward_mode(wanted: bool) -> contextlib.AbstractContextManager[Any]:
 
 
 def backward_mode() -> contextlib.AbstractContextManager[Any]:
-    """For gradient checkpointing. It slows all Python in backward, so it waits until needed."""
+    """Checkpointing repeats forwards in backward. A mode is slow, so it is on only if needed."""
     return forward_mode(_fp32_calls.has_changed_a_graph)
 
 
@@ -65,13 +65,13 @@ class _FunctionMode(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _backward(self, loss: Tensor, gradient: Tensor | None, inputs: Any, **options: Any) -> None:
-        """torch takes modes off for a call on tensors, but not for one on their edges."""
+        """Run backward under this mode. It stays on only if we pass graph edges, not tensors."""
         if inputs is not None:
             inputs = [inputs] if isinstance(inputs, (Tensor, GradientEdge)) else inputs
             given = inputs.values() if isinstance(inputs, dict) else inputs
             inputs = [_edge(input) if isinstance(input, Tensor) else input for input in given]
         with contextlib.ExitStack() as modes:
-            while current_function_mode():  # other modes stay out, as they would
+            while current_function_mode():  # take the others off, as Tensor.backward does
                 modes.enter_context(pop_function_mode())
             modes.enter_context(self)
             torch.autograd.backward(get_gradient_edge(loss), gradient, inputs=inputs, **options)

@@ -23,7 +23,7 @@ Padding = Callable[[int], int]  # from the length of a side to that of its copy
 
 
 class _Scratch(threading.local):
-    """Buffers that last: each page of a fresh one would cost a fault."""
+    """Reuses its buffers, because newly allocated memory costs a page fault for every page."""
 
     def __init__(self) -> None:
         self._buffers: dict[str, Tensor] = {}
@@ -37,7 +37,7 @@ class _Scratch(threading.local):
         return buffer.as_strided((rows, columns), (columns, 1))
 
     def widened(self, role: str, matrix: Tensor, pad: Padding, keep_order: bool = True) -> Tensor:
-        """A copy, filled up with zeros. Transposing is slow, so it keeps the order in memory."""
+        """An fp32 copy, padded with zeros. A transposed matrix stays so, which copies faster."""
         if keep_order and matrix.stride(0) == 1 and matrix.stride(1) != 1:
             return self.widened(role, matrix.t(), pad, keep_order=False).t()
         rows, columns = matrix.shape
@@ -76,7 +76,7 @@ def addmm(
 
     if bias is not None:
         bias = bias.expand(rows, columns)
-    held: dict[str, tuple[tuple[slice, slice], Tensor]] = {}  # each buffer's tile
+    held: dict[str, tuple[tuple[slice, slice], Tensor]] = {}  # the tile now in each buffer
 
     def tile(role: str, matrix: Tensor, first: slice, second: slice) -> Tensor:
         if role not in held or held[role][0] != (first, second):

@@ -1,4 +1,4 @@
-"""The training loop's one object."""
+"""MixedPrecision: a policy for the model, a loss scaler and the step engine, behind one API."""
 
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -96,7 +96,8 @@ class MixedPrecision:
         masters = attach_masters(optimizer, opt_level != "O3", lambda: policy.apply(self._model))
         self._engine = StepEngine(masters, self._scaler._process_group)
         types = device_types_of(self._model)
-        self._spans_cpu = len(types) > 1 and "cpu" in types  # a model on one device may yet move
+        # Only for a split model. Any other is where its loss is, even if it is moved later.
+        self._spans_cpu = len(types) > 1 and "cpu" in types
         if params := params_of(optimizer):
             self._scaler._state.move_to(params[0].device)
 
@@ -104,7 +105,7 @@ class MixedPrecision:
         self._has_started = False
         self._observers: list[Any] = []  # TensorBoardLoggers
         self._last_scale: Tensor | None = None
-        # A step's first backward fixes its scale, as a shared scaler may move before the step.
+        # The scale at this step's first backward. A shared scaler may change before the step.
         self._scale_in_use: Tensor | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -176,7 +177,7 @@ class MixedPrecision:
         """
         if not isinstance(result, StepResult):
             raise TypeError(f"result must be what step() returned, got {type(result).__name__}")
-        if self._scaler._captured is not None:  # otherwise the scaler refuses
+        if self._scaler._captured is not None:  # with no capture, the call below raises
             # The next replay overwrites the result, and a logger reads it later.
             self._count_step(StepResult(*map(Tensor.clone, result)) if self._observers else result)
         self._scaler.after_replay()
@@ -243,7 +244,7 @@ class MixedPrecision:
         return gradients, scale
 
     def _scale_of(self, gradients: Mapping[Tensor, Tensor]) -> Tensor:
-        """The scale of this step's backward, which another user of the scaler may have run."""
+        """The scale in the gradients. Another object with our scaler may have run backward."""
         scaler = self._scaler
         scale = scaler._applied if self._scale_in_use is None else self._scale_in_use
         if scale is not None and (scale is self._scale_in_use or scale is not self._last_scale):

@@ -80,7 +80,7 @@ class _Watcher:
         self._running: list[_Call] = []
         self._in_backward: _Call | None = None  # whose op computed the latest gradient
         self._saw_fp16 = False
-        self._mark = object()  # not self: the graph outlives the block, and would hold the model
+        self._mark = object()  # tags ops. With `self` as the tag, a graph would keep the model
         for name, module in self._modules.items():
             if isinstance(module, torch.jit.ScriptModule):
                 continue  # it takes no hooks, so it counts as part of its caller
@@ -109,17 +109,17 @@ class _Watcher:
 
     def _leave(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
         if self.report or not self._running or self._running[-1].name != name:
-            return  # or another hook raised before _enter ran
+            return  # the last two: another hook raised before `_enter` ran
         call = self._running.pop()
         outputs = list(_tensors(output))
         self._claim(outputs, call)
-        # -inf is taken for a mask, unless it comes out of a layer with weights and nothing inside.
+        # -inf may be an attention mask, but not as the output of a layer such as Linear.
         is_layer = not any(True for _ in module.children()) and bool(list(module.parameters()))
         if _has_overflowed(outputs, masks_pass=not is_layer):
             self._blame_forward(call)
 
     def _claim(self, tensors: list[Tensor], call: _Call | None) -> None:
-        """Assign to a call the ops behind these tensors that belong to none yet.
+        """Watch the backward ops behind these tensors, as part of ``call``, unless already watched.
 
         Hooks on ops, unlike a module's backward hooks, allow in-place ops and any kind of output.
         """
@@ -156,7 +156,7 @@ class _Watcher:
             self._blame_backward(call)
 
     def _check_sum(self, param: Tensor) -> None:
-        """Autograd adds a gradient to its parameter's straight after the op that computed it."""
+        """If accumulating into ``param.grad`` overflowed, blame the op that has just run."""
         if not self.report and self._in_backward and _has_overflowed(list(_tensors(param.grad))):
             self._blame_backward(self._in_backward)
 

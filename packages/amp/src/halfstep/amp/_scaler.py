@@ -69,7 +69,7 @@ class LossScaler:
         self._state = ScaleState(init_scale, rules)
         self._process_group = process_group
         self._applied: Tensor | None = None  # what the latest loss was multiplied by
-        # Both since the last update.
+        # Which optimizers have been checked, and which stepped, since the last `update`.
         self._checks: dict[Optimizer, GradientCheck] = {}
         self._stepped: set[Optimizer] = set()
 

@@ -19,5 +19,5 @@ def scaled_norms(
     return norms
 
 
-# A CPU has no launches to save, and PyTorch's comparison writes nothing either.
+# A kernel would be no faster here: PyTorch's version already reads each weight just once.
 refresh = _torch.refresh

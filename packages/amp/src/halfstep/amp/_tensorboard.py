@@ -60,7 +60,7 @@ class TensorBoardLogger:
             )
         self._observers = mp._observers
         self._every = every
-        self._model = weakref.ref(mp._model)  # atexit holds this logger, and must not hold that
+        self._model = weakref.ref(mp._model)  # atexit keeps this logger alive, but not the model
         self._held_back: list[tuple[int, StepResult]] = []
         self._skipped_steps = 0
         if not _is_rank_zero():

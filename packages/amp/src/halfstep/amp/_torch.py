@@ -1,4 +1,4 @@
-"""The PyTorch backend. Only on a CPU, where that costs nothing, is a value read."""
+"""The PyTorch backend. It reads values only on a CPU: on a GPU the host would have to wait."""
 
 import math
 from collections.abc import Sequence

@@ -187,10 +187,10 @@ def _norm_over_ranks(
 ) -> Tensor:
     """Add the shards of all ranks to the norm of this rank's whole tensors, in one all-reduce."""
     ranks = dist.get_world_size(group)
-    # Whole tensors add nothing to the sum, or NaN if they overflowed: then every rank skips.
+    # Every rank has the whole tensors, so they count as 0, or as NaN to make all ranks skip.
     squares = whole.float().mul(0).to(whole.dtype)
     for shards, norm in sharded.items():
-        squares += norm.square() * (shards / ranks)  # ranks / shards ranks hold the same shard
+        squares += norm.square() * (shards / ranks)  # count a replicated shard once
     if dist.get_backend(group) == "nccl" and not squares.is_cuda:
         squares = squares.cuda()
     dist.all_reduce(squares, group=group)

@@ -60,14 +60,14 @@ def attach_masters(
     earlier = _earlier_masters(optimizer)
     unrounded = cast_model()
     for param, master in earlier.items():
-        param.data.copy_(master)  # it may have room for more digits now
+        param.data.copy_(master)  # the new dtype may hold more of the master's digits
     kind = FusedMasters if is_fused(optimizer) else SwappedMasters
     return kind(optimizer, lasting, {**unrounded, **earlier})
 
 
 @torch.no_grad()
 def _earlier_masters(optimizer: Optimizer) -> ByParam:
-    """The masters that an optimizer brings along, as when a run changes its dtype, up to date."""
+    """The current masters of an optimizer that was wrapped before, as when a run changes dtype."""
     stored: ByParam = {}
     if swapped := _swapped_into(optimizer):
         stored = swapped._masters if swapped.lasting else {}
@@ -165,7 +165,7 @@ class Masters:
         return self._with_grad.get(param, param).grad
 
     def unscaled_gradients(self) -> ByParam:
-        """All of those, less any that the caller has since set to None on either tensor."""
+        """The unscaled gradients, less any that the caller has cleared on parameter or master."""
         for param, master in self._with_grad.items():
             if param.grad is None or master.grad is None:
                 param.grad = master.grad = None
@@ -173,7 +173,7 @@ class Masters:
         return {param: grad for param, grad in grads.items() if grad is not None}
 
     def make_targets(self, gradients: ByParam) -> ByParam:
-        """Give each master a gradient to unscale into. A sparse one is also its own source."""
+        """Give each master a gradient to unscale into. A sparse one is replaced by an fp32 copy."""
         targets = dict(gradients)
         for param, grad in gradients.items():
             master = self.master(param)

@@ -62,7 +62,7 @@ class Rules:
 
     def check_allows(self, name: str, scale: float) -> None:
         check_scale(name, scale)
-        # Limits such as 1e-4 are met as fp32 rounds them.
+        # A scale is kept in fp32, so one at a limit such as 1e-4 may be a rounding beyond it.
         if not self.min_scale * (1 - 2**-23) <= scale <= self.max_scale * (1 + 2**-23):
             raise ValueError(
                 f"{name} must lie between min_scale {self.min_scale:g} and "
@@ -110,7 +110,7 @@ class _Reading:
 class ScaleState:
     """The scale and its counters. They are updated in place, so a CUDA graph can replay that."""
 
-    _most_stalled = math.inf  # what the host knows of `stalled_steps`; older pickles lack it
+    _most_stalled = math.inf  # an upper bound on `stalled_steps`; older pickles lack it
 
     def __init__(self, initial: float, rules: Rules) -> None:
         self.rules = rules

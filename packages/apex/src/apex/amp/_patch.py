@@ -46,7 +46,7 @@ def patch_optimizer(optimizer: Optimizer, master_weights: bool) -> None:
         saved = state.pop(_MASTERS_KEY, [None] * len(params))  # Apex did not save them
         check_masters(f"the saved {_MASTERS_KEY}", saved, params)
         values = {p: value for p, value in zip(params, saved, strict=True) if value is not None}
-        accumulator.adopt(values)  # some may be frozen now
+        accumulator.adopt(values)  # even for parameters that have been frozen since
         original(state)
         load_masters(list(values.values()), list(map(accumulator.pairs().__getitem__, values)))
 
@@ -59,12 +59,12 @@ def _wrap_methods(optimizer: Optimizer, *wrappers: Any) -> None:
     """Each wrapper replaces the method of its name, and is given that method first."""
 
     def replacement(wrapper: Any, original: Any) -> types.MethodType:
-        # A scheduler made earlier looks for its mark on step; one made later needs a bound method.
+        # An LR scheduler tags `step`, so wraps copies the tag. A later one needs a bound method.
         @functools.wraps(original, assigned=("__name__", "__doc__"))
         def method(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
             return wrapper(original, *args, **kwargs)
 
-        del method.__wrapped__  # the signature of a bound original would lose another argument
+        del method.__wrapped__  # or inspect.signature would drop `self` twice
         return types.MethodType(method, optimizer)
 
     for wrapper in wrappers:

@@ -13,7 +13,7 @@ __all__ = ["LossScaler"]
 
 # Apex has no floor by default. Below this one, a gradient of 1 is zero in fp16.
 _DEFAULT_FLOOR = 2.0**-24
-_SKIPS_AT_FLOOR = 10  # before a warning; from 2^16, the fall to the default floor takes 40 more
+_SKIPS_AT_FLOOR = 10  # warn after this many skipped steps in a row at the lowest scale
 
 
 class LossScaler:

@@ -56,7 +56,7 @@ def _operands(input: Tensor, norm: Norm) -> Operands:
 
 
 def _centered_input(operands: Operands, invvar: Tensor) -> Tensor:
-    """Undo the norm whose output ``operands.input`` is. Under a zero weight nothing is left."""
+    """Recover a norm's input from its output, ``operands.input``, where the weight is not 0."""
     rows = operands.input.view(-1, operands.width).to(sum_dtype(*operands[:4]))
     if operands.bias is not None:
         rows = rows - operands.bias.view(-1)
@@ -67,7 +67,7 @@ def _centered_input(operands: Operands, invvar: Tensor) -> Tensor:
 
 
 class _NormFunction(torch.autograd.Function):
-    """It can save its output in place of its input. Each subclass takes its tensors first."""
+    """A norm that can save its output, not its input. Subclasses take their tensors first."""
 
     @staticmethod
     @torch.autograd.function.once_differentiable

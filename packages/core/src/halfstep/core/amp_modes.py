@@ -20,7 +20,7 @@ def is_avoidable(mode: object) -> bool:
 
 
 def outside_function_mode(op: Callable[Arguments, Tensor]) -> Callable[Arguments, Tensor]:
-    """Spare an op amp's function mode, which is called even to read a tensor's shape."""
+    """Run an op outside amp's function mode, which slows even the reading of a tensor's shape."""
 
     @functools.wraps(op)
     def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Tensor:

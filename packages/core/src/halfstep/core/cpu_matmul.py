@@ -12,7 +12,7 @@ __all__ = ["MOST_BLOCK_ELEMENTS", "add_matmul_", "onednn_matmul", "padded_size",
 # oneDNN generates code for each new shape, which takes about as long as this many multiplications.
 _LEAST_MULTIPLICATIONS = 1 << 25
 _LEAST_SIDE = 16
-MOST_BLOCK_ELEMENTS = 1 << 22  # it allocates its result
+MOST_BLOCK_ELEMENTS = 1 << 22  # oneDNN allocates each result, so large ones are made in blocks
 
 
 def add_matmul_(
@@ -44,7 +44,7 @@ def _without_gaps(right: Tensor) -> Tensor:
 
 
 def padded_size(size: int) -> int:
-    """What to pad a side that may change between calls to: one of eight sizes for each doubling.
+    """Round a matrix's side up to one of eight sizes for each doubling, so that shapes repeat.
 
     oneDNN keeps the code of its last thousand shapes, at about a megabyte each.
     """
@@ -63,7 +63,7 @@ def prefers_onednn(rows: int, depth: int, columns: int) -> bool:
 
 @functools.cache
 def _mkl_ignores_avx512() -> bool:
-    """It does on AMD's CPUs, the only ones with SSE4a, and runs at half of oneDNN's speed."""
+    """On AMD's CPUs, which alone have SSE4a, MKL uses no AVX-512 and is half as fast as oneDNN."""
     features = torch.cpu.get_capabilities()
     libraries = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
     return bool(libraries and features.get("sse4a") and features.get("avx512_f"))

@@ -45,7 +45,7 @@ def extent(tensor: Tensor) -> int:
 
 
 def cast_shared(tensors: Sequence[Tensor], dtype: torch.dtype) -> dict[int, Tensor]:
-    """By index, casts of the tensors that share memory, which share it in the same way."""
+    """Cast only the tensors that share memory, so that their casts do too. Keys are indices."""
     casts = {}
     for indices in overlapping(tensors):
         first = tensors[indices[0]].detach()

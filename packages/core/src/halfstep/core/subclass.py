@@ -21,7 +21,7 @@ _recipes: dict[type[nn.Module], Recipe] = {}
 
 
 def add_override(module: nn.Module, override: Override, *, innermost: bool = False) -> None:
-    """Put it around the module's earlier overrides, or inside them, unless it is one of them."""
+    """Add an override, outside the module's earlier ones or inside them. Twice does nothing."""
     original, overrides = _recipes.get(type(module), (type(module), ()))
     if override not in overrides:
         overrides = (override, *overrides) if innermost else (*overrides, override)
@@ -29,7 +29,7 @@ def add_override(module: nn.Module, override: Override, *, innermost: bool = Fal
 
 
 def remove_overrides(module: nn.Module, package: str) -> None:
-    """Take off those that a package defines. Under another library's subclass, they stay."""
+    """Remove a package's overrides, unless another library has since subclassed the module."""
     if type(module) in _recipes:
         original, overrides = _recipes[type(module)]
         kept = tuple(each for each in overrides if not each.__module__.startswith(package))

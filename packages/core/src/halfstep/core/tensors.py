@@ -50,7 +50,7 @@ def widened(value: Any) -> Any:
 
 
 def in_memory(tensor: Tensor) -> Tensor:
-    """The tensor as a kernel reads it: contiguous, and with a lazy sign applied."""
+    """The tensor as a kernel needs it: contiguous, with any deferred negation carried out."""
     return tensor.contiguous().resolve_neg()
 
 

@@ -39,9 +39,9 @@ WEIGHT_GRAD = Kernel(
     "i64 width; int partials; int weight_blocks",
 )
 
-# By elements per vector: the most vectors that a thread keeps in registers, normally and in the
-# largest block, whose threads get 128 registers each. Backward also holds the gradient and two
-# column sums. Wider rows are streamed.
+# A slot is one vector of a row, kept in a thread's registers. These map elements per vector to the
+# most slots a thread has: normally, and in the largest block (128 registers a thread). Backward has
+# fewer, as it also holds the gradient and two column sums. Wider rows are read more than once.
 _FORWARD_SLOTS = {8: (4, 8), 4: (8, 16), 1: (8, 16)}
 _BACKWARD_SLOTS = {8: (3, 2), 4: (3, 3), 1: (8, 8)}
 _MOST_THREADS = 512
@@ -61,7 +61,7 @@ def forward(operands: Operands) -> tuple[Tensor, Tensor | None]:
 
 
 def infer(operands: Operands) -> tuple[Tensor, Tensor | None]:
-    """Without the stats, whose allocation is a tenth of a small call."""
+    """Forward with no row statistics: allocating them takes a tenth of a small call's time."""
     return _launch_forward(operands, empty_output(operands))
 
 

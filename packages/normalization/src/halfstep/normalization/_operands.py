@@ -56,7 +56,7 @@ def empty_outputs(operands: Operands, stats_dtype: torch.dtype) -> tuple[Tensor,
 
 
 def empty_gradients(operands: Operands, wanted: Sequence[bool]) -> Gradients:
-    """Unless the residual has a gradient of its own, it gets the very tensor of the input."""
+    """``residual`` is the same tensor as ``input``, unless dropout or a dtype sets them apart."""
     input, residual, weight, bias = operands[:4]
     grad_input = torch.empty_like(input)
     if residual is not None:

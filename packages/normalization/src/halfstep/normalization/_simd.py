@@ -32,18 +32,9 @@ def backward(operands: Operands, saved: Any, grad: Tensor, wanted: Sequence[bool
     result = empty_gradients(operands, wanted)
     parts = _parts(operands)
     partials = [None if sums is None else stats.new_empty(parts, width) for sums in result[2:]]
-    tensors = (
-        input,
-        residual,
-        weight,
-        seed,
-        stats,
-        grad,
-        result.input,
-        result.own_residual,
-        *partials,
-    )
-    LIBRARY.call("backward", *tensors, width, parts, *keep_rule(p), centered)
+    read = (input, residual, weight, seed, stats, grad)
+    written = (result.input, result.own_residual, *partials)
+    LIBRARY.call("backward", *read, *written, width, parts, *keep_rule(p), centered)
     for partial, sums in zip(partials, result[2:], strict=True):
         if sums is not None:
             LIBRARY.call("weight_grad", partial, sums)
@@ -51,7 +42,7 @@ def backward(operands: Operands, saved: Any, grad: Tensor, wanted: Sequence[bool
 
 
 def _parts(operands: Operands) -> int:
-    """Into how many runs the rows are cut. It fixes the order of the sums down the columns."""
+    """How many threads share the rows. Each sums its own part of the weight's gradient."""
     elements = operands.input.numel()
     worthwhile = elements // _ELEMENTS_PER_PART or 1
     return min(torch.get_num_threads(), elements // operands.width, worthwhile)

@@ -43,7 +43,7 @@ def _layer_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """On rows far from zero torch loses digits: its kernels round the mean, or scale first."""
-    if x.device.type != "cpu":  # where looking for such rows would be a wait
+    if x.device.type != "cpu":  # on a GPU, looking for such rows would make the host wait
         return _shifted_layer_norm(x, weight, bias, eps)
     y, mean, rstd = torch.native_layer_norm(x, x.shape[1:], weight, bias, eps)
     if len(rows := _far_rows(mean, rstd)):
@@ -55,7 +55,7 @@ def _layer_norm(
 def _shifted_layer_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Less its first element, a row is near zero, and a constant one is zero."""
+    """Subtract each row's first element first: that moves it near zero, and changes no result."""
     first = x[:, :1].to(sum_dtype(x))
     y, rest, rstd = torch.native_layer_norm(x - first, x.shape[1:], weight, bias, eps)
     return y, first + rest, rstd
@@ -92,7 +92,7 @@ def backward(operands: Operands, saved: Any, grad: Tensor, wanted: Sequence[bool
         if bias_grad:
             bias_sum += g.sum(0)
         if operands.centered:
-            # Centring first spares torch's formula its cancellation on rows far from zero.
+            # Subtract the mean first, or torch's formula loses digits on rows far from zero.
             arguments = (g, x.sub_(mean[rows]), (width,), torch.zeros_like(mean[rows]), rstd[rows])
             dx, terms, _ = _layer_backward(
                 *arguments, weight, None, (not direct, weight_grad, False)

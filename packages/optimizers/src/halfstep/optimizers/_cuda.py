@@ -54,7 +54,7 @@ def update(columns: Columns, formula: Formula, settings: Settings) -> None:
         kTile=_TILE,
     )
     gpu = gpu_of(first)
-    gpu.load(variant)  # it may fail, so it comes before the step counts change
+    gpu.load(variant)  # loading may fail, so do it before the step counts change
 
     # Count the step, and work out each tensor's four factors.
     factors = torch.empty(len(weights), 4, dtype=torch.float32, device=first.device)

@@ -1,4 +1,4 @@
-"""A formula in PyTorch ops. Only on a CPU, where that costs nothing, is a value read back."""
+"""A formula in PyTorch ops. It reads values only on a CPU: on a GPU the host would wait."""
 
 import torch
 

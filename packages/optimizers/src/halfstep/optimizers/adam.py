@@ -41,7 +41,7 @@ class Adam(Formula):
     def apply(
         self, weight: Tensor, grad: Tensor, *state: Tensor, lr: float | Tensor, step: Tensor
     ) -> Sequence[Tensor]:
-        decays = bool(self.weight_decay)  # of finite weights only: a mask of -inf would become NaN
+        decays = bool(self.weight_decay)  # only finite weights decay: -inf would become NaN
         decaying = weight.nan_to_num(0.0, 0.0, 0.0) if decays else weight
         if decays and not self.decoupled:
             grad = grad.add(decaying, alpha=self.weight_decay)

@@ -143,7 +143,7 @@ def _apart_and_sharing(rows: list[Row]) -> tuple[list[Row], list[tuple[Row, Tens
 
 
 def _kind_if_ready(row: Row) -> tuple[object, ...] | None:
-    """For the usual row, which a backend can take as it is: what the rows of one call share.
+    """A key that is equal for rows that one call can take; None if the row needs preparing.
 
     This runs for each parameter at each step, so it is spelled out and makes no call of its own.
     """

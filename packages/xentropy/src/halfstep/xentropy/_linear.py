@@ -23,8 +23,8 @@ _CPU_CHUNK_LOGITS = 15 << 19
 _CPU_LEAST_ROWS = 128
 _ACCELERATOR_CHUNK_LOGITS = 1 << 25
 
-# The logits' gradients are lifted to this bound before they are rounded to fp16. No loss scale that
-# stays clear of overflow would protect them better.
+# The logits' gradients are multiplied by a "lift" that brings the largest possible one to this
+# value before they are rounded to fp16. That keeps small ones as well as any loss scale could.
 _LIFTED_BOUND = 2.0**15
 
 
@@ -69,7 +69,7 @@ def _composite(operands: LinearOperands) -> Tensor:
 
 
 def _forward(backend: Any, operands: LinearOperands) -> Tensors:
-    """The loss, then a factor, and the wanted gradients that it turns into those of the loss."""
+    """Returns the loss, a factor, and the wanted gradients, which still need that factor."""
     ones = operands.input.new_ones(len(operands.input), dtype=sum_dtype(*operands[:3]))
     lift = _lift(ones, operands)
     losses, grads = _sweep(backend, operands, ones * lift)
@@ -195,7 +195,7 @@ def _chunk_rows(weight: Tensor) -> int:
 
 
 def _padding_rows(rows: int, weight: Tensor) -> int:
-    """How many ignored rows give the last chunk one of a few sizes, where oneDNN multiplies it."""
+    """How many ignored rows to add to the last chunk, so that oneDNN sees few distinct shapes."""
     most = _chunk_rows(weight)
     last = rows % most
     return min(padded_size(last), most) - last if prefers_onednn(last, *weight.shape) else 0

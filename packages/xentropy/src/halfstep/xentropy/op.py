@@ -100,7 +100,7 @@ def empty_loss(labels: Labels, dtype: torch.dtype) -> Tensor:
 
 
 def probe(backend: Any, dtype: torch.dtype, like: Labels) -> Tensors:
-    classes, device = 2503, like.target.device  # spans warps, and gives the rows heads and tails
+    classes, device = 2503, like.target.device  # spans warps, and leaves rows unaligned
     logits = probe_values(4, classes, seed=0, device=device, dtype=dtype) * 4
     target = torch.tensor([0, -100, 1250, classes - 1], device=device)
     weight = probe_values(classes, seed=1, device=device, dtype=torch.float32).abs() + 0.5

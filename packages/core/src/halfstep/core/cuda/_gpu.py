@@ -175,7 +175,7 @@ class Gpu:
 
 
 def _making_room(work: Callable[[], Result]) -> Result:
-    """Do work for which the driver needs GPU memory, of which torch's cache may hold all."""
+    """Run ``work``. If the driver runs out of memory, empty torch's cache and try once more."""
     with contextlib.suppress(DriverMemoryError):
         return work()
     if not is_capturing():  # freeing memory would end the capture
@@ -220,7 +220,7 @@ def _open_nvidia_gpu(device: torch.device) -> Gpu | None:
     return Gpu(device.index, Driver())
 
 
-# All that is known about devices hangs off this one object: replacing it replaces the hardware.
+# This one object holds all that is known about devices, so tests can swap in emulated ones.
 gpus = Gpus(_open_nvidia_gpu)
 
 

@@ -85,7 +85,7 @@ def build(recipe: Recipe, folder: Path) -> Path:
 
 
 def _run(command: list[str], folder: Path, log: Path) -> int:
-    # A file, unlike a pipe, is not held open against us by a compiler that outlives ninja.
+    # A file, because reading a pipe would block on any compiler that outlives ninja.
     with log.open("wb") as output:
         ninja = subprocess.Popen(
             command, cwd=folder, stdin=subprocess.DEVNULL, stdout=output, stderr=output

@@ -16,7 +16,7 @@ from halfstep.core.simd._build import Recipe, build, read_sources
 from halfstep.core.simd._team import team
 from halfstep.core.simd._toolchain import find_compiler, vector_width
 
-# By process, because a fork would copy a lock that is held, and nobody would release the copy.
+# One lock for each process id: a fork may copy a held lock, which the child could never release.
 _locks: dict[int, threading.Lock] = {}
 
 

@@ -12,7 +12,7 @@ _forked = False
 
 
 def team() -> tuple[int, int]:
-    """The number of threads, and the entry to torch's OpenMP runtime; 0 to start new threads."""
+    """The thread count, and the address of torch's GOMP_parallel, or 0 to start our own threads."""
     # A fork copies OpenMP's pool but not its threads, and the child would wait for them forever.
     return torch.get_num_threads(), 0 if _forked else _gomp_parallel()
 

@@ -259,3 +259,10 @@ def test_binary_cross_entropy_on_fp32_inputs_inside_forward(backend, level):
     backward(loss, optimizer)
     assert loss.item() == pytest.approx(expected, rel=2**-9)
     assert all(param.grad.any() for param in amp.master_params(optimizer))
+
+
+def test_a_second_initialize_adds_no_second_hook():
+    model = network()
+    for _ in range(2):
+        amp.initialize(model, opt_level="O2")
+    assert len(model._state_dict_hooks) == 1

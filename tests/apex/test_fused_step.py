@@ -1,6 +1,7 @@
 """Apex's FusedAdam takes the fused step, under halfstep's amp and under Apex's."""
 
 import copy
+import functools
 import math
 
 import pytest
@@ -8,9 +9,11 @@ import torch
 from torch import nn
 
 from apex import amp
+from apex.fp16_utils import FP16_Optimizer
 from apex.optimizers import FusedAdam
 from halfstep import optimizers
 from halfstep.amp import LossScaler, MixedPrecision
+from halfstep.core.step_protocol import is_fused
 from tests.amp.models import LEVELS, Run
 from tests.apex import reference
 from tests.apex.models import Linear, backward, gradient
@@ -27,6 +30,10 @@ class OwnStep(FusedAdam):
     def step(self):
         self.largest = max(p.grad.abs().max() for p in self.param_groups[0]["params"])
         super().step()
+
+
+class OwnLoad(FusedAdam):
+    load_state_dict = torch.optim.Optimizer.load_state_dict
 
 
 @pytest.mark.parametrize("level", LEVELS)
@@ -115,3 +122,90 @@ def test_under_apex_amp_a_hook_that_changes_the_masters_reaches_the_model():
     backward(model(gradient()), optimizer)
     optimizer.step()
     assert model.weight.max() == 0
+
+
+def after_step(optimizer, action):
+    original = optimizer.step
+
+    @functools.wraps(original)
+    def step():
+        original()
+        action()
+
+    optimizer.step = step
+
+
+def hook_after_step(optimizer, action):
+    optimizer.register_step_post_hook(lambda *_: action())
+
+
+@pytest.mark.parametrize("front", ["amp", "FP16_Optimizer"])
+def test_a_wrapped_step_that_changes_the_masters_reaches_the_model(front):
+    model = Linear() if front == "amp" else Linear().half()
+    inner = FusedAdam(model.parameters())
+    torch.optim.lr_scheduler.StepLR(inner, 1)
+    after_step(inner, lambda: inner.param_groups[0]["params"][0].data.clamp_(max=0.0))
+    if front == "amp":
+        model, optimizer = amp.initialize(model, inner, opt_level="O2")
+        backward(model(gradient()), optimizer)
+    else:
+        optimizer = FP16_Optimizer(inner)
+        optimizer.backward(model(gradient().half()))
+    optimizer.step()
+    assert model.weight.max() == 0
+
+
+@pytest.mark.parametrize("level", LEVELS)
+@pytest.mark.parametrize("watch", [after_step, hook_after_step])
+@pytest.mark.parametrize("steps_before", [0, 2])
+def test_code_around_the_step_sees_true_gradients(backend, level, watch, steps_before):
+    def largest_gradients(run):
+        seen, tensors = [], run.optimizer.param_groups[0]["params"]
+        watch(run.optimizer, lambda: seen.append(max(t.grad.abs().max() for t in tensors)))
+        run.train(range(steps_before, 4))
+        return torch.stack(seen), run.mp.fp32_state_dict()
+
+    ours = Run(backend.device, level, FusedAdam).train(range(steps_before))
+    theirs = Run(backend.device, level, OwnLoad)
+    theirs.load(through_a_file(ours.state()))
+    assert_identical(largest_gradients(ours), largest_gradients(theirs))
+
+
+def test_a_scheduler_or_a_subclass_leaves_the_step_fused():
+    class Renamed(FusedAdam):
+        pass
+
+    optimizer = Renamed(Linear().parameters())
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    assert is_fused(optimizer)
+    assert is_fused(type("DefinedLater", (Renamed,), {})(Linear().parameters()))
+
+
+def test_a_subclass_that_loads_with_torch_s_method_keeps_fp32_moments():
+    run = Run("cpu", "O2", OwnLoad).train(range(2))
+    saved = through_a_file(run.state())
+    run.load(copy.deepcopy(saved))
+    assert_identical(run.state(), saved)
+
+
+def test_a_parameter_that_was_saved_without_state_can_be_resumed_twice():
+    saved = Run("cpu", "O2", torch.optim.AdamW).state()
+    run = Run("cpu", "O2", FusedAdam)
+    saved["mp"]["optimizer"]["param_groups"][0]["bias_correction"] = True
+    run.load(saved)
+    again = Run("cpu", "O2", FusedAdam)
+    again.load(through_a_file(run.state()))
+    assert_identical(*(each.train(range(2)).state() for each in (run, again)))
+
+
+@pytest.mark.parametrize("backend", ON_CUDA_DEVICE, indirect=True)
+def test_a_capture_that_would_freeze_the_step_count_names_the_cure(backend):
+    param = nn.Parameter(backend.randn(40))
+    param.grad = backend.randn(40)
+    optimizer = FusedAdam([param])
+    optimizer.step()
+    with (
+        pytest.raises(RuntimeError, match="capturable=True"),
+        torch.cuda.graph(torch.cuda.CUDAGraph()),
+    ):
+        optimizer.step()

@@ -141,7 +141,8 @@ def test_the_hooks_of_an_optimizer():
 def test_schedulers_and_grad_scaler():
     class Optimizer(torch.optim.SGD):
         def step(self):
-            return self.grad_scale.item()
+            scale, overflowed = private.grad_scaler_inputs(self)
+            return scale.item() + overflowed.item()
 
     param, scaler = torch.ones(1, requires_grad=True), torch.amp.GradScaler("cpu", 8.0)
     optimizer = Optimizer([param])
@@ -155,6 +156,25 @@ def test_schedulers_and_grad_scaler():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         scheduler.step()
+
+
+def test_state_dict_hooks():
+    layer, hook = nn.Linear(1, 1), lambda *_: None
+    assert not private.has_state_dict_hook(layer, hook)
+    layer.register_state_dict_post_hook(hook)
+    assert private.has_state_dict_hook(layer, hook)
+
+
+def test_a_function_that_runs_while_tracing():
+    calls = []
+
+    @private.run_while_tracing
+    def count():
+        calls.append(1)
+        return len(calls)
+
+    compiled = torch.compile(lambda x: x + count(), backend="eager", fullgraph=True)
+    assert [compiled(torch.zeros(())).item() for _ in range(2)] == [1, 1]
 
 
 def test_the_dispatcher():

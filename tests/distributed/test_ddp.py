@@ -123,11 +123,17 @@ def test_wrong_order_is_refused_with_the_right_one_named():
 
 
 def meet_wrappers_that_were_not_seen_built(backend):
-    early = DistributedDataParallel(Model())
-    _distributed._wrappers.clear()  # as if halfstep.amp had been imported only now
-    MixedPrecision(early.module, FusedAdam(early.parameters()), "O2")
-    with pytest.raises(ValueError, match="first, then DistributedDataParallel"):
-        early([1])
+    for level, model in [("O2", Model()), ("O0", Model().bfloat16())]:
+        early = DistributedDataParallel(model)
+        _distributed._wrappers.clear()  # as if halfstep.amp had been imported only now
+        MixedPrecision(model, FusedAdam(early.parameters()), level)
+        with pytest.raises(ValueError, match="first, then DistributedDataParallel"):
+            early([1])
+        model.compile(backend="eager")
+        with pytest.raises(ValueError, match="first, then DistributedDataParallel"):
+            early([1])
+    emptied = DistributedDataParallel(Model())
+    del emptied.module  # this must not disturb other models
 
     # Each rank starts from other weights, so the masters agree only if they are sent.
     run = Run(FusedAdam, "O2", "ddp", seed=dist.get_rank())

@@ -62,6 +62,24 @@ def test_a_whole_graph_under_inductor_equals_eager(backend):
         backend.assert_ran(*KERNELS)
 
 
+@pytest.mark.parametrize("how", ["export", "compile"])
+def test_second_derivatives_through_the_registered_ops_equal_eager(backend, how):
+    model, (input,) = Model().to(backend.device), leaves(backend.randn(3, 5, WIDTH))
+    target = torch.randint(WIDTH, (3, 5), device=backend.device)
+    if how == "export":
+        traced = torch.export.export(model, (input, target)).module()
+    else:  # the one backend that leaves backward to autograd
+        traced = torch.compile(model, backend="eager", fullgraph=True)
+    results = []
+    for run in (traced, model):
+        torch.manual_seed(1)
+        (grad,) = torch.autograd.grad(run(input, target), input, create_graph=True)
+        results.append(torch.autograd.grad(grad.square().sum(), [input, *model.parameters()]))
+    for result, eager in zip(*results, strict=True):
+        assert_close(result, eager.double())
+    backend.assert_ran("normalization/forward", "xentropy/forward")
+
+
 def opcheck(name, *arguments):
     results = torch.library.opcheck(getattr(torch.ops.halfstep, name).default, arguments)
     assert set(results.values()) == {"SUCCESS"}

@@ -8,7 +8,7 @@ torch.distributed.checkpoint loads only into what exists.
 
 import copy
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from halfstep.amp.masters import Masters, SwappedMasters
 from halfstep.core.saved_state import check_fits, check_keys, check_list, check_optimizer_layout
+from halfstep.core.step_protocol import TakesHandover
 from halfstep.core.torch_private import without_global_step_hooks
 from halfstep.core.weight_storage import STORAGE_KEYS, State, saved_weight, storage_in
 
@@ -25,6 +26,8 @@ KEYS = ("optimizer", "shapes", "placeholders")
 def save_optimizer(masters: Masters) -> State:
     """The entries named in ``KEYS``."""
     params = masters.params()
+    if masters.is_fused:  # state that is missing, as after a load, is created
+        cast(TakesHandover, masters.optimizer).keep_masters(masters.lasting, {})
     saved = masters.optimizer.state_dict()
     states, placeholders = {}, []
     for (key, group), param in zip(_listed(saved), params, strict=True):

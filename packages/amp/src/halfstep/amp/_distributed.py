@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from halfstep.core.tensors import HALF_DTYPES, is_distributed
-from halfstep.core.torch_private import gradient_buckets, running_ddp
+from halfstep.core.torch_private import gradient_buckets, run_while_tracing, running_ddp
 
 _FSDP_ORDER = (
     "for FSDP2, call fully_shard first, with a MixedPrecisionPolicy, then build the optimizer, "
@@ -37,12 +37,23 @@ nn.modules.module.register_module_module_registration_hook(_note_wrapper)
 
 def note_running_wrapper() -> None:
     """Call in forward, for a DDP that was copied, or built before this module was imported."""
-    if torch.compiler.is_compiling() or (ddp := running_ddp()) is None or ddp in _wrappers:
-        return
+    if _is_running_wrapper_stale():
+        raise ValueError(_DDP_ORDER)
+
+
+@run_while_tracing
+def _is_running_wrapper_stale() -> bool:
+    if (ddp := running_ddp()) is None or ddp in _wrappers:
+        return False
     for bucket in gradient_buckets(ddp):
         if any(param.dtype != bucket.buffer().dtype for param in bucket.parameters()):
-            raise ValueError(_DDP_ORDER)
+            return True
     _wrappers.add(ddp)
+    return False
+
+
+def has_process_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
 
 
 def check_order(model: nn.Module, halves: bool) -> None:
@@ -78,12 +89,12 @@ def broadcast_masters(
 
 def _ddp_groups(params: Sequence[Tensor]) -> dict[Tensor, Any]:
     """The process group of each of these that DDP keeps in step, in their order."""
-    if not (params and dist.is_available() and dist.is_initialized()):
+    if not (params and has_process_group()):
         return {}
     groups: dict[Tensor, Any] = {
         param: ddp.process_group
         for ddp in _wrappers
-        if hasattr(ddp, "reducer")  # its constructor did not fail
+        if hasattr(ddp, "reducer") and hasattr(ddp, "module")  # it was built, and is still whole
         for name, param in ddp.module.named_parameters()
         if name not in ddp.parameters_to_ignore
     }

@@ -232,6 +232,7 @@ class MixedPrecision:
             observer._see_result(self._steps, result)
 
     def _scaled_gradients(self, params: list[Tensor]) -> tuple[dict[Tensor, Tensor], Tensor]:
+        self._engine.masters = self._masters.refitted()
         if not self._has_started:  # by now the model has been wrapped or sharded
             check_not_replaced(self._model, params)
             if self._masters.lasting:

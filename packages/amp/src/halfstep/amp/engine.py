@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from halfstep.amp._distributed import has_process_group
 from halfstep.amp._torch import dtype_for_squares
 from halfstep.amp.masters import ByParam, Masters, refresh
 from halfstep.amp.tensor_norms import Norms, scaled_norms
@@ -78,7 +79,7 @@ class StepEngine:
     def step(
         self, step: Callable[[], Any], scaled: tuple[ByParam, Tensor] | None, max_norm: float | None
     ) -> tuple[GradientCheck, Any]:
-        """Decide on a step and take it, by calling ``step``. Returns what that gave, too.
+        """Check the gradients, then call ``step`` or skip it. Returns the check and its result.
 
         ``scaled`` is the gradients and their scale, or None if they were unscaled before.
         """
@@ -164,12 +165,7 @@ class StepEngine:
             )
             norms[shards] = torch.linalg.vector_norm(moved(each.values, device).to(wide))
         norm = norms.pop(1) if 1 in norms else torch.zeros((), dtype=wide, device=device)
-        if (
-            ranks != "alone"
-            and dist.is_available()
-            and dist.is_initialized()
-            and dist.get_world_size(ranks) > 1
-        ):
+        if ranks != "alone" and has_process_group() and dist.get_world_size(ranks) > 1:
             norm = _norm_over_ranks(norm, norms, ranks)
         norm = norm.float()
         return GradientCheck(norm, (norm < math.inf).logical_not_(), evidence)

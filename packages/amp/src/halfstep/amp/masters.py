@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from halfstep.amp.tensor_norms import BACKENDS, fits, is_ready
 from halfstep.core.backends import probe_values
 from halfstep.core.overlap import overlapping
-from halfstep.core.step_protocol import TakesHandover, is_fused
+from halfstep.core.step_protocol import TakesHandover, can_fuse, is_fused
 from halfstep.core.tensors import HALF_DTYPES, local_shard, memory_order, widened
 from halfstep.core.weight_storage import FP32_MASTER, State, refresh_master, storage_in
 
@@ -37,7 +37,7 @@ def check_swappable(optimizer: Optimizer, lasting: bool = True) -> None:
                 'groups, which fp32 masters cannot enter; use opt_level="O1"'
             )
     # Parameters that share memory would get a master each, and the last to be copied back would
-    # undo the others. Only fp32 ones are safe: they become their own lasting masters.
+    # undo the others. fp32 ones are safe at O2: their memory becomes the masters, still shared.
     dense = [
         param
         for param in dict.fromkeys(params)
@@ -71,7 +71,7 @@ def _earlier_masters(optimizer: Optimizer) -> ByParam:
     stored: ByParam = {}
     if swapped := _swapped_into(optimizer):
         stored = swapped._masters if swapped.lasting else {}
-    elif is_fused(optimizer):
+    elif can_fuse(optimizer):
         pairs = (storage_in(state).operands(p, state) for p, state in optimizer.state.items())
         stored = {param: master for master, param in pairs if param is not None}
     masters = {p: m.detach().to(p.device) for p, m in stored.items() if not m.is_meta}
@@ -153,6 +153,10 @@ class Masters:
         """By parameter, the masters that stand in the optimizer's groups and have a gradient."""
         return {}
 
+    def refitted(self) -> "Masters":
+        """These masters, or new ones if the optimizer has come to decline the handover."""
+        return self
+
     def current(self, params: Iterable[Tensor]) -> ByParam:
         """``master`` of each parameter, brought up to date."""
         masters = {param: self.master(param) for param in params}
@@ -197,11 +201,19 @@ class Masters:
 class FusedMasters(Masters):
     """For an optimizer that keeps masters in its own state."""
 
+    is_fused = True
+
     def __init__(self, optimizer: Optimizer, lasting: bool, unrounded: ByParam) -> None:
         super().__init__(optimizer, lasting)
         _swap_back(optimizer)
         self._stand_ins: ByParam = {}  # for 16-bit parameters that have no master
         cast(TakesHandover, optimizer).keep_masters(lasting, unrounded)
+
+    def refitted(self) -> Masters:
+        if is_fused(self.optimizer):
+            return self
+        check_swappable(self.optimizer, self.lasting)
+        return attach_masters(self.optimizer, self.lasting, dict)
 
     def weight_state(self, param: Tensor) -> State:
         if not (param.requires_grad or param in self.optimizer.state):

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from halfstep.amp._distributed import check_order
+from halfstep.amp._distributed import check_order, has_process_group
 from halfstep.amp._inputs import cast_nested
 from halfstep.amp._wrap import Precision, backward_in, check_wrappable, set_precision, unwrap
 from halfstep.core.overlap import cast_shared
@@ -58,16 +58,25 @@ class Policy:
         wrapped = {**entry_points(model), **_find_modules(model, self.keep_fp32)}
         for name, module in wrapped.items() if self.forward else ():
             check_wrappable(name or "the model", module)
+        had_halves = any(param.dtype in HALF_DTYPES for param in model.parameters())
         unrounded = self.cast(model)
         for module in model.modules():
             unwrap(module)
         self.wrap(model)
+        if self.forward is None and had_halves and has_process_group():
+            # Only a wrapped forward can notice a DDP that this cast has cut off.
+            for module in entry_points(model).values():
+                if not isinstance(module, torch.jit.ScriptModule):
+                    set_precision(module, Precision())
         return unrounded
 
     @classmethod
     def lift(cls, model: nn.Module, exact: Mapping[Tensor, Tensor]) -> None:
         """Make a model an ordinary fp32 one, with the ``exact`` values of these parameters."""
-        cls(torch.float32, None).apply(model)
+        check_order(model, halves=False)
+        cls(torch.float32, None).cast(model)
+        for module in model.modules():
+            unwrap(module)
         for param, values in exact.items():
             param.detach().copy_(values)
 

@@ -3,7 +3,7 @@
 import torch
 
 from halfstep.amp import MixedPrecision
-from halfstep.core.self_testing import Pairs, fp16_values, widened
+from halfstep.core.self_testing import Pairs, fp16_values, in_float64
 
 __all__ = ["run"]
 
@@ -16,4 +16,7 @@ def run(device: torch.device) -> Pairs:
     for factor in (1.0, torch.inf):  # the second step must be skipped
         mp.backward((model[0] * grad).float().sum() * factor)
         norms.append(mp.step().grad_norm)
-    return [(norms[0], widened(grad).norm()), (model[0], widened(start) - 0.5 * widened(grad))]
+    return [
+        (norms[0], in_float64(grad).norm()),
+        (model[0], in_float64(start) - 0.5 * in_float64(grad)),
+    ]

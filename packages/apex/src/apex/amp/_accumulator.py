@@ -1,6 +1,5 @@
 """Apex's front on the step engine: it keeps true gradients between backward passes and a step."""
 
-import inspect
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -12,9 +11,9 @@ from apex.amp.scaler import LossScaler
 from halfstep.amp.engine import StepEngine, gradients_of
 from halfstep.amp.masters import Masters, SwappedMasters, params_of
 from halfstep.core.saved_state import check_fits
-from halfstep.core.step_protocol import Handover, is_fused
+from halfstep.core.step_protocol import Handover, can_fuse
 from halfstep.core.tensors import fp32_scalar, moved
-from halfstep.core.torch_private import base_of, has_step_hooks, mark_stepped
+from halfstep.core.torch_private import base_of, mark_stepped
 from halfstep.optimizers.base import BaseOptimizer
 
 Result = TypeVar("Result")
@@ -97,12 +96,14 @@ class GradientAccumulator:
             self.unscale(scaler)
             self.skips_step |= scaler.update_scale()
 
-    def step(self, step: Callable[[], Result], has_closure: bool = False) -> Result | None:
+    def step(self, step: Callable[..., Result], *args: Any, **kwargs: Any) -> Result | None:
         """Call ``step`` on the masters and round them into the model, unless a pass overflowed."""
         masters, result = self.masters(), None
         if not self.skips_step:
-            fused = not has_closure and _steps_unobserved(self.optimizer)
-            result = self._engine.update(step, Handover(), masters, fused)
+            # The kernel may write the model's weights if no other code changes masters after it.
+            optimizer = cast(BaseOptimizer, self.optimizer)
+            fused = can_fuse(optimizer) and not (args or optimizer.is_watched(step))
+            result = self._engine.update(lambda: step(*args, **kwargs), Handover(), masters, fused)
         # Scripts clear gradients through the model, which cannot reach those of the masters.
         for master in masters.values():
             master.grad = None
@@ -145,16 +146,10 @@ class GradientAccumulator:
         self._engine.round_masters(self.masters())
 
     def _displaced(self) -> dict[Tensor, Tensor]:
-        """The pairs whose gradients are set aside. At a scale of 1, the others add up in place."""
+        """The pairs whose gradients are set aside: all, or at a scale of 1 those with masters."""
         scaler = self.pending
         is_scaled = scaler is None or scaler.dynamic or scaler.loss_scale() != 1
         return self.pairs() if is_scaled else self.masters()
-
-
-def _steps_unobserved(optimizer: Optimizer) -> bool:
-    """Whether the kernel may write the model's weights: no other code changes masters after it."""
-    is_ours = inspect.unwrap(type(optimizer).step) is inspect.unwrap(BaseOptimizer.step)
-    return is_ours and is_fused(optimizer) and not has_step_hooks(optimizer)
 
 
 def check_masters(name: str, saved: Sequence[Tensor | None], masters: Sequence[Tensor]) -> None:

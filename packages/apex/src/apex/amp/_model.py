@@ -10,7 +10,7 @@ from apex.amp._amp_state import _amp_state
 from apex.amp._options import Options
 from halfstep.amp.policy import Policy, Precision, check_wrappable, entry_points
 from halfstep.core.tensors import HALF_DTYPES
-from halfstep.core.torch_private import NormWithStatistics, uncompiled
+from halfstep.core.torch_private import NormWithStatistics, has_state_dict_hook, uncompiled
 
 
 class _Casting(Precision):
@@ -56,7 +56,7 @@ def apply_options(models: list[nn.Module], options: Options, outputs: torch.dtyp
         together.float()
     for model in models:
         policy.wrap(model)
-        if policy.rounds_weights:
+        if policy.rounds_weights and not has_state_dict_hook(model, _widen_state):
             model.register_state_dict_post_hook(_widen_state)
 
 

@@ -29,7 +29,7 @@ def patch_optimizer(optimizer: Optimizer, master_weights: bool) -> None:
                 raise ValueError("a closure cannot be combined with master weights; use O1")
             args = (lambda: accumulator.until_finite(closure, _amp_state.loss_scalers), *args[1:])
         accumulator.settle()
-        return accumulator.step(lambda: original(*args, **kwargs), callable(closure))
+        return accumulator.step(original, *args, **kwargs)
 
     def zero_grad(original: Any, *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)

@@ -16,7 +16,7 @@ Closure = Callable[[], Any] | None
 
 
 class ApexOptimizer(BaseOptimizer):
-    """State appears at a parameter's first step, and steps are counted by group."""
+    """Steps are counted by group. State appears at a first step, or with a MixedPrecision."""
 
     def __init__(
         self, params: ParamsT, defaults: Group, set_grad_none: bool, amsgrad: bool = False
@@ -34,10 +34,16 @@ class ApexOptimizer(BaseOptimizer):
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
 
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        # As in torch's method: subclasses upgrade an old state here.
+        self.__setstate__({"state": self.state, "param_groups": self.param_groups})
+
     def load_group(self, group: Group, options: Group, states: Mapping[Tensor, State]) -> None:
-        """Entries that a subclass added to the state are kept."""
-        group.pop("step", None)
-        group.update(options)
+        """As in torch, saved options replace all of ours. A subclass's own state is kept."""
+        for key in group.keys() - {"params", "param_names"}:
+            del group[key]
+        group.update(self.defaults | options)
         for param in group["params"]:
             self.state.pop(param, None)
             for key, value in states[param].items():

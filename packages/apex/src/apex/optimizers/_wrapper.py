@@ -88,7 +88,7 @@ class OptimizerWrapper:
     def _step(self, *arguments: Any) -> Any:
         if self._accumulator.skips_step and self.verbose:
             print(f"Overflow: skipping the step; the loss scale is now {self.loss_scale:g}")
-        return self._accumulator.step(lambda: self.optimizer.step(*arguments), bool(arguments))
+        return self._accumulator.step(self.optimizer.step, *arguments)
 
     def _load(self, state: dict[str, Any], name: str, saved: Any, masters: list[Tensor]) -> None:
         """Load the optimizer's own state and the masters, once those are known to fit."""

@@ -11,6 +11,7 @@ import amp_C
 from apex.optimizers._base import ApexOptimizer, Closure
 from halfstep.amp.tensor_norms import total_norm
 from halfstep.core.checks import check_number
+from halfstep.core.cuda import is_capturing
 from halfstep.core.step_protocol import Handover
 from halfstep.core.tensors import moved
 from halfstep.core.torch_private import disable_dynamo, set_takes_grad_scaler
@@ -43,11 +44,6 @@ class FusedAdam(ApexOptimizer):
     takes_handover = True
     # Subclasses that write their own step call this, with `_dummy_overflow_buf` as its flag.
     multi_tensor_adam = staticmethod(amp_C.multi_tensor_adam)
-
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        # A step of its own would not know of the handover, and would use scaled gradients.
-        cls.takes_handover = cls.step is FusedAdam.step
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "FusedAdam":
         is_2019 = cls is FusedAdam and _KEYWORDS_OF_2019 & kwargs.keys()
@@ -86,21 +82,26 @@ class FusedAdam(ApexOptimizer):
         super().add_param_group(param_group)
         self._prepare_for_capture(param_group)
 
+    def declines_handover(self) -> bool:
+        """Code written for Apex expects true gradients, and masters in the groups."""
+        has_own_load = type(self).load_state_dict is not FusedAdam.load_state_dict
+        return has_own_load or self.is_watched(self.step)
+
     def formula_of(self, group: Group) -> Formula:
         return checked_adam(group, decoupled=bool(self.adam_w_mode))
 
     def plan_step(self, group: Group, handover: Handover) -> Plan:
-        rows, formula, skipped = (
-            self.rows_of(group, handover),
-            self.formula_of(group),
-            handover.found_inf,
-        )
+        rows, formula = self.rows_of(group, handover), self.formula_of(group)
+        skipped = handover.found_inf
         # The host cannot count the steps if only a GPU knows whether this one is skipped.
         counts_on_host = not self.capturable and (skipped is None or skipped.is_cpu)
         if (counts_on_host and skipped) or (self.capturable and not rows):
             return []
         self._prepare_for_capture(group)
-        settings = self.settings_of(group, handover) if rows else Settings(0)
+        settings = self.settings_of(group, handover)
+        is_frozen = not self.capturable and rows and rows[0][0].is_cuda and is_capturing()
+        if is_frozen and (group["bias_correction"] or not counts_on_host):
+            raise RuntimeError("a CUDA graph would freeze this step count: pass capturable=True")
         if counts_on_host:
             count = int(group.get("step", 0)) + 1
             update = Update(rows, formula, settings._replace(step=count))

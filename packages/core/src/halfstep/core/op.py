@@ -203,6 +203,9 @@ def _register(op: Op[Any]) -> None:
 
     def differentiate(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         operands, saved = op.restore(ctx)
+        others = [None] * (len(operands) - op.differentiable)
+        if torch.is_grad_enabled():  # the backward op has no derivative
+            return *_differentiate_composite(op, operands, grad), *others
         wanted = list(ctx.needs_input_grad[: op.differentiable])
         backward_op = getattr(torch.ops.halfstep, f"{op.name}_backward")
         # The empty gradients show which are None, and which operands share one.
@@ -210,7 +213,7 @@ def _register(op: Op[Any]) -> None:
         values = backward_op(saved, grad, wanted, *operands)
         by_id = dict(zip(map(id, _distinct(layout)), values, strict=True))
         result = [by_id.get(id(t)) if w else None for t, w in zip(layout, wanted, strict=True)]
-        return *result, *[None] * (len(operands) - len(result))
+        return *result, *others
 
     returns = ", ".join(["Tensor"] * (1 + op.saved_count))
     run_forward = functools.partial(op.run, op.forward)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-__all__ = ["Handover", "TakesHandover", "is_fused"]
+__all__ = ["Handover", "TakesHandover", "can_fuse", "is_fused"]
 
 
 class Handover(NamedTuple):
@@ -24,6 +24,9 @@ class TakesHandover(Protocol):
     takes_handover: bool
     handover: Handover | None  # set only around a call of ``step``
 
+    def declines_handover(self) -> bool:
+        """Whether it must be stepped like any other optimizer for now."""
+
     def keep_masters(self, enabled: bool, unrounded: Mapping[Tensor, Tensor]) -> None:
         """Follow a cast of the parameters, starting masters from their values before it."""
 
@@ -31,6 +34,10 @@ class TakesHandover(Protocol):
         """A parameter's complete state, which holds the entries of its weight storage."""
 
 
-def is_fused(optimizer: object) -> bool:
+def can_fuse(optimizer: object) -> bool:
     # The class is asked, because a wrapper that forwards attribute reads would lose the handover.
     return getattr(type(optimizer), "takes_handover", False)
+
+
+def is_fused(optimizer: Any) -> bool:
+    return can_fuse(optimizer) and not optimizer.declines_handover()

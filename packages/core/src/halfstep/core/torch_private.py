@@ -18,10 +18,11 @@ from torch.utils import _python_dispatch, _pytree
 
 __all__ = [
     "NormWithStatistics", "TorchDispatchMode", "base_of", "current_function_mode", "disable_dynamo",
-    "fused_adam_", "fused_adamw_", "gradient_buckets", "has_call_hooks", "has_kernel",
-    "has_step_hooks", "load_hooks", "mark_stepped", "onednn_has_bf16", "pop_function_mode",
-    "run_composite_kernel", "running_ddp", "set_takes_grad_scaler", "stored_values", "tree_leaves",
-    "uncompiled", "update_scale_", "without_global_step_hooks",
+    "fused_adam_", "fused_adamw_", "grad_scaler_inputs", "gradient_buckets", "has_call_hooks",
+    "has_kernel", "has_state_dict_hook", "has_step_hooks", "load_hooks", "mark_stepped",
+    "onednn_has_bf16", "pop_function_mode", "run_composite_kernel", "run_while_tracing",
+    "running_ddp", "set_takes_grad_scaler", "stored_values", "tree_leaves", "uncompiled",
+    "update_scale_", "without_global_step_hooks",
 ]  # fmt: skip
 
 # Dispatch and function modes have no public stack, and dispatch modes no public base class.
@@ -104,6 +105,12 @@ def run_composite_kernel(op: Any, *args: Any, **kwargs: Any) -> Any:
     return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
+def run_while_tracing(function: Any) -> Any:
+    """``torch.compiler.assume_constant_result``, without its slow import of Dynamo."""
+    function._dynamo_marked_constant = True
+    return function
+
+
 def uncompiled(model: nn.Module) -> nn.Module:
     """The module inside torch.compile's wrapper, which has no public name. Else the model."""
     return getattr(model, "_orig_mod", model)
@@ -135,6 +142,11 @@ def without_global_step_hooks() -> Iterator[None]:
             hooks.update(entries)
 
 
+def has_state_dict_hook(layer: nn.Module, hook: object) -> bool:
+    """Hooks can be added, but not listed."""
+    return hook in layer._state_dict_hooks.values()
+
+
 def has_step_hooks(of: Optimizer) -> bool:
     """Whether a step would run a hook. Hooks can be added, but not listed."""
     return any([of._optimizer_step_pre_hooks, of._optimizer_step_post_hooks, *_GLOBAL_HOOKS])
@@ -145,11 +157,18 @@ def set_takes_grad_scaler(of: Any, enabled: bool) -> None:
     of._step_supports_amp_scaling = enabled
 
 
+def grad_scaler_inputs(of: Any) -> tuple[Any, Any]:
+    """The scale and the overflow flag that GradScaler sets on such an optimizer around a step."""
+    if not getattr(of, "_step_supports_amp_scaling", False):
+        return None, None
+    return getattr(of, "grad_scale", None), getattr(of, "found_inf", None)
+
+
 def mark_stepped(skipped: Optimizer) -> None:
     """After a skipped step, a scheduler would warn that it was stepped before its optimizer."""
     skipped._opt_called = True  # type: ignore[attr-defined]
 
 
 def gradient_buckets(ddp: Any) -> list[Any]:
-    """New buckets like its own, which have the dtypes that its parameters had when it was built."""
+    """Zeroed copies of DDP's buckets. They have the dtypes from when DDP was built."""
     return ddp.reducer._get_zeros_like_grad_buckets() if hasattr(ddp, "reducer") else []

@@ -22,7 +22,12 @@ from halfstep.core.saved_state import (
 )
 from halfstep.core.step_protocol import Handover
 from halfstep.core.tensors import fp32_scalar, sum_dtype, tuple_getter
-from halfstep.core.torch_private import disable_dynamo, load_hooks
+from halfstep.core.torch_private import (
+    disable_dynamo,
+    grad_scaler_inputs,
+    has_step_hooks,
+    load_hooks,
+)
 from halfstep.core.weight_storage import STORAGE_KEYS, State, storage_for, storage_in
 from halfstep.optimizers.formula import Formula, Settings
 from halfstep.optimizers.update import Row, Update
@@ -31,8 +36,6 @@ __all__ = ["BaseOptimizer", "Group", "Plan", "evaluate"]
 
 Group = dict[str, Any]
 Plan = list[Callable[[], object]]
-
-VERSION = 1
 
 _FP32 = torch.float32
 
@@ -50,6 +53,7 @@ class BaseOptimizer(Optimizer):
     required_state: tuple[str, ...] = ()  # a parameter's saved state has all of these or none
     required_options: tuple[str, ...] = ()  # in each saved group
     counts_steps = False  # whether each parameter's state has a `step` on the device
+    version: int | None = None  # of the saved state, if that names one
     master_weights = False
     takes_handover = False
     handover: Handover | None = None
@@ -81,20 +85,30 @@ class BaseOptimizer(Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update each parameter that has a gradient. ``closure`` may recompute the loss first."""
         loss = evaluate(closure)
-        # torch's GradScaler sets these two attributes around a step.
-        scaled = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-        handover = self.handover or Handover(*scaled)
+        handover = self.handover or Handover(*grad_scaler_inputs(self))
         # Every group is checked before the first one changes.
         for plan in [self.plan_step(group, handover) for group in self.param_groups]:
             for action in plan:
                 action()
         return loss
 
+    def is_watched(self, step: Callable[..., Any]) -> bool:
+        """Whether calling ``step`` runs a user's code too: an override, a wrapper or a hook."""
+        return has_step_hooks(self) or _without_torch_wrappers(step) is not _OWN_STEP
+
+    def declines_handover(self) -> bool:
+        return False
+
     def plan_step(self, group: Group, handover: Handover) -> Plan:
         """Check a group's step, and return the calls that take it."""
-        if rows := self.rows_of(group, handover):
-            return [Update(rows, self.formula_of(group), self.settings_of(group, handover)).run]
-        return []
+        if not (rows := self.rows_of(group, handover)):
+            return []
+        lr_is_on_gpu = isinstance(lr := group["lr"], Tensor) and lr.is_cuda
+        if not lr_is_on_gpu and rows[0][0].is_cuda and is_capturing():
+            raise RuntimeError(
+                "a CUDA graph would freeze this lr: pass lr=torch.tensor(..., device='cuda')"
+            )
+        return [Update(rows, self.formula_of(group), self.settings_of(group, handover)).run]
 
     def rows_of(self, group: Group, handover: Handover) -> list[Row]:
         """A Row for each parameter that has a gradient."""
@@ -113,14 +127,12 @@ class BaseOptimizer(Optimizer):
                 )
             if param.dtype is not dtype:
                 dtype, wide, storage = param.dtype, sum_dtype(param), storage_for(param, masters)
-            # One tensor of the state shows whether the parameter has moved, or changed its dtype.
+            # One tensor of the state shows whether the parameter has moved to another device.
             first = (state := self.state[param]).get("step" if counts else keys[0])
-            if (
-                type(first) is not Tensor
-                or first.device != param.device
-                or (keys and state[keys[0]].dtype is not wide)
-                or storage is not storage_in(state)
-            ):
+            fits = type(first) is Tensor and first.device == param.device
+            for key in keys:
+                fits = fits and key in state and state[key].dtype is wide
+            if not fits or storage is not storage_in(state):
                 self.fit_state(param)
             weight, rounded = storage.operands(param, state)
             rounded = copies.get(param, rounded) if copies else rounded
@@ -130,11 +142,6 @@ class BaseOptimizer(Optimizer):
 
     def settings_of(self, group: Group, handover: Handover) -> Settings:
         _check_lr(lr := group["lr"])
-        lr_is_on_gpu = isinstance(lr, Tensor) and lr.is_cuda
-        if not lr_is_on_gpu and group["params"][0].is_cuda and is_capturing():
-            raise RuntimeError(
-                "a CUDA graph would freeze this lr: pass lr=torch.tensor(..., device='cuda')"
-            )
         scale = 1.0 if handover.grad_scale is None else handover.grad_scale
         return Settings(lr, scale, handover.found_inf, refresh=True)
 
@@ -174,7 +181,8 @@ class BaseOptimizer(Optimizer):
             state_dict = state_dict.copy()
             state_dict = hook(self, state_dict) or state_dict
         check_keys("the saved optimizer", state_dict, ())
-        check_version("the saved optimizer", state_dict.get("version", VERSION), VERSION)
+        if self.version is not None:
+            check_version("the saved optimizer", state_dict.get("version", 1), self.version)
         check_optimizer_layout(state_dict, self.param_groups)
 
         options, states, ignored = [], {}, {"params", *(_TORCH_OPTIONS - self.defaults.keys())}
@@ -182,6 +190,7 @@ class BaseOptimizer(Optimizer):
             theirs = state_dict["param_groups"][number]
             check_keys(f"the saved parameter group {number}", theirs, self.required_options)
             self.check_options({**ours, **theirs})
+            saved_number(f"the saved step of group {number}", theirs.get("step", 0))
             options.append({k: copy.deepcopy(v) for k, v in theirs.items() if k not in ignored})
             names = ours.get("param_names", theirs["params"])
             for key, name, param in zip(theirs["params"], names, ours["params"], strict=True):
@@ -211,6 +220,16 @@ class BaseOptimizer(Optimizer):
         if "step" in state:
             state["step"] = saved_number(f"the saved step of {name}", state["step"])
         return state
+
+
+def _without_torch_wrappers(step: Any) -> Any:
+    """torch's profiler and LR schedulers wrap a step, but touch no tensor."""
+    while getattr(step, "__globals__", {}).get("__name__", "").startswith("torch."):
+        step = getattr(step, "__wrapped__", None)
+    return step
+
+
+_OWN_STEP = _without_torch_wrappers(BaseOptimizer.step)
 
 
 def evaluate(closure: Callable[[], Any] | None) -> Any:

@@ -129,7 +129,7 @@ class Update:
 def _apart_and_sharing(rows: list[Row]) -> tuple[list[Row], list[tuple[Row, Tensor | None]]]:
     """The rows that can be updated together, and those that must wait for an earlier one.
 
-    Each of the latter comes with the earlier row's master, if both stand for the same elements.
+    A waiting row comes with the earlier row's master if both cover the same elements, else None.
     """
     params = [row[0] if (copy := row[-2]) is None or not copy.numel() else copy for row in rows]
     sharers: dict[int, tuple[Row, Tensor | None]] = {}
@@ -145,7 +145,7 @@ def _apart_and_sharing(rows: list[Row]) -> tuple[list[Row], list[tuple[Row, Tens
 def _kind_if_ready(row: Row) -> tuple[object, ...] | None:
     """A key that is equal for rows that one call can take; None if the row needs preparing.
 
-    This runs for each parameter at each step, so it is spelled out and makes no call of its own.
+    This runs for each parameter at each step, so it calls no Python helper.
     """
     weight, grad, *state, copy, step = row
     shape, device = weight.shape, weight.device

@@ -69,7 +69,7 @@ def _composite(operands: LinearOperands) -> Tensor:
 
 
 def _forward(backend: Any, operands: LinearOperands) -> Tensors:
-    """Returns the loss, a factor, and the wanted gradients, which still need that factor."""
+    """The loss, a factor, and the wanted gradients, which backward multiplies by that factor."""
     ones = operands.input.new_ones(len(operands.input), dtype=sum_dtype(*operands[:3]))
     lift = _lift(ones, operands)
     losses, grads = _sweep(backend, operands, ones * lift)

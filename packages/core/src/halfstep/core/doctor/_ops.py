@@ -13,7 +13,7 @@ from halfstep.core.cuda import _gpu
 from halfstep.core.doctor import _commands
 from halfstep.core.doctor._hardware import split_cure
 from halfstep.core.doctor._report import Finding, describe
-from halfstep.core.self_testing import widened
+from halfstep.core.self_testing import in_float64
 
 TOLERANCE = 4 * torch.finfo(torch.float16).eps  # relative to a tensor's largest element
 
@@ -83,7 +83,7 @@ def _test(package: str, device: torch.device, backend: _backend_mode.Backend, wh
     previous = _backend_mode.set_backend("torch" if backend == "torch" else "native")
     try:
         pairs = importlib.import_module(f"{package}.self_test").run(device)
-        errors = [(widened(got) - exact).abs().max() / exact.abs().max() for got, exact in pairs]
+        errors = [(in_float64(got) - exact).abs().max() / exact.abs().max() for got, exact in pairs]
         error = torch.stack(errors).nan_to_num(torch.inf, torch.inf).max().item()
         passed, outcome = error <= TOLERANCE, f"error {error:.0e}"
     except KernelsUnavailableError:

@@ -20,9 +20,7 @@ def forward(
     logits: Tensor, labels: Tensor, smoothing: float, half_to_float: bool
 ) -> tuple[Tensor, Tensor]:
     """Return each row's loss and log-sum-exp: in fp32, whatever ``half_to_float`` is."""
-    losses, normalisers, _ = CROSS_ENTROPY.run(
-        CROSS_ENTROPY.forward, _operands(logits, labels, smoothing)
-    )
+    losses, normalisers, _ = CROSS_ENTROPY.run(_operands(logits, labels, smoothing))
     return losses, normalisers.sum(0)
 
 
@@ -35,10 +33,8 @@ def backward(
     check_float("grad", grad, logits.device, logits.shape[:1])
     check_float("log_sum_exp", log_sum_exp, logits.device, logits.shape[:1])
     # Under large logits `log_sum_exp` has lost digits, so its two parts are worked out again.
-    losses, *saved = CROSS_ENTROPY.run(CROSS_ENTROPY.forward, operands)
-    result: Tensor = CROSS_ENTROPY.run(
-        CROSS_ENTROPY.backward, operands, saved, grad.to(losses.dtype), [True]
-    )[0]
+    losses, *saved = CROSS_ENTROPY.run(operands)
+    result: Tensor = CROSS_ENTROPY.run(operands, saved, grad.to(losses.dtype), [True])[0]
     return result
 
 

@@ -60,9 +60,8 @@ class FP16_Optimizer(OptimizerWrapper):
         self.update_master_grads()
         if self.overflow:
             return -1
-        return torch.nn.utils.clip_grad_norm_(
-            self._accumulator.pairs().values(), max_norm, norm_type
-        )
+        masters = self._accumulator.pairs().values()
+        return torch.nn.utils.clip_grad_norm_(masters, max_norm, norm_type)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the weights, unless a gradient overflowed.

@@ -34,13 +34,8 @@ def scaled_norms(
     sources: Sequence[Tensor], targets: Sequence[Tensor], multiplier: Tensor | None
 ) -> Tensor:
     gpu, device = gpu_of(sources[0]), sources[0].device
-    variant = SCALED_NORMS.variant(
-        _THREADS,
-        Source=sources[0].dtype,
-        Target=(targets or sources)[0].dtype,
-        kHasTarget=bool(targets),
-        kTile=_TILE,
-    )
+    dtypes = dict(Source=sources[0].dtype, Target=(targets or sources)[0].dtype)
+    variant = SCALED_NORMS.variant(_THREADS, **dtypes, kHasTarget=bool(targets), kTile=_TILE)
     adding = ADD_TILE_SUMS.variant(_THREADS, kTile=_TILE)
     gpu.load(adding)  # loading may fail, so do it before any gradient is changed
 

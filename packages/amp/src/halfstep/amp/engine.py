@@ -160,9 +160,8 @@ class StepEngine:
         evidence, norms = [], {}
         for shards, alike in by_shards.items() if grads else ():
             targets = [into[param] for param in alike] if into else None
-            evidence.append(
-                (list(alike), each := scaled_norms(list(alike.values()), targets, factor))
-            )
+            each = scaled_norms(list(alike.values()), targets, factor)
+            evidence.append((list(alike), each))
             norms[shards] = torch.linalg.vector_norm(moved(each.values, device).to(wide))
         norm = norms.pop(1) if 1 in norms else torch.zeros((), dtype=wide, device=device)
         if ranks != "alone" and has_process_group() and dist.get_world_size(ranks) > 1:

@@ -138,14 +138,8 @@ class ScaleState:
         rules = self.rules
         self.stalled_steps.add_(self.value <= rules.min_scale).mul_(skipped)
         if not rules.is_static:
-            update_scale_(
-                self.value,
-                self.good_steps,
-                skipped.float(),
-                rules.growth_factor,
-                rules.backoff_factor,
-                rules.growth_interval,
-            )
+            factors = rules.growth_factor, rules.backoff_factor, rules.growth_interval
+            update_scale_(self.value, self.good_steps, skipped.float(), *factors)
             self.value.clamp_(rules.min_scale, rules.max_scale)
 
     def has_diverged(self) -> bool:

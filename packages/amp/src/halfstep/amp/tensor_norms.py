@@ -18,6 +18,7 @@ from halfstep.core.tensors import (
     local_shard,
     memory_order,
     moved,
+    writable,
 )
 
 __all__ = ["scaled_norms", "total_norm"]
@@ -120,11 +121,7 @@ def _make_ready(
     source, target = _real_values(source.resolve_conj()), _real_values(target)
     check_float("each target", target, source.device, source.shape)
     order = memory_order(target)
-    source, target = in_memory(source.permute(order)), target.permute(order)
-    if not target.is_contiguous() or target.is_neg():
-        write_backs.append((target, target.new_empty(target.shape)))
-        target = write_backs[-1][1]
-    return source, target
+    return in_memory(source.permute(order)), writable(target.permute(order), write_backs)
 
 
 def _real_values(tensor: Tensor) -> Tensor:

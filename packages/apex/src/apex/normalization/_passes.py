@@ -24,7 +24,7 @@ class Norm(NamedTuple):
 @torch.no_grad()
 def forward(input: Tensor, norm: Norm) -> tuple[Tensor, Tensor, Tensor]:
     """The output, and each row's mean and reciprocal deviation."""
-    output, stats = NORM.run(NORM.forward, _operands(input, norm))
+    output, stats = NORM.run(_operands(input, norm))
     return output, stats[0], stats[1]
 
 
@@ -44,7 +44,7 @@ def backward(
     check_float("mean", mean, saved.device, (operands.rows,))
     stats = torch.stack([mean, invvar]).to(sum_dtype(*operands[:4]))
     wanted = (True, False, True, True)
-    grads = NORM.run(NORM.backward, operands, [stats], grad.to(operands.output_dtype), wanted)
+    grads = NORM.run(operands, [stats], grad.to(operands.output_dtype), wanted)
     return grads[0].to(saved.dtype), grads[2], grads[3]
 
 
@@ -97,9 +97,8 @@ class FusedLayerNormAffineFunction(_NormFunction):
         eps: float,
         memory_efficient: bool = False,
     ) -> Tensor:
-        return _forward_and_save(
-            ctx, input, Norm(normalized_shape, weight, bias, eps), memory_efficient
-        )
+        norm = Norm(normalized_shape, weight, bias, eps)
+        return _forward_and_save(ctx, input, norm, memory_efficient)
 
 
 class FusedLayerNormFunction(_NormFunction):
@@ -107,9 +106,8 @@ class FusedLayerNormFunction(_NormFunction):
     def forward(
         ctx: Any, input: Tensor, normalized_shape: Shape, eps: float, memory_efficient: bool = False
     ) -> Tensor:
-        return _forward_and_save(
-            ctx, input, Norm(normalized_shape, None, None, eps), memory_efficient
-        )
+        norm = Norm(normalized_shape, None, None, eps)
+        return _forward_and_save(ctx, input, norm, memory_efficient)
 
 
 class FusedRMSNormAffineFunction(_NormFunction):

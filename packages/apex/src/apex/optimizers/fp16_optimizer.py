@@ -32,9 +32,8 @@ class FP16_Optimizer(_scaled_at_step.FP16_Optimizer):
     def _save_tensors(self) -> dict[str, Any]:
         nested = self.optimizer.state_dict()
         states, groups = {}, []
-        for index, (group, masters) in enumerate(
-            zip(nested["param_groups"], self.fp32_groups, strict=True)
-        ):
+        pairs = zip(nested["param_groups"], self.fp32_groups, strict=True)
+        for index, (group, masters) in enumerate(pairs):
             groups.append({**group, "params": [index]})
             if state := _join([nested["state"].get(key, {}) for key in group["params"]], masters):
                 states[index] = state

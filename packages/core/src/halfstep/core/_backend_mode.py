@@ -4,17 +4,15 @@ import os
 import warnings
 from typing import Literal
 
-import torch
 from torch import Tensor
 
 from halfstep.core._errors import KernelsUnavailableError
 from halfstep.core.cuda import _gpu
-from halfstep.core.tensors import is_plain
+from halfstep.core.tensors import KERNEL_DTYPES, is_plain
 
 Backend = Literal["cuda", "simd", "torch"]
 
 MODES = ("auto", "torch", "native")
-KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 # A plain variable, because Dynamo cannot trace a ContextVar. A bad value is reported at first use,
 # so that importing never fails.

@@ -56,9 +56,8 @@ class Backends:
 
         If a kernel that it needs will not load, PyTorch takes the call.
         """
-        if torch_private.count_dispatch_modes() and is_avoidable(
-            torch_private.current_dispatch_mode()
-        ):
+        has_mode = torch_private.count_dispatch_modes()
+        if has_mode and is_avoidable(torch_private.current_dispatch_mode()):
             with torch_private.pop_dispatch_mode():
                 return self.run(backend, function, *arguments)
         module = self.modules[backend]
@@ -75,14 +74,9 @@ class Backends:
         gpu, device, fault = gpu_of(tensor), tensor.device, None
         if gpu.is_capturing():  # reading the results back would end the capture
             return None
-        no_autocast = without_autocast(device)
+        no_modes = torch_private.disable_dispatch_modes()
         try:
-            with (
-                gpu.allow_sync(),
-                torch_private.disable_dispatch_modes(),
-                torch.no_grad(),
-                no_autocast,
-            ):
+            with gpu.allow_sync(), no_modes, torch.no_grad(), without_autocast(device):
                 results, expected = probe(self.modules["cuda"]), probe(self.modules["torch"])
                 if not all(_agree(*pair) for pair in zip(results, expected, strict=True)):
                     fault = (

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -22,10 +23,7 @@ def check_dense(name: str, value: object, device: torch.device | None = None) ->
 
 
 def check_float(
-    name: str,
-    value: Tensor,
-    device: torch.device | None = None,
-    shape: tuple[int, ...] | None = None,
+    name: str, value: Tensor, device: torch.device | None = None, shape: Sequence[int] | None = None
 ) -> None:
     """Require a dense floating-point tensor, of ``shape`` if that is given."""
     check_dense(name, value, device)

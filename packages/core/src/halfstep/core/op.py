@@ -90,9 +90,7 @@ class Op(Generic[Operands]):
         tensors = self._places("Tensor", "Tensor?")
         others = [place for place in range(len(hints)) if place not in tensors]
         self._tensors_of, self._others_of = tuple_getter(tensors), tuple_getter(others)
-        self._in_order = tuple_getter(
-            [[*tensors, *others].index(place) for place in range(len(hints))]
-        )
+        self._in_order = tuple_getter(list(map([*tensors, *others].index, range(len(hints)))))
         self._tensor_count = len(tensors)
         # Kernels are specialised for dtypes, for switches, and for rates that are zero.
         self._dtypes_of = tuple_getter(self._places("ScalarType"))
@@ -122,10 +120,11 @@ class Op(Generic[Operands]):
         options = (self.name, self._dtypes_of(operands), *map(bool, self._switches_of(operands)))
         return self.backends.choose(tensors, lambda module: self.probe(module, operands), options)
 
-    def run(self, function: str | Callable[..., Tensors], operands: Operands, *others: Any) -> Any:
-        """Run ``self.forward`` or ``self.backward`` outside autograd."""
+    def run(self, operands: Operands, *for_backward: Any) -> Any:
+        """Run forward outside autograd. Given ``saved, grad, wanted``, run backward."""
         backend = self._choose(operands, self._tensors_of(operands))
-        return self.backends.run(backend, function, operands, *others)
+        function = self.backward if for_backward else self.forward
+        return self.backends.run(backend, function, operands, *for_backward)
 
     def _places(self, *types: str) -> list[int]:
         return [place for place, kind in enumerate(self.schema.values()) if kind in types]
@@ -189,9 +188,7 @@ def _register(op: Op[Any]) -> None:
         return outputs if op.saved_count else outputs[0]
 
     def backward(saved: Tensors, grad: Tensor, wanted: list[bool], *fields: Any) -> list[Tensor]:
-        return _distinct(
-            op.run(op.backward, op.laid_out(op.operands(*fields)), saved, grad, wanted)
-        )
+        return _distinct(op.run(op.laid_out(op.operands(*fields)), saved, grad, wanted))
 
     def backward_shapes(saved: Tensors, grad: Tensor, wanted: list[bool], *fields: Any) -> Any:
         return _distinct(op.empty_gradients(op.laid_out(op.operands(*fields)), wanted))
@@ -216,8 +213,7 @@ def _register(op: Op[Any]) -> None:
         return *result, *others
 
     returns = ", ".join(["Tensor"] * (1 + op.saved_count))
-    run_forward = functools.partial(op.run, op.forward)
-    compute, shapes = (functools.partial(forward, f) for f in (run_forward, op.empty_outputs))
+    compute, shapes = (functools.partial(forward, f) for f in (op.run, op.empty_outputs))
     define(op.name, f"({arguments}) -> ({returns})", compute, shapes)
     schema = f"(Tensor?[] saved, Tensor grad, bool[] wanted_grads, {arguments}) -> Tensor[]"
     define(f"{op.name}_backward", schema, backward, backward_shapes)

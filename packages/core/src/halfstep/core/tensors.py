@@ -11,12 +11,13 @@ from torch import Tensor
 from halfstep.core.torch_private import local_tensor
 
 __all__ = [
-    "HALF_DTYPES", "ORDINARY_TYPES", "fp32_scalar", "in_memory", "is_distributed", "is_plain",
-    "local_shard", "memory_order", "moved", "needs_grad", "placed_like", "sum_dtype",
-    "tuple_getter", "widened", "without_autocast",
+    "HALF_DTYPES", "KERNEL_DTYPES", "ORDINARY_TYPES", "fp32_scalar", "in_memory", "is_distributed",
+    "is_plain", "local_shard", "memory_order", "moved", "needs_grad", "placed_like", "sum_dtype",
+    "tuple_getter", "widened", "without_autocast", "writable",
 ]  # fmt: skip
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
+KERNEL_DTYPES = (*HALF_DTYPES, torch.float32)
 # Testing for these exact types is the quick way to rule out a wrapper subclass.
 ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
 
@@ -52,6 +53,14 @@ def widened(value: Any) -> Any:
 def in_memory(tensor: Tensor) -> Tensor:
     """The tensor as a kernel needs it: contiguous, with any deferred negation carried out."""
     return tensor.contiguous().resolve_neg()
+
+
+def writable(view: Tensor, write_backs: list[tuple[Tensor, Tensor]]) -> Tensor:
+    """The view if a kernel can write to it. Else a stand-in, noted for copying back afterwards."""
+    if view.is_contiguous() and not view.is_neg():
+        return view
+    write_backs.append((view, view.new_empty(view.shape)))
+    return write_backs[-1][1]
 
 
 def memory_order(tensor: Tensor) -> list[int]:

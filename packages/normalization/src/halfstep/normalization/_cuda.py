@@ -71,12 +71,8 @@ def _launch_forward(
     input, residual, weight, bias, seed, _, eps, p, _ = operands
     variant, block_rows = _plan_forward(_signature(operands, bias))
     rows = operands.rows
-    gpu_of(input).launch(
-        variant,
-        -(-rows // block_rows),
-        (input, residual, weight, bias, seed, output, stats),
-        (rows, eps, *keep_rule(p)),
-    )
+    tensors = (input, residual, weight, bias, seed, output, stats)
+    gpu_of(input).launch(variant, -(-rows // block_rows), tensors, (rows, eps, *keep_rule(p)))
     return output, stats
 
 
@@ -90,32 +86,13 @@ def backward(operands: Operands, saved: Any, grad: Tensor, wanted: Sequence[bool
     )
     gpu, rows = gpu_of(input), operands.rows
     blocks = min(-(-rows // block_rows), gpu.load(variant).resident_blocks)
-    weight_partial = stats.new_empty(blocks, width) if weight_grad else None
-    bias_partial = stats.new_empty(blocks, width) if bias_grad else None
-    gpu.launch(
-        variant,
-        blocks,
-        (
-            input,
-            residual,
-            weight,
-            seed,
-            stats,
-            grad,
-            result.input,
-            result.own_residual,
-            weight_partial,
-            bias_partial,
-        ),
-        (rows, *keep_rule(p)),
-    )
+    partials = [stats.new_empty(blocks, width) if on else None for on in (weight_grad, bias_grad)]
+    read = (input, residual, weight, seed, stats, grad)
+    written = (result.input, result.own_residual, *partials)
+    gpu.launch(variant, blocks, read + written, (rows, *keep_rule(p)))
     column_blocks = -(-width // _WEIGHT_GRAD_COLUMNS)
-    gpu.launch(
-        summing,
-        column_blocks * (weight_grad + bias_grad),
-        (weight_partial, bias_partial, result.weight, result.bias),
-        (width, blocks, column_blocks * weight_grad),
-    )
+    tensors, scalars = (*partials, *result[2:]), (width, blocks, column_blocks * weight_grad)
+    gpu.launch(summing, column_blocks * (weight_grad + bias_grad), tensors, scalars)
     return result
 
 
@@ -151,14 +128,9 @@ def _plan_backward(
     constants = _constants(signature)
     row_threads, slots = _spread(signature, _BACKWARD_SLOTS)
     threads = max(row_threads, _BACKWARD_THREADS)
+    wanted = dict(kResidualGrad=residual_grad, kWeightGrad=weight_grad, kBiasGrad=bias_grad)
     variant = BACKWARD.variant(
-        threads,
-        kRowThreads=row_threads,
-        kSlots=slots,
-        kResidualGrad=residual_grad,
-        kWeightGrad=weight_grad,
-        kBiasGrad=bias_grad,
-        **constants,
+        threads, kRowThreads=row_threads, kSlots=slots, **wanted, **constants
     )
     summing = WEIGHT_GRAD.variant(
         _WEIGHT_GRAD_THREADS,

@@ -52,15 +52,9 @@ def _fuse_block(original: type[nn.Module]) -> dict[str, Any]:
         if not (_can_bypass(norm, FusedLayerNorm) and _can_bypass(dropout, nn.Dropout)):
             output: Tensor = original.forward(self, hidden_states, input_tensor)
             return output
+        affine = norm.normalized_shape, norm.weight, norm.bias, norm.eps
         return dropout_add_layer_norm(
-            self.dense(hidden_states),
-            input_tensor,
-            norm.normalized_shape,
-            norm.weight,
-            norm.bias,
-            norm.eps,
-            p=dropout.p,
-            training=dropout.training,
+            self.dense(hidden_states), input_tensor, *affine, p=dropout.p, training=dropout.training
         )
 
     return {"forward": forward}

@@ -146,10 +146,8 @@ def _chunks(operands: Operands, dtype: torch.dtype) -> Iterator[_Chunk]:
         source.copy_(inputs[rows])
         factor = None
         if seed is not None:
-            factor = (
-                room[0].copy_(_dropout.kept(seed, p, rows, width)).mul_(_dropout.keep_rule(p)[1])
-            )
-            source *= factor
+            factor = room[0].copy_(_dropout.kept(seed, p, rows, width))
+            source *= factor.mul_(_dropout.keep_rule(p)[1])
         if residual is not None:
             source += spare.copy_(residual.view(-1, width)[rows])
         yield _Chunk(rows, source, factor, spare)

@@ -92,11 +92,9 @@ def _composite(operands: Operands) -> Tensor:
 
 def _probe(backend: Any, like: Operands) -> Tensors:
     def values(seed: int, tensor: Tensor | None, *shape: int) -> Any:
-        return (
-            None
-            if tensor is None
-            else probe_values(*shape, seed=seed, device=tensor.device, dtype=tensor.dtype)
-        )
+        if tensor is None:
+            return None
+        return probe_values(*shape, seed=seed, device=tensor.device, dtype=tensor.dtype)
 
     rows, width = 5, 1048  # spans warps, and leaves the last slot partly empty
     operands = like._replace(

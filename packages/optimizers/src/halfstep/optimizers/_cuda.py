@@ -44,15 +44,9 @@ def update(columns: Columns, formula: Formula, settings: Settings) -> None:
     weights, grads, states, copies, steps = columns
     constants, first = formula.constants(), weights[0]
     advance, kernel, capacity = _kernels(formula.name, len(states), len(constants))
-    variant = kernel.variant(
-        _THREADS,
-        Weight=first.dtype,
-        Grad=grads[0].dtype,
-        Copy=(copies or weights)[0].dtype,
-        kHasCopy=bool(copies),
-        kRefresh=bool(settings.refresh and copies),
-        kTile=_TILE,
-    )
+    dtypes = dict(Weight=first.dtype, Grad=grads[0].dtype, Copy=(copies or weights)[0].dtype)
+    switches = dict(kHasCopy=bool(copies), kRefresh=bool(settings.refresh and copies))
+    variant = kernel.variant(_THREADS, **dtypes, **switches, kTile=_TILE)
     gpu = gpu_of(first)
     gpu.load(variant)  # loading may fail, so do it before the step counts change
 

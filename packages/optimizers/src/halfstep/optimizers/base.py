@@ -130,7 +130,7 @@ class BaseOptimizer(Optimizer):
             # One tensor of the state shows whether the parameter has moved to another device.
             first = (state := self.state[param]).get("step" if counts else keys[0])
             fits = type(first) is Tensor and first.device == param.device
-            for key in keys:
+            for key in keys[:1] if counts else keys:  # Apex repairs any; ours refuses damaged state
                 fits = fits and key in state and state[key].dtype is wide
             if not fits or storage is not storage_in(state):
                 self.fit_state(param)

@@ -13,6 +13,7 @@ from halfstep.core.checks import check_float
 from halfstep.core.overlap import overlapping
 from halfstep.core.tensors import (
     HALF_DTYPES,
+    KERNEL_DTYPES,
     ORDINARY_TYPES,
     fp32_scalar,
     in_memory,
@@ -22,6 +23,7 @@ from halfstep.core.tensors import (
     moved,
     placed_like,
     sum_dtype,
+    writable,
 )
 from halfstep.optimizers import _cuda, _simd, _torch
 from halfstep.optimizers.formula import Columns, Formula, Settings
@@ -35,7 +37,6 @@ BACKENDS = Backends("optimizer", torch=_torch, cuda=_cuda, simd=_simd)
 Row = tuple[Any, ...]
 
 _FP32, _STRIDED = torch.float32, torch.strided
-_KERNEL_DTYPES = (_FP32, *HALF_DTYPES)
 
 
 class Update:
@@ -100,8 +101,8 @@ class Update:
         )
         if copy is not None:
             copy = local_shard(copy).detach()
-            if _is_absent(copy, weight):
-                copy = None
+            is_weight = is_plain(copy) and not copy.is_meta and copy.data_ptr() == weight.data_ptr()
+            copy = None if is_weight or not copy.numel() else copy
         _check_beside(weight, "the gradient", grad, weight.shape)
         for key, tensor in zip(self._state_keys, state, strict=True):
             _check_beside(weight, key, tensor, weight.shape, sum_dtype(weight))
@@ -109,17 +110,9 @@ class Update:
         _check_beside(weight, "step", step, (), _FP32)
 
         order = memory_order(weight)
-
-        def writable(tensor: Tensor | None) -> Any:
-            if tensor is None:
-                return None
-            view = tensor.permute(order) if tensor.dim() else tensor
-            if view.is_contiguous() and not view.is_neg():
-                return view
-            self._write_backs.append((view, view.new_empty(view.shape)))
-            return self._write_backs[-1][1]
-
-        weight, *others = map(writable, (weight, *state, copy, step))
+        views = (t.permute(order) if t is not None and t.dim() else t for t in (*state, copy, step))
+        others = [None if view is None else writable(view, self._write_backs) for view in views]
+        weight = writable(weight.permute(order), self._write_backs)
         ready = (weight, in_memory(grad.permute(order)), *others)
         plain = all(tensor is None or is_plain(tensor) for tensor in ready)
         copy_dtype = None if copy is None else copy.dtype
@@ -162,20 +155,14 @@ def _kind_if_ready(row: Row) -> tuple[object, ...] | None:
     weight_dtype, grad_dtype = weight.dtype, grad.dtype
     copy_dtype = None if copy is None else copy.dtype
     if (
-        weight_dtype in _KERNEL_DTYPES
-        and grad_dtype in _KERNEL_DTYPES
+        weight_dtype in KERNEL_DTYPES
+        and grad_dtype in KERNEL_DTYPES
         and (copy is None or (weight_dtype is _FP32 and copy_dtype in HALF_DTYPES))
         and (step is None or (step.dtype is _FP32 and step.device == device and not step.ndim))
         and not (step is not None and step.is_neg())
     ):
         return True, device, weight_dtype, grad_dtype, copy_dtype, step is None
     return None
-
-
-def _is_absent(copy: Tensor, weight: Tensor) -> bool:
-    if copy.numel() == 0:
-        return True
-    return is_plain(copy) and not copy.is_meta and copy.data_ptr() == weight.data_ptr()
 
 
 def _check_beside(

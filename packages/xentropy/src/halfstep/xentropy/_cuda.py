@@ -48,12 +48,9 @@ def forward(logits: Tensor, labels: Labels) -> tuple[Tensor, Tensor]:
 def total(losses: Tensor, labels: Labels) -> tuple[Tensor, Tensor]:
     share = torch.empty_like(loss := losses.new_empty(()))
     classes = 0 if labels.weight is None else len(labels.weight)
-    gpu_of(losses).launch(
-        TOTAL.variant(_TOTAL_THREADS),
-        1,
-        (losses, labels.target, labels.weight, loss, share),
-        (losses.shape[0], labels.ignore_index, classes, labels.reduction == "mean"),
-    )
+    tensors = (losses, labels.target, labels.weight, loss, share)
+    scalars = (losses.shape[0], labels.ignore_index, classes, labels.reduction == "mean")
+    gpu_of(losses).launch(TOTAL.variant(_TOTAL_THREADS), 1, tensors, scalars)
     return loss, share
 
 
@@ -83,12 +80,9 @@ def _launch_rows(
         kernel, logits.dtype, classes, vectorised, weight is not None, smoothing > 0
     )
     total_weight = weight.sum() if weight is not None and smoothing > 0 else None
-    gpu_of(logits).launch(
-        variant,
-        -(-rows // block_rows),
-        (logits, target, weight, total_weight, *tensors),
-        (rows, logits.stride(0), ignore_index, classes, smoothing, *scalars),
-    )
+    tensors = (logits, target, weight, total_weight, *tensors)
+    numbers = (rows, logits.stride(0), ignore_index, classes, smoothing, *scalars)
+    gpu_of(logits).launch(variant, -(-rows // block_rows), tensors, numbers)
 
 
 @functools.cache
@@ -107,12 +101,6 @@ def _plan(
     fitting = (threads for most, threads in _ROW_THREADS if classes // vector <= most)
     row_threads = next(fitting, _MOST_ROW_THREADS)
     threads = max(row_threads, _THREADS)
-    variant = kernel.variant(
-        threads,
-        Logit=dtype,
-        kRowThreads=row_threads,
-        kVector=vector,
-        kWeighted=weighted,
-        kSmoothed=smoothed,
-    )
+    options = dict(kVector=vector, kWeighted=weighted, kSmoothed=smoothed)
+    variant = kernel.variant(threads, Logit=dtype, kRowThreads=row_threads, **options)
     return variant, threads // row_threads

@@ -127,13 +127,12 @@ def _soft_cross_entropy(
     input: Tensor, probabilities: Tensor, weight: Tensor | None, reduction: str, smoothing: float
 ) -> Tensor:
     dtype = sum_dtype(input, probabilities)
-    losses = F.cross_entropy(
+    operands = (
         input.to(dtype),
         probabilities.to(dtype),
         None if weight is None else weight.to(dtype),
-        reduction="none",
-        label_smoothing=smoothing,
     )
+    losses = F.cross_entropy(*operands, reduction="none", label_smoothing=smoothing)
     if reduction == "none":
         return losses
     return losses.sum() / (max(1, losses.numel()) if reduction == "mean" else 1)

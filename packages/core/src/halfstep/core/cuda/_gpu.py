@@ -44,12 +44,10 @@ class Gpu:
 
         driver.call("cuInit", 0)
         device = driver.integer("cuDeviceGet", index)
-        major = driver.integer("cuDeviceGetAttribute", _driver.COMPUTE_CAPABILITY_MAJOR, device)
-        minor = driver.integer("cuDeviceGetAttribute", _driver.COMPUTE_CAPABILITY_MINOR, device)
-        self.capability = 10 * major + minor
-        self.multiprocessors = driver.integer(
-            "cuDeviceGetAttribute", _driver.MULTIPROCESSOR_COUNT, device
-        )
+        ask = functools.partial(driver.integer, "cuDeviceGetAttribute")
+        self.capability = 10 * ask(_driver.COMPUTE_CAPABILITY_MAJOR, device)
+        self.capability += ask(_driver.COMPUTE_CAPABILITY_MINOR, device)
+        self.multiprocessors = ask(_driver.MULTIPROCESSOR_COUNT, device)
         self._context = driver.handle("cuDevicePrimaryCtxRetain", device)
         self.target = self.choose_target()
 

@@ -44,16 +44,9 @@ class Nvrtc:
             ) from error
         except OSError as error:  # such as too many open files
             raise PassingFailureError(f"the kernel sources cannot be read now ({error})") from error
-        program = c_void_p()
-        self._call(
-            "nvrtcCreateProgram",
-            byref(program),
-            variant.source().encode(),
-            b"variant.cu",
-            len(includes),
-            _strings(includes.values()),
-            _strings(name.encode() for name in includes),
-        )
+        program, source = c_void_p(), variant.source().encode()
+        headers = len(includes), _strings(includes.values()), _strings(map(str.encode, includes))
+        self._call("nvrtcCreateProgram", byref(program), source, b"variant.cu", *headers)
         try:
             options = _strings(o.encode() for o in (*_OPTIONS, f"--gpu-architecture={target}"))
             if status := self._library.nvrtcCompileProgram(program, len(options), options):

@@ -75,9 +75,8 @@ def version_of(distribution: str) -> str | None:
 def source_of(distribution: str) -> dict[str, Any]:
     """The installer's record of where a distribution came from, if it kept one."""
     try:
-        return dict(
-            json.loads(metadata.distribution(distribution).read_text("direct_url.json") or "")
-        )
+        record = metadata.distribution(distribution).read_text("direct_url.json")
+        return dict(json.loads(record or ""))
     except (metadata.PackageNotFoundError, OSError, ValueError):
         return {}
 

@@ -18,9 +18,7 @@ def check_python() -> Iterator[Finding]:
 
 
 def installed_packages() -> list[str]:
-    return [
-        name for name in EXTRAS if (_folder() / name.partition(".")[2] / "__init__.py").exists()
-    ]
+    return [name for name in EXTRAS if Path(_folder(), name.split(".")[1], "__init__.py").exists()]
 
 
 def check_install() -> Iterator[Finding]:

@@ -35,9 +35,8 @@ def guarded(topic: str, check: Callable[[], Iterable[Finding]]) -> Iterator[Find
     try:
         yield from check()
     except Exception as error:
-        yield Finding(
-            topic, "problem", f"cannot be checked: {describe(error)}", reinstall_halfstep()
-        )
+        detail = f"cannot be checked: {describe(error)}"
+        yield Finding(topic, "problem", detail, reinstall_halfstep())
 
 
 def describe(error: BaseException) -> str:

@@ -116,6 +116,7 @@ class BaseOptimizer(Optimizer):
         _, _, gradients, copies = handover
         keys, counts, masters = self.state_keys, self.counts_steps, self.master_weights
         dtype, state_of = None, tuple_getter(keys)
+        repaired = keys[:1] if counts else keys  # Apex's repair a damaged state; ours refuse it
         for param in group["params"]:
             grad = gradients.get(param, param.grad) if gradients else param.grad
             if grad is None:
@@ -130,7 +131,7 @@ class BaseOptimizer(Optimizer):
             # One tensor of the state shows whether the parameter has moved to another device.
             first = (state := self.state[param]).get("step" if counts else keys[0])
             fits = type(first) is Tensor and first.device == param.device
-            for key in keys[:1] if counts else keys:  # Apex repairs any; ours refuses damaged state
+            for key in repaired:
                 fits = fits and key in state and state[key].dtype is wide
             if not fits or storage is not storage_in(state):
                 self.fit_state(param)

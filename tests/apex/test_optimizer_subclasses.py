@@ -32,6 +32,8 @@ def test_loading_replaces_a_group_s_options(kind):
 @KINDS
 def test_a_subclass_has_its_own_version_and_upgrades_in_setstate(kind):
     class Versioned(kind):
+        version = "2.0"
+
         def state_dict(self):
             return {**super().state_dict(), "version": 2}
 

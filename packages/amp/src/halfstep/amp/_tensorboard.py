@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from halfstep.amp._distributed import has_process_group
 from halfstep.amp._mixed_precision import MixedPrecision, StepResult
 from halfstep.core.chunks import chunk_elements
 from halfstep.core.cuda import is_capturing
@@ -135,7 +136,7 @@ class TensorBoardLogger:
 
 
 def _is_rank_zero() -> bool:
-    if dist.is_available() and dist.is_initialized():
+    if has_process_group():
         return dist.get_rank() == 0
     return os.environ.get("RANK", "0") == "0"  # torchrun sets it before there is a process group
 

@@ -59,9 +59,7 @@ class Policy:
         for name, module in wrapped.items() if self.forward else ():
             check_wrappable(name or "the model", module)
         had_halves = any(param.dtype in HALF_DTYPES for param in model.parameters())
-        unrounded = self.cast(model)
-        for module in model.modules():
-            unwrap(module)
+        unrounded = self._cast_and_unwrap(model)
         self.wrap(model)
         if self.forward is None and had_halves and has_process_group():
             # Only a wrapped forward can notice a DDP that this cast has cut off.
@@ -74,11 +72,15 @@ class Policy:
     def lift(cls, model: nn.Module, exact: Mapping[Tensor, Tensor]) -> None:
         """Make a model an ordinary fp32 one, with the ``exact`` values of these parameters."""
         check_order(model, halves=False)
-        cls(torch.float32, None).cast(model)
-        for module in model.modules():
-            unwrap(module)
+        cls(torch.float32, None)._cast_and_unwrap(model)
         for param, values in exact.items():
             param.detach().copy_(values)
+
+    def _cast_and_unwrap(self, model: nn.Module) -> dict[Tensor, Tensor]:
+        unrounded = self.cast(model)
+        for module in model.modules():
+            unwrap(module)
+        return unrounded
 
     def cast(self, model: nn.Module) -> dict[Tensor, Tensor]:
         """Parameter objects stay the same, and buffers as they are. Returns what was rounded."""

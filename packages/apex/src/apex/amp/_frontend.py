@@ -57,9 +57,14 @@ def initialize(
         _amp_state.opt_properties, _amp_state.loss_scalers = DISABLED, []
         return result
 
-    flags = dict(patch_torch_functions=patch_torch_functions, master_weights=master_weights)
-    flags["keep_batchnorm_fp32"] = keep_batchnorm_fp32
-    options = resolve_options(opt_level, cast_model_type, loss_scale, flags)
+    options = resolve_options(
+        opt_level,
+        cast_model_type,
+        loss_scale,
+        patch_torch_functions=patch_torch_functions,
+        keep_batchnorm_fp32=keep_batchnorm_fp32,
+        master_weights=master_weights,
+    )
     if not isinstance(num_losses, int) or num_losses < 1:
         raise ValueError(f"num_losses must be at least 1, got {num_losses!r}")
     if cast_model_outputs is not None and not getattr(cast_model_outputs, "is_floating_point", 0):

@@ -38,7 +38,10 @@ DISABLED = _LEVELS["O0"]._replace(enabled=False)
 
 
 def resolve_options(
-    opt_level: str, cast_model_type: object, loss_scale: float | str | None, flags: dict[str, Any]
+    opt_level: str,
+    cast_model_type: torch.dtype | None,
+    loss_scale: float | str | None,
+    **flags: Any,
 ) -> Options:
     """None keeps the level's own value. Values may be strings, as a command line gives them."""
     if opt_level not in _LEVELS:

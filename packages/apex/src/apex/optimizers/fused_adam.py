@@ -67,9 +67,13 @@ class FusedAdam(ApexOptimizer):
         self.capturable = bool(capturable)
         set_takes_grad_scaler(self, self.capturable)
         self.master_weights = bool(master_weights)
-        defaults = dict(
-            lr=lr, bias_correction=bias_correction, betas=betas, eps=eps, weight_decay=weight_decay
-        )
+        defaults = {
+            "lr": lr,
+            "bias_correction": bias_correction,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+        }
         super().__init__(params, defaults, set_grad_none, amsgrad)
         device = next((p.device for group in self.param_groups for p in group["params"]), None)
         self._dummy_overflow_buf = torch.zeros(1, dtype=torch.int32, device=device)

@@ -48,10 +48,15 @@ class FusedLAMB(ApexOptimizer):
         max_grad_norm: float = 1.0,
         use_nvlamb: bool = False,
     ) -> None:
-        defaults: Group = dict(lr=lr, bias_correction=bias_correction, betas=betas, eps=eps)
-        defaults |= dict(
-            weight_decay=weight_decay, grad_averaging=grad_averaging, max_grad_norm=max_grad_norm
-        )
+        defaults = {
+            "lr": lr,
+            "bias_correction": bias_correction,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "grad_averaging": grad_averaging,
+            "max_grad_norm": max_grad_norm,
+        }
         super().__init__(params, defaults, set_grad_none, amsgrad)
         self.adam_w_mode = int(adam_w_mode)
         self.use_nvlamb = use_nvlamb

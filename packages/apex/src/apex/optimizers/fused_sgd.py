@@ -36,10 +36,13 @@ class FusedSGD(ApexOptimizer):
         materialize_master_grads: bool = True,
         set_grad_none: bool = False,
     ) -> None:
-        defaults: Group = dict(
-            lr=lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay
-        )
-        defaults |= dict(nesterov=nesterov)
+        defaults = {
+            "lr": lr,
+            "momentum": momentum,
+            "dampening": dampening,
+            "weight_decay": weight_decay,
+            "nesterov": nesterov,
+        }
         super().__init__(params, defaults, set_grad_none)
         self.wd_after_momentum = wd_after_momentum
         self.materialize_master_grads = materialize_master_grads

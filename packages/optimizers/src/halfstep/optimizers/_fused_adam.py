@@ -54,8 +54,14 @@ class FusedAdam(FusedOptimizer):
         bias_correction: bool = True,
         master_weights: bool = True,
     ) -> None:
-        defaults: Group = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
-        defaults |= dict(adam_w_mode=adam_w_mode, bias_correction=bias_correction)
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "adam_w_mode": adam_w_mode,
+            "bias_correction": bias_correction,
+        }
         super().__init__(params, defaults, master_weights)
 
     def formula_of(self, group: Group) -> Formula:

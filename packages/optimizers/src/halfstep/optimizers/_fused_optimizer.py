@@ -19,7 +19,7 @@ class FusedOptimizer(BaseOptimizer):
     """
 
     counts_steps = takes_handover = True
-    version = 1
+    state_version = 1
 
     def __init__(self, params: ParamsT, defaults: Group, master_weights: bool) -> None:
         self.master_weights = master_weights
@@ -43,7 +43,7 @@ class FusedOptimizer(BaseOptimizer):
     def state_dict(self) -> dict[str, Any]:
         """torch's layout, plus a version and each ``master``. It is complete before step 1."""
         self.fit_states(self.param_groups)
-        return {**super().state_dict(), "version": self.version}
+        return {**super().state_dict(), "version": self.state_version}
 
     def load_group(self, group: Group, options: Group, states: Mapping[Tensor, State]) -> None:
         """Tensors are copied in place, so that resuming needs no more memory than training."""

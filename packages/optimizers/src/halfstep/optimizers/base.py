@@ -53,7 +53,7 @@ class BaseOptimizer(Optimizer):
     required_state: tuple[str, ...] = ()  # a parameter's saved state has all of these or none
     required_options: tuple[str, ...] = ()  # in each saved group
     counts_steps = False  # whether each parameter's state has a `step` on the device
-    version: int | None = None  # of the saved state, if that names one
+    state_version: int | None = None  # the format of the saved state, if that names one
     master_weights = False
     takes_handover = False
     handover: Handover | None = None
@@ -116,7 +116,9 @@ class BaseOptimizer(Optimizer):
         _, _, gradients, copies = handover
         keys, counts, masters = self.state_keys, self.counts_steps, self.master_weights
         dtype, state_of = None, tuple_getter(keys)
-        repaired = keys[:1] if counts else keys  # Apex's repair a damaged state; ours refuse it
+        # Apex's optimizers restore any moment that a script has rounded. Ours leave it to `Update`,
+        # which refuses it, and look at the first only to follow a cast of the parameter.
+        repaired = keys[:1] if counts else keys
         for param in group["params"]:
             grad = gradients.get(param, param.grad) if gradients else param.grad
             if grad is None:
@@ -182,8 +184,8 @@ class BaseOptimizer(Optimizer):
             state_dict = state_dict.copy()
             state_dict = hook(self, state_dict) or state_dict
         check_keys("the saved optimizer", state_dict, ())
-        if self.version is not None:
-            check_version("the saved optimizer", state_dict.get("version", 1), self.version)
+        if self.state_version is not None:
+            check_version("the saved optimizer", state_dict.get("version", 1), self.state_version)
         check_optimizer_layout(state_dict, self.param_groups)
 
         options, states, ignored = [], {}, {"params", *(_TORCH_OPTIONS - self.defaults.keys())}

@@ -83,6 +83,7 @@ def test_autograd():
 def test_tensors():
     whole = torch.ones(4)
     assert private.base_of(whole) is None and private.base_of(whole[1:]) is whole
+    assert private.version_of(whole) + 1 == private.version_of(whole.add_(1))
     sparse = torch.sparse_coo_tensor([[0, 0]], [1.0, 2.0], check_invariants=True)
     assert private.stored_values(sparse).tolist() == [1, 2]
     assert private.tree_leaves({"a": [1, (2,)]}) == [1, 2]

@@ -22,7 +22,7 @@ __all__ = [
     "has_kernel", "has_state_dict_hook", "has_step_hooks", "load_hooks", "mark_stepped",
     "onednn_has_bf16", "pop_function_mode", "run_composite_kernel", "run_while_tracing",
     "running_ddp", "set_takes_grad_scaler", "stored_values", "tree_leaves", "uncompiled",
-    "update_scale_", "without_global_step_hooks",
+    "update_scale_", "version_of", "without_global_step_hooks",
 ]  # fmt: skip
 
 # Dispatch and function modes have no public stack, and dispatch modes no public base class.
@@ -52,6 +52,8 @@ is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 local_tensor: Callable[[Tensor], Tensor] = operator.attrgetter("_local_tensor")
 # The tensor that a view was taken from, or None. torch has no public test for a view.
 base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
+# How often a tensor was changed in place. Only autograd's own check of that is public.
+version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
 # A sparse tensor's values. `values()` refuses one that is not coalesced.
 stored_values = Tensor._values
 # The DistributedDataParallel whose forward is under way, or None. Its module cannot tell.

@@ -8,7 +8,7 @@ checkpointing relies on that, and so does a backward pass that runs outside the 
 import contextlib
 import functools
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -30,7 +30,18 @@ def cpu_mode(
         return contextlib.nullcontext()
     if not mixes_dtypes and can_do_without(dtype):
         return contextlib.nullcontext()
-    return _CpuMode(_handlers(not has_matrix_hardware(dtype), bool(mixes_dtypes)))
+    handlers = _handlers(not has_matrix_hardware(dtype), bool(mixes_dtypes))
+    current = torch_private.current_dispatch_mode()
+    if not isinstance(current, _CpuMode):
+        return _CpuMode(handlers)
+    return contextlib.nullcontext() if current.handlers is handlers else _in_its_place(handlers)
+
+
+@contextlib.contextmanager
+def _in_its_place(handlers: dict[Op, Handler]) -> Iterator[None]:
+    """Stacked on the mode that is on, a second one would send every op through Python twice."""
+    with torch_private.pop_dispatch_mode(), _CpuMode(handlers):
+        yield
 
 
 def can_do_without(dtype: torch.dtype) -> bool:
@@ -54,7 +65,7 @@ class _CpuMode(torch_private.TorchDispatchMode):
 
     def __init__(self, handlers: dict[Op, Handler]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._handlers = handlers
+        self.handlers = handlers
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -64,7 +75,7 @@ class _CpuMode(torch_private.TorchDispatchMode):
         self, func: Op, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        handler = self._handlers.get(func)
+        handler = self.handlers.get(func)
         if handler is not None:
             if not _dense_cpu_dtypes(args).isdisjoint(HALF_DTYPES):
                 return handler(func, *args, **kwargs)

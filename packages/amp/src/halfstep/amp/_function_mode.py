@@ -24,7 +24,10 @@ _HAVE_FAST_PATHS = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.Multih
 
 
 def forward_mode(wanted: bool) -> contextlib.AbstractContextManager[Any]:
-    return _FunctionMode() if wanted else contextlib.nullcontext()
+    """The mode, unless it is unwanted or already on."""
+    if wanted and not isinstance(current_function_mode(), _FunctionMode):
+        return _FunctionMode()
+    return contextlib.nullcontext()
 
 
 def backward_mode() -> contextlib.AbstractContextManager[Any]:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -30,6 +30,8 @@ class Precision:
     outputs: torch.dtype | None = None
     # Given for a model that spans several kinds of device; otherwise looked up at each call.
     device_types: tuple[str, ...] = ()
+    # Whether weights were rounded to ``dtype``. If so, all this holds only while some still are.
+    rounded: bool = False
 
 
 def check_wrappable(name: str, module: nn.Module, cure: str = "create MixedPrecision") -> None:
@@ -41,7 +43,9 @@ def check_wrappable(name: str, module: nn.Module, cure: str = "create MixedPreci
 
 
 def set_precision(module: nn.Module, precision: Precision) -> None:
-    """Wrap forward, replacing an earlier precision."""
+    """Wrap forward, replacing an earlier precision. Round the weights first."""
+    if precision.rounded and not _has_weights_in(module, precision.dtype):
+        precision = dataclasses.replace(precision, rounded=False)  # it has none to lose
     if precision.dtype is not None:
         keep_fast_paths(module)
     if not hasattr(type(module), _ATTRIBUTE):
@@ -55,22 +59,55 @@ def unwrap(module: nn.Module) -> None:
     remove_overrides(module, "halfstep.amp")
 
 
+def precision_of(module: nn.Module) -> Precision | None:
+    """How the module's forward runs now. None if as it would unwrapped, as after ``float()``."""
+    precision: Precision | None = getattr(module, _ATTRIBUTE, None)
+    if precision is not None and precision.rounded and not _has_weights_in(module, precision.dtype):
+        return None
+    return precision
+
+
+@contextlib.contextmanager
+def computing_in(precision: Precision, device_types: Sequence[str]) -> Iterator[None]:
+    """The context of a wrapped forward, for code around one. It casts no inputs."""
+    with contextlib.ExitStack() as contexts:
+        for device_type in device_types:
+            # A step may be taken inside, and autocast's copies of the weights would outlive it.
+            contexts.enter_context(_autocast(precision, device_type, caches=False))
+        on_cpu = precision.dtype if "cpu" in device_types else None
+        with cpu_mode(on_cpu, precision.autocast), forward_mode(precision.dtype is not None):
+            yield
+
+
 @contextlib.contextmanager
 def backward_in(dtype: torch.dtype | None, on_cpu: bool) -> Iterator[None]:
     """The context for the backward pass of a model that computes in ``dtype``."""
-    with cpu_mode(dtype if on_cpu else None), backward_mode():
-        yield
+    with contextlib.ExitStack() as contexts:
+        # Inside `computing_in`, autocast would round the gradients of modules that keep fp32.
+        for device_type in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            contexts.enter_context(torch.autocast(device_type, enabled=False))
+        with cpu_mode(dtype if on_cpu else None), backward_mode():
+            yield
 
 
 def _run_in_precision(base: type[nn.Module]) -> dict[str, Any]:
-    names = list(inspect.signature(base.forward).parameters)[1:]
+    """Pickled models refer to this function by name."""
+    members = {"forward": _in_precision(base, "forward"), _ATTRIBUTE: None}
+    # transformers' generate calls the encoder, and other parts, without going through forward.
+    if inspect.isfunction(inspect.getattr_static(base, "generate", None)):
+        members["generate"] = _in_precision(base, "generate")
+    return members
+
+
+def _in_precision(base: type[nn.Module], name: str) -> Callable[..., Any]:
+    names = list(inspect.signature(getattr(base, name)).parameters)[1:]
     labels_at = names.index(LABELS) if LABELS in names else None
 
-    @functools.wraps(base.forward)  # trainers read the signature
+    @functools.wraps(getattr(base, name))  # trainers read the signature
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        precision: Precision | None = getattr(self, _ATTRIBUTE)
+        precision = precision_of(self)
         if precision is None:
-            return base.forward(self, *args, **kwargs)
+            return getattr(base, name)(self, *args, **kwargs)
         note_running_wrapper()
         if precision.inputs is not None:
             args = tuple(
@@ -79,16 +116,30 @@ def _run_in_precision(base: type[nn.Module]) -> dict[str, Any]:
             )
             kwargs = cast_nested(kwargs, precision.inputs)
         device_types = precision.device_types or (_device_type(self, (args, kwargs)),)
-        with (
+        with (  # `computing_in`, in a form that torch.compile can resume after a graph break
             _autocast(precision, device_types[0]),
             _autocast(precision if len(device_types) > 1 else Precision(), device_types[-1]),
             cpu_mode(precision.dtype if "cpu" in device_types else None, precision.autocast),
             forward_mode(precision.dtype is not None),
         ):
-            outputs = base.forward(self, *args, **kwargs)
+            outputs = getattr(base, name)(self, *args, **kwargs)
         return outputs if precision.outputs is None else cast_nested(outputs, precision.outputs)
 
-    return {"forward": forward, _ATTRIBUTE: None}
+    return forward
+
+
+def _has_weights_in(module: nn.Module, dtype: torch.dtype | None) -> bool:
+    lists_parameters = False
+    for param in module.parameters():
+        if param.dtype == dtype:
+            return True
+        lists_parameters = True
+    # DataParallel's replicas, and modules inside FSDP, hold their weights as plain attributes.
+    return not lists_parameters and any(
+        isinstance(value, Tensor) and value.dtype == dtype
+        for part in module.modules()
+        for value in vars(part).values()
+    )
 
 
 def _device_type(module: nn.Module, inputs: object) -> str:
@@ -100,7 +151,9 @@ def _device_type(module: nn.Module, inputs: object) -> str:
     return "cpu"
 
 
-def _autocast(precision: Precision, device_type: str) -> contextlib.AbstractContextManager[Any]:
+def _autocast(
+    precision: Precision, device_type: str, caches: bool | None = None
+) -> contextlib.AbstractContextManager[Any]:
     if precision.autocast is None or device_type == "meta":
         return contextlib.nullcontext()
-    return torch.autocast(device_type, precision.dtype, enabled=precision.autocast)
+    return torch.autocast(device_type, precision.dtype, precision.autocast, caches)

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from halfstep.amp.policy import Policy
-from halfstep.normalization import fuse_norms
+from halfstep.normalization import FusedLayerNorm, FusedRMSNorm, fuse_norms
 from tests.optimizers.reference import assert_identical
 
 
@@ -38,3 +38,17 @@ def test_a_policy_replaces_an_earlier_one():
     assert model(input).dtype == torch.float32
     Policy.of_level("O1", torch.bfloat16).apply(model)
     assert model(input).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_kept_norms_are_fused_before_or_after_wrapping(backend, level):
+    policy, input = Policy.of_level(level, torch.float16, keep_fp32=["1", "2"]), backend.randn(3, 8)
+    first = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.RMSNorm(8)).to(backend.device)
+    last = copy.deepcopy(first)
+    policy.apply(fuse_norms(first))
+    policy.apply(last)
+    fuse_norms(last)
+    assert list(map(type, last)) == list(map(type, first))
+    assert last(input).dtype == torch.float32 and torch.equal(last(input), first(input))
+    Policy.lift(last, {})
+    assert list(map(type, last)) == [nn.Linear, FusedLayerNorm, FusedRMSNorm]

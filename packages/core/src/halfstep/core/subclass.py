@@ -9,8 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
 
-__all__ = ["add_override", "remove_overrides"]
+__all__ = ["add_override", "original_class", "remove_overrides", "replace_original_class"]
 
 # Gives the members that a subclass adds to its base. Pickles of whole models refer to it by name.
 Override = Callable[[type[nn.Module]], dict[str, Any]]
@@ -22,18 +23,47 @@ _recipes: dict[type[nn.Module], Recipe] = {}
 
 def add_override(module: nn.Module, override: Override, *, innermost: bool = False) -> None:
     """Add an override, outside the module's earlier ones or inside them. Twice does nothing."""
-    original, overrides = _recipes.get(type(module), (type(module), ()))
+    original, overrides = _recipe_of(module)
     if override not in overrides:
         overrides = (override, *overrides) if innermost else (*overrides, override)
-        module.__class__ = _subclass((original, overrides))
+        _set_recipe(module, (original, overrides))
 
 
 def remove_overrides(module: nn.Module, package: str) -> None:
     """Remove a package's overrides, unless another library has since subclassed the module."""
-    if type(module) in _recipes:
-        original, overrides = _recipes[type(module)]
-        kept = tuple(each for each in overrides if not each.__module__.startswith(package))
-        module.__class__ = _subclass((original, kept))
+    original, overrides = _recipe_of(module)
+    kept = tuple(each for each in overrides if not each.__module__.startswith(package))
+    if kept != overrides:
+        _set_recipe(module, (original, kept))
+
+
+def original_class(module: nn.Module) -> type[nn.Module]:
+    """The class that the module would have with no overrides and no parametrizations."""
+    return _recipe_of(module)[0]
+
+
+def replace_original_class(module: nn.Module, replacement: type[nn.Module]) -> None:
+    """Change the module's class, and keep its overrides and parametrizations."""
+    _set_recipe(module, (replacement, _recipe_of(module)[1]))
+
+
+def _recipe_of(module: nn.Module) -> Recipe:
+    kind = type(module).__bases__[0] if _has_parametrized_class(module) else type(module)
+    return _recipes.get(kind, (kind, ()))
+
+
+def _set_recipe(module: nn.Module, recipe: Recipe) -> None:
+    kind = _subclass(recipe)
+    if _has_parametrized_class(module):
+        # torch's class must stay on top: it edits that one, and later restores its first base.
+        # Copies of the module share it, so it is made anew rather than given another base.
+        kind = type(f"Parametrized{kind.__name__}", (kind,), dict(vars(type(module))))
+    module.__class__ = kind
+
+
+def _has_parametrized_class(module: nn.Module) -> bool:
+    kind = type(module)
+    return kind.__name__ == f"Parametrized{kind.__bases__[0].__name__}" and is_parametrized(module)
 
 
 def _subclass(recipe: Recipe) -> type[nn.Module]:

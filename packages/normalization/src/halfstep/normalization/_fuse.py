@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from halfstep.core.subclass import add_override
+from halfstep.core.subclass import add_override, original_class, replace_original_class
 from halfstep.core.torch_private import has_call_hooks
 from halfstep.normalization._functional import dropout_add_layer_norm
 from halfstep.normalization._modules import FusedLayerNorm, FusedRMSNorm
@@ -38,11 +38,11 @@ def fuse_norms(model: Model) -> Model:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
     for module in model.modules():
-        kind = type(module)
+        kind = original_class(module)  # amp may have wrapped its forward
         if kind in _FUSED_NORMS:
-            module.__class__ = _FUSED_NORMS[kind]
+            replace_original_class(module, _FUSED_NORMS[kind])
         elif f"{kind.__module__}.{kind.__qualname__}" in _OUTPUT_BLOCKS:
-            add_override(module, _fuse_block, innermost=True)  # amp may have wrapped its forward
+            add_override(module, _fuse_block, innermost=True)
     return model
 
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from halfstep.amp.masters import Masters, SwappedMasters
+from halfstep.core.optimizer_kind import check_same_kind, is_torch_optimizer
 from halfstep.core.saved_state import check_fits, check_keys, check_list, check_optimizer_layout
 from halfstep.core.step_protocol import TakesHandover
 from halfstep.core.torch_private import without_global_step_hooks
@@ -72,10 +73,11 @@ def load_optimizer(masters: Masters, checkpoint: Mapping[str, Any], names: dict[
         if key in checkpoint["placeholders"]:
             state = saved_weight(state)
         elif param.requires_grad or _optimizers_part(state):
-            _check_state(name, state, masters, group, param)
+            _check_state(name, state, _expected_state(masters, saved, group, param), optimizer)
         states[key], params[key] = dict(state), param
 
-    if isinstance(masters, SwappedMasters):
+    if isinstance(masters, SwappedMasters):  # any other optimizer checks for itself
+        check_same_kind({**saved, "state": states}, optimizer)
         _load_swapped(masters, saved, states, params)
     else:
         optimizer.load_state_dict({**saved, "state": states})
@@ -90,17 +92,26 @@ def _optimizers_part(state: State) -> State:
     return {key: value for key, value in state.items() if key not in STORAGE_KEYS}
 
 
-def _check_state(name: str, state: State, masters: Masters, group: State, param: Tensor) -> None:
+def _expected_state(masters: Masters, saved: State, group: State, param: Tensor) -> State | None:
+    """A state in the form that the saved one must have, if that is known."""
+    if not isinstance(masters, SwappedMasters):
+        state = masters.optimizer.state.get(param, {})
+        # Apex counts steps by group, and these optimizers read that.
+        return {k: v for k, v in state.items() if k != "step" or k not in group} or None
+    try:
+        return _first_state(masters.optimizer, group, param)
+    except Exception:
+        check_same_kind(saved, masters.optimizer)  # options that it cannot step with are to blame
+        raise
+
+
+def _check_state(name: str, state: State, expected: State | None, optimizer: Optimizer) -> None:
     if not _optimizers_part(state):
         raise ValueError(f"the saved optimizer lacks the state of {name}")
-    if isinstance(masters, SwappedMasters):
-        expected = _first_state(masters.optimizer, group, param)
-    else:
-        expected = masters.optimizer.state.get(param) or None
     if expected is None:
         return
     if not expected:
-        kind = type(masters.optimizer).__name__
+        kind = type(optimizer).__name__
         raise ValueError(f"the saved state of {name} is from another optimizer than {kind}")
     expected = _optimizers_part(expected)
     check_keys(f"the saved state of {name}", state, expected)
@@ -129,7 +140,7 @@ def _load_swapped(
 def _first_state(optimizer: Optimizer, group: State, param: Tensor) -> State | None:
     """The state that a parameter has after one step, found by stepping a new optimizer."""
     # Only torch's optimizers are known to need nothing but their groups in order to be built.
-    if type(optimizer).__module__.split(".")[:2] != ["torch", "optim"]:
+    if not is_torch_optimizer(optimizer):
         return None
     stand_in = torch.zeros_like(param, dtype=torch.promote_types(param.dtype, torch.float32))
     grad = torch.ones_like(stand_in)

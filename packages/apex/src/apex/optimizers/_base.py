@@ -43,6 +43,9 @@ class ApexOptimizer(BaseOptimizer):
         """As in torch, saved options replace all of ours. A subclass's own state is kept."""
         for key in group.keys() - {"params", "param_names"}:
             del group[key]
+        # Apex has the mode of decay in an attribute. A saved one would go stale in the group.
+        for key in {"adam_w_mode", "decoupled_weight_decay"} - self.defaults.keys():
+            options.pop(key, None)
         group.update(self.defaults | options)
         for param in group["params"]:
             self.state.pop(param, None)

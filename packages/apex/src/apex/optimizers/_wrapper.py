@@ -13,6 +13,7 @@ from apex.amp.scaler import LossScaler
 from halfstep.amp.masters import check_swappable
 from halfstep.amp.policy import backward_in
 from halfstep.core.checks import check_float
+from halfstep.core.optimizer_kind import check_same_kind
 from halfstep.core.saved_state import renamed
 from halfstep.core.tensors import sum_dtype
 
@@ -93,6 +94,7 @@ class OptimizerWrapper:
     def _load(self, state: dict[str, Any], name: str, saved: Any, masters: list[Tensor]) -> None:
         """Load the optimizer's own state and the masters, once those are known to fit."""
         check_masters(name, saved, masters)
+        check_same_kind(state, self.optimizer)
         self.optimizer.load_state_dict(state)
         load_masters(saved, masters)
 

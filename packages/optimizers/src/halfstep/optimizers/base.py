@@ -13,6 +13,7 @@ from torch.optim.optimizer import ParamsT
 
 from halfstep.core.checks import check_finite, check_float
 from halfstep.core.cuda import is_capturing
+from halfstep.core.optimizer_kind import check_same_kind
 from halfstep.core.saved_state import (
     check_fits,
     check_keys,
@@ -192,13 +193,18 @@ class BaseOptimizer(Optimizer):
         for number, ours in enumerate(self.param_groups):
             theirs = state_dict["param_groups"][number]
             check_keys(f"the saved parameter group {number}", theirs, self.required_options)
-            self.check_options({**ours, **theirs})
+            try:
+                self.check_options({**ours, **theirs})
+            except TypeError:
+                check_same_kind(state_dict, self)  # which knows why, if it is another kind's
+                raise
             saved_number(f"the saved step of group {number}", theirs.get("step", 0))
             options.append({k: copy.deepcopy(v) for k, v in theirs.items() if k not in ignored})
             names = ours.get("param_names", theirs["params"])
             for key, name, param in zip(theirs["params"], names, ours["params"], strict=True):
                 entry = state_dict["state"].get(key) or {}
                 states[param] = self._checked_state(f"parameter {name!r}", entry, theirs, param)
+        check_same_kind(state_dict, self)
 
         with torch.no_grad():
             _fill_learning_rates(self.param_groups, options)

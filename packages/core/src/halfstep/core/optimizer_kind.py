@@ -1,0 +1,153 @@
+"""Whether a saved state suits an optimizer. A state names no class, so its options must tell."""
+
+import math
+import numbers
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from halfstep.core.saved_state import check_keys, check_list, saved_number
+from halfstep.core.weight_storage import STORAGE_KEYS
+
+__all__ = ["check_same_kind", "is_torch_optimizer"]
+
+Group = Mapping[str, Any]
+
+_MOMENTS = {"exp_avg", "exp_avg_sq"}
+
+# A kind, the options that mark its groups, and keys of its state. The first that matches counts.
+_KINDS = (
+    ("Muon", {"ns_steps"}, {"momentum_buffer"}),
+    ("Adafactor", {"beta2_decay", "d"}, {"step"}),
+    ("ASGD", {"lambd", "t0"}, {"ax"}),
+    ("Adagrad", {"lr_decay", "initial_accumulator_value"}, {"sum"}),
+    ("RMSprop", {"centered", "alpha"}, {"square_avg"}),
+    ("Rprop", {"etas", "step_sizes"}, {"prev"}),
+    ("LBFGS", {"history_size", "max_eval"}, {"n_iter"}),
+    ("NAdam", {"betas", "momentum_decay"}, {"mu_product"}),
+    ("LAMB", {"betas", "grad_averaging"}, _MOMENTS),
+    ("Adam or AdamW", {"betas", "amsgrad"}, _MOMENTS),
+    ("Adam or AdamW", {"betas", "bias_correction"}, _MOMENTS),
+    ("RAdam", {"betas", "decoupled_weight_decay"}, _MOMENTS),
+    ("Adamax", {"betas", "eps", "maximize", "differentiable"}, {"exp_inf"}),
+    ("SparseAdam", {"betas", "eps", "maximize"}, _MOMENTS),
+    ("SGD", {"nesterov", "dampening"}, {"momentum_buffer"}),
+    ("Adadelta", {"rho", "eps"}, {"acc_delta"}),
+)
+
+
+def check_same_kind(saved_state_dict: Mapping[str, Any], optimizer: Optimizer) -> None:
+    """Raise ValueError for the state of another kind of optimizer, or one with a broken number.
+
+    This changes nothing. Sizes and shapes are for the optimizer's own ``load_state_dict`` to
+    check, and so is a state that is not in torch's layout.
+    """
+    check_keys("the saved optimizer", saved_state_dict, ())
+    groups, states = saved_state_dict.get("param_groups"), saved_state_dict.get("state")
+    if not (isinstance(groups, (list, tuple)) and isinstance(states, Mapping)):
+        return
+    for number, (theirs, ours) in enumerate(zip(groups, optimizer.param_groups, strict=False)):
+        name = f"the saved parameter group {number}"
+        check_keys(name, theirs, ())
+        check_list(f"'params' in {name}", keys := theirs.get("params", ()))
+        entries = {key: states[key] for key in keys if isinstance(states.get(key), Mapping)}
+        _check_kind(theirs, list(entries.values()), ours, optimizer)
+        _check_options(name, theirs, getattr(optimizer, "defaults", {}))
+        _check_step(name, theirs)
+        for key, entry in entries.items():
+            _check_step(f"the saved state of parameter {key!r}", entry)
+
+
+def is_torch_optimizer(optimizer: Optimizer) -> bool:
+    """Whether it is one of torch.optim's own. Their subclasses may do anything."""
+    return type(optimizer).__module__.split(".")[:2] == ["torch", "optim"]
+
+
+def _kind_of(group: Group) -> tuple[str | None, set[str]]:
+    for kind, options, state_keys in _KINDS:
+        # Optimizers of other libraries have SparseAdam's few options, and weight decay too.
+        if options <= group.keys() and not (kind == "SparseAdam" and "weight_decay" in group):
+            return kind, state_keys
+    return None, set()
+
+
+def _check_kind(theirs: Group, entries: list[Group], ours: Group, optimizer: Optimizer) -> None:
+    (saved_kind, _), (kind, state_keys) = _kind_of(theirs), _kind_of(ours)
+    if saved_kind and kind:
+        fits = saved_kind == kind
+    elif saved_kind:  # another library's Adam, say, may well continue torch's
+        fits = ("betas" in theirs) == ("betas" in ours)
+    elif is_torch_optimizer(optimizer):
+        kept = [{k for k, v in entry.items() if v is not None} for entry in entries]
+        fits = all((key in theirs) == (key in ours) for key in ("betas", "eps")) and all(
+            state_keys <= keys for keys in kept if keys.difference(STORAGE_KEYS)
+        )
+    else:
+        fits = True
+    if not fits:
+        raise ValueError(
+            f"the saved state is from another optimizer than {type(optimizer).__name__}"
+            f"{f', with the options of {saved_kind}' if saved_kind else ''}; build the optimizer "
+            "that saved it, or load only the model's weights"
+        )
+    if saved_kind == kind == "Adam or AdamW":
+        _check_adam(theirs, ours, optimizer)
+
+
+def _check_adam(theirs: Group, ours: Group, optimizer: Optimizer) -> None:
+    """Adams share their state, but not all can follow each other's formula."""
+    name = type(optimizer).__name__
+    saved_mode, mode = _decouples(theirs), _decouples(ours)
+    if _is_torch_adam(ours):
+        if not (_is_torch_adam(theirs) or theirs.get("bias_correction", True)):
+            raise ValueError(
+                f"the saved state has bias_correction=False, which {name} lacks; use FusedAdam"
+            )
+    else:  # Apex keeps the mode in an attribute. One in the groups is loaded with them.
+        mode = getattr(optimizer, "adam_w_mode", None)
+    if None in (saved_mode, mode) or bool(saved_mode) == bool(mode):
+        return
+    if theirs.get("weight_decay"):
+        how, other = ("decoupled", "AdamW") if saved_mode else ("coupled", "Adam")
+        raise ValueError(
+            f"the saved state has a {how} weight decay of {theirs['weight_decay']}, unlike this "
+            f"{name}; use torch.optim.{other}, or FusedAdam with adam_w_mode={bool(saved_mode)}"
+        )
+
+
+def _is_torch_adam(group: Group) -> bool:
+    return "amsgrad" in group and "decoupled_weight_decay" in group
+
+
+def _decouples(group: Group) -> bool | None:
+    """None if the group does not say. It may hold the other library's key from an earlier load."""
+    return group.get("decoupled_weight_decay" if _is_torch_adam(group) else "adam_w_mode")
+
+
+def _check_options(name: str, group: Group, defaults: Group) -> None:
+    for key, value in group.items():
+        if key == "params" or any(map(math.isnan, _numbers_in(defaults.get(key)))):
+            continue  # an optimizer may use NaN for "not set"
+        for number in _numbers_in(value):
+            if math.isnan(number) or (math.isinf(number) and key in ("lr", "initial_lr")):
+                raise ValueError(
+                    f"{key} in {name} is {value!r}; load an earlier checkpoint, or put a finite "
+                    "value into the saved 'param_groups'"
+                )
+
+
+def _check_step(name: str, state: Group) -> None:
+    for count in _numbers_in(state.get("step")):
+        saved_number(f"the step in {name}", count)
+
+
+def _numbers_in(value: object) -> Iterator[float]:
+    if isinstance(value, Tensor) and not value.is_meta:
+        value = value.tolist()
+    if isinstance(value, numbers.Real):
+        yield float(value)
+    elif isinstance(value, (list, tuple)):
+        for item in value:
+            yield from _numbers_in(item)

@@ -1,15 +1,14 @@
 """The precision that a model keeps its weights in and computes in. No optimizer is involved."""
 
 import dataclasses
-import fnmatch
-import inspect
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
 
 from halfstep.amp._distributed import check_order, has_process_group
 from halfstep.amp._inputs import cast_nested
+from halfstep.amp._keep_fp32 import entry_points, hinted_parameters, kept_modules, with_ties
 from halfstep.amp._wrap import Precision, backward_in, check_wrappable, set_precision, unwrap
 from halfstep.core.overlap import cast_shared
 from halfstep.core.tensors import HALF_DTYPES, is_distributed
@@ -22,7 +21,10 @@ _OPT_LEVELS = ("O0", "O1", "O2", "O3")
 
 @dataclasses.dataclass(frozen=True)
 class Policy:
-    """``apply`` casts a model's parameters in place and wraps its forward. ``lift`` undoes that."""
+    """``apply`` casts a model's parameters in place and wraps its forward. ``lift`` undoes that.
+
+    What a transformers model marks as needing fp32 is kept in it, beside ``keep_fp32``.
+    """
 
     weights: torch.dtype  # a 16-bit dtype to round to, or fp32 to widen 16-bit parameters
     forward: Precision | None  # None leaves forward as it is
@@ -55,7 +57,7 @@ class Policy:
     def apply(self, model: nn.Module) -> dict[Tensor, Tensor]:
         """Check, then replace any earlier policy. Returns the values that the cast rounded."""
         check_order(model, self.rounds_weights)
-        wrapped = {**entry_points(model), **_find_modules(model, self.keep_fp32)}
+        wrapped = {**entry_points(model), **kept_modules(model, self.keep_fp32, self.dtype)}
         for name, module in wrapped.items() if self.forward else ():
             check_wrappable(name or "the model", module)
         had_halves = any(param.dtype in HALF_DTYPES for param in model.parameters())
@@ -84,10 +86,7 @@ class Policy:
 
     def cast(self, model: nn.Module) -> dict[Tensor, Tensor]:
         """Parameter objects stay the same, and buffers as they are. Returns what was rounded."""
-        kept = _find_modules(model, self.keep_fp32).values() if self.rounds_weights else [model]
-        norms = [module for module in model.modules() if isinstance(module, NormWithStatistics)]
-        in_fp32 = [*kept, *norms] if self.fp32_norms else kept
-        wide = {param for module in in_fp32 for param in module.parameters()}
+        wide = self._fp32_parameters(model)
         changes: dict[Tensor, torch.dtype] = {}
         for name, param in model.named_parameters():
             if not param.is_floating_point() or is_distributed(param):
@@ -99,8 +98,10 @@ class Policy:
                 changes[param] = self.weights
 
         unrounded = {param: param.data for param in changes if param not in wide}
-        rounded = list(unrounded) if self.keeps_ties else []
-        tied = {rounded[index]: cast for index, cast in cast_shared(rounded, self.weights).items()}
+        tied: dict[Tensor, Tensor] = {}
+        for dtype in set(changes.values()) if self.keeps_ties else ():
+            alike = [param for param, target in changes.items() if target == dtype]
+            tied |= {alike[index]: cast for index, cast in cast_shared(alike, dtype).items()}
         for tensor, target in changes.items():
             tensor.grad = None
             tensor.data = tied[tensor] if tensor in tied else tensor.data.to(target)
@@ -109,19 +110,40 @@ class Policy:
                 module.flatten_parameters()
         return unrounded
 
+    def _fp32_parameters(self, model: nn.Module) -> set[Tensor]:
+        if not self.rounds_weights:
+            return set(model.parameters())
+        kept = kept_modules(model, self.keep_fp32, self.weights).values()
+        wide = hinted_parameters(model, self.weights)
+        wide.update(param for module in kept for param in module.parameters())
+        if self.fp32_norms:
+            wide |= _parameters_of_norms(model)
+        return with_ties(wide, model) if self.keeps_ties else wide
+
     def wrap(self, model: nn.Module) -> None:
         if self.forward is None:
             return
-        kept, types = _find_modules(model, self.keep_fp32), device_types_of(model)
+        kept, types = kept_modules(model, self.keep_fp32, self.dtype), device_types_of(model)
         spanned = types if len(types) > 1 else ()
         # fp32 values that meet 16-bit weights need autocast to reconcile them.
-        mixes = self.rounds_weights and (bool(kept) or _holds_fp32_values(model))
+        mixes = self.rounds_weights and bool(
+            kept
+            or _holds_fp32_values(model)
+            or self._fp32_parameters(model) - _parameters_of_norms(model)
+        )
         autocast = self.forward.autocast or mixes or None
-        precision = dataclasses.replace(self.forward, autocast=autocast, device_types=spanned)
+        precision = dataclasses.replace(
+            self.forward, autocast=autocast, device_types=spanned, rounded=self.rounds_weights
+        )
         for module in entry_points(model).values():
             set_precision(module, precision)
         for module in kept.values():
             set_precision(module, Precision(None, False, torch.float32, device_types=spanned))
+
+
+def _parameters_of_norms(model: nn.Module) -> set[Tensor]:
+    norms = [module for module in model.modules() if isinstance(module, NormWithStatistics)]
+    return {param for norm in norms for param in norm.parameters()}
 
 
 def _holds_fp32_values(model: nn.Module) -> bool:
@@ -134,45 +156,21 @@ def _holds_fp32_values(model: nn.Module) -> bool:
     )
 
 
-def entry_points(module: nn.Module, name: str = "") -> dict[str, nn.Module]:
-    """The modules that a caller calls, by name.
-
-    A container such as ModuleList is never called, so its members stand in for it.
-    """
-    # On an instance, forward may have been replaced; on a ScriptModule's class, it cannot be read.
-    if inspect.unwrap(getattr(module.forward, "__func__", module.forward)) is not nn.Module.forward:
-        return {name: module}
-    parts: dict[str, nn.Module] = {}
-    for child_name, child in module.named_children():
-        parts |= entry_points(child, f"{name}.{child_name}".lstrip("."))
-    return parts
-
-
 def device_types_of(model: nn.Module) -> tuple[str, ...]:
     return tuple(sorted({param.device.type for param in model.parameters()}))
+
+
+def exceeds(param: Tensor, dtype: torch.dtype) -> bool:
+    """Whether a finite value would become inf in ``dtype``."""
+    values = param.detach()
+    return not values.is_meta and bool((values.to(dtype).isinf() & values.isfinite()).any())
 
 
 def _check_castable(name: str, param: Tensor, dtype: torch.dtype) -> None:
     if nn.parameter.is_lazy(param):
         raise ValueError(f"the parameter {name!r} has no shape yet; run one forward pass first")
-    values = param.detach()
-    if not values.is_meta and (values.to(dtype).isinf() & values.isfinite()).any():
+    if exceeds(param, dtype):
         raise ValueError(
             f"the parameter {name!r} holds values beyond the range of {dtype}; "
             "name its module in keep_fp32, or use dtype=torch.bfloat16"
         )
-
-
-def _find_modules(model: nn.Module, patterns: Sequence[str]) -> dict[str, nn.Module]:
-    modules = dict(model.named_modules(remove_duplicate=False))
-    del modules[""]
-    found: dict[str, nn.Module] = {}
-    for pattern in patterns:
-        if not isinstance(pattern, str):
-            raise TypeError(f"keep_fp32 takes the names of modules, got {type(pattern).__name__}")
-        names = [name for name in modules if fnmatch.fnmatchcase(name, pattern)]
-        if not names:
-            raise ValueError(f"keep_fp32 names {pattern!r}, which is not in model.named_modules()")
-        for name in names:
-            found |= {name: modules[name], **entry_points(modules[name], name)}
-    return found

@@ -50,9 +50,15 @@ def cast_shared(tensors: Sequence[Tensor], dtype: torch.dtype) -> dict[int, Tens
     for indices in overlapping(tensors):
         first = tensors[indices[0]].detach()
         storage = first.untyped_storage()
-        whole = first.new_empty(0).set_(storage).to(dtype)
-        for index in indices:
-            view = tensors[index]
-            if view.untyped_storage() is storage and view.dtype == first.dtype:
-                casts[index] = whole.as_strided(view.shape, view.stride(), view.storage_offset())
+        views = {
+            index: view
+            for index in indices
+            if (view := tensors[index]).untyped_storage() is storage and view.dtype == first.dtype
+        }
+        # Only their part of the storage, which may hold a whole model.
+        start = min(view.storage_offset() for view in views.values())
+        end = max(view.storage_offset() + extent(view) // view.itemsize for view in views.values())
+        part = first.as_strided((end - start,), (1,), start).to(dtype, copy=True)
+        for index, view in views.items():
+            casts[index] = part.as_strided(view.shape, view.stride(), view.storage_offset() - start)
     return casts

@@ -6,6 +6,7 @@ Recorded results depend on these, so add a case rather than change one.
 import dataclasses
 from collections.abc import Callable
 from functools import partial
+from unittest import mock
 
 import torch
 from torch.export.passes import move_to_device_pass
@@ -98,8 +99,10 @@ def model(make, kernels, call=models.with_input, wrap=None):
 
 
 def export():
+    """A program that holds the registered ops, as those that the first release exported do."""
     inputs = models.values(2, WIDTH), torch.tensor([0, 1])
-    program = torch.export.export(randomized(models.ThreeOps()), inputs)
+    with mock.patch("torch.compiler.is_exporting", lambda: False):
+        program = torch.export.export(randomized(models.ThreeOps()), inputs)
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # it holds paths
     return program

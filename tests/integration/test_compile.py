@@ -1,5 +1,7 @@
 """The norms and the losses under torch.compile."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
@@ -66,8 +68,9 @@ def test_a_whole_graph_under_inductor_equals_eager(backend):
 def test_second_derivatives_through_the_registered_ops_equal_eager(backend, how):
     model, (input,) = Model().to(backend.device), leaves(backend.randn(3, 5, WIDTH))
     target = torch.randint(WIDTH, (3, 5), device=backend.device)
-    if how == "export":
-        traced = torch.export.export(model, (input, target)).module()
+    if how == "export":  # with the registered ops, as in programs that are already on disk
+        with mock.patch("torch.compiler.is_exporting", lambda: False):
+            traced = torch.export.export(model, (input, target)).module()
     else:  # the one backend that leaves backward to autograd
         traced = torch.compile(model, backend="eager", fullgraph=True)
     results = []

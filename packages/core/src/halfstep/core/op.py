@@ -15,7 +15,7 @@ from halfstep.core.backends import Backends
 from halfstep.core.tensors import in_memory, is_plain, needs_grad, tuple_getter
 from halfstep.core.torch_private import has_memory, is_transformed, is_transforming
 
-__all__ = ["Tensors", "contiguous", "define_op", "empty_like"]
+__all__ = ["Tensors", "contiguous", "define_op", "empty_like", "is_exporting"]
 
 Operands = TypeVar("Operands", bound=tuple[Any, ...])
 Tensors = Sequence[Tensor | None]
@@ -33,6 +33,15 @@ _SCHEMA_TYPES: dict[object, str] = {
     list[bool]: "bool[]",
     torch.dtype: "ScalarType",
 }
+
+
+@torch_private.run_while_tracing
+def is_exporting() -> bool:
+    """Whether torch.export, an ONNX exporter or the JIT tracer is recording a program.
+
+    The compiler must call this rather than trace it: torch 2.11's would always find it true.
+    """
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
 
 
 def _backward(backend: Any, operands: Any, saved: Tensors, grad: Tensor, wanted: Any) -> Any:
@@ -56,7 +65,8 @@ class Op(Generic[Operands]):
 
     - in eager mode, an ``autograd.Function`` on the chosen backend;
     - under torch.compile, ``torch.ops.halfstep.<name>``, which the compiler keeps whole;
-    - ``composite``, for what neither can serve: double backward, torch.func, tensor subclasses.
+    - ``composite``, for what neither can serve: double backward, torch.func, tensor subclasses,
+      and exported programs, which must run where halfstep is not installed.
 
     BUILD.md has an example.
     """
@@ -100,7 +110,8 @@ class Op(Generic[Operands]):
 
     def __call__(self, operands: Operands) -> Tensor:
         if torch.compiler.is_compiling():
-            if any(hasattr(v, "__tensor_flatten__") for v in operands if isinstance(v, Tensor)):
+            given = [value for value in operands if isinstance(value, Tensor)]
+            if is_exporting() or any(hasattr(tensor, "__tensor_flatten__") for tensor in given):
                 return self.composite(operands)
             output: Tensor = getattr(torch.ops.halfstep, self.name)(*operands)
             return output[0] if self.saved_count else output
@@ -173,7 +184,7 @@ def _differentiate_composite(op: Op[Any], operands: Any, grad: Tensor) -> Tensor
 
 
 def _register(op: Op[Any]) -> None:
-    """Register the op and its backward with torch, for torch.compile and torch.export."""
+    """Register the op and its backward with torch, for torch.compile and older exports."""
     arguments = ", ".join(f"{kind} {name}" for name, kind in op.schema.items())
 
     def define(name: str, schema: str, compute: Any, shapes: Any) -> None:

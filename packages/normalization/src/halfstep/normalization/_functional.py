@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from halfstep.core.amp_modes import outside_function_mode
 from halfstep.core.checks import check_float, check_number
+from halfstep.core.op import is_exporting
 from halfstep.normalization._operands import Operands
 from halfstep.normalization.op import NORM, checked_operands
 
@@ -69,6 +71,8 @@ def dropout_add_layer_norm(
     check_float("residual", residual, input.device, input.shape)
     check_number("p", p, 0, 1)
     p = p if training else 0.0
+    if p and is_exporting():  # ONNX lacks the integer ops that draw our own mask
+        input, p = F.dropout(input, p), 0.0
     return _norm(checked_operands(input, normalized_shape, weight, bias, eps, True, residual, p))
 
 

@@ -69,6 +69,8 @@ def _check_shape(normalized_shape: Shape, input: Tensor) -> tuple[int, ...]:
 
 def _composite(operands: Operands) -> Tensor:
     input, residual, weight, bias, seed, width, eps, p, centered = operands
+    if is_traced := isinstance(width, Tensor):  # by the JIT tracer; ONNX needs a constant
+        width = int(width)
     dtype = sum_dtype(input, residual, weight, bias)
     x = input.to(dtype)
     if seed is not None:
@@ -85,6 +87,9 @@ def _composite(operands: Operands) -> Tensor:
     if centered:
         # The norm ignores a shift, and torch's kernels lose digits on rows far from zero.
         y = F.layer_norm(x - x.detach()[..., :1], (width,), weight, bias, eps)
+    elif is_traced:  # the older ONNX exporter has no rms_norm
+        y = x * ((x * x).mean(-1, keepdim=True) + eps).rsqrt()
+        y = y if weight is None else y * weight
     else:
         y = F.rms_norm(x, (width,), weight, eps)
     return y.reshape(input.shape).to(operands.output_dtype)

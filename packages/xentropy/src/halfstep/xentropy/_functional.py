@@ -1,7 +1,6 @@
 """The public functions: they check their arguments and hand over."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from halfstep.core.amp_modes import outside_function_mode
@@ -127,12 +126,13 @@ def _soft_cross_entropy(
     input: Tensor, probabilities: Tensor, weight: Tensor | None, reduction: str, smoothing: float
 ) -> Tensor:
     dtype = sum_dtype(input, probabilities)
-    operands = (
-        input.to(dtype),
-        probabilities.to(dtype),
-        None if weight is None else weight.to(dtype),
-    )
-    losses = F.cross_entropy(*operands, reduction="none", label_smoothing=smoothing)
+    class_dim = min(1, input.dim() - 1)
+    # Spelled out, because the ONNX exporters take F.cross_entropy's targets for indices.
+    terms = -input.to(dtype).log_softmax(class_dim).movedim(class_dim, -1)
+    shares = probabilities.to(dtype).movedim(class_dim, -1)
+    if smoothing:
+        shares = shares * (1 - smoothing) + smoothing / input.shape[class_dim]
+    losses = (terms * (shares if weight is None else shares * weight.to(dtype))).sum(-1)
     if reduction == "none":
         return losses
-    return losses.sum() / (max(1, losses.numel()) if reduction == "mean" else 1)
+    return losses.mean() if reduction == "mean" and losses.numel() else losses.sum()

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halfstep.core.backends import Backends, probe_values
-from halfstep.core.op import Tensors, contiguous, define_op
+from halfstep.core.op import Tensors, contiguous, define_op, is_exporting
 from halfstep.core.tensors import fp32_scalar, in_memory, sum_dtype
 from halfstep.xentropy import _cuda, _simd, _torch
 from halfstep.xentropy._operands import Labels
@@ -65,15 +65,29 @@ def with_adjacent_classes(logits: Tensor) -> Tensor:
 def composite(operands: Operands) -> Tensor:
     logits, labels = operands.logits, operands.labels
     # Blanking the ignored rows keeps NaN in them out of the gradient.
-    losses = F.cross_entropy(
-        logits.to(sum_dtype(logits)).where(labels.counted[:, None], 0),
-        labels.target,
-        labels.weight,
-        ignore_index=labels.ignore_index,
-        reduction="none",
-        label_smoothing=labels.smoothing,
-    )
+    logits = logits.to(sum_dtype(logits)).where(labels.counted[:, None], 0)
+    if is_exporting():
+        losses = _exportable_losses(logits, labels)
+    else:
+        losses = F.cross_entropy(
+            logits,
+            labels.target,
+            labels.weight,
+            ignore_index=labels.ignore_index,
+            reduction="none",
+            label_smoothing=labels.smoothing,
+        )
     return losses if labels.reduction == "none" else _torch.total(losses, labels)[0]
+
+
+def _exportable_losses(logits: Tensor, labels: Labels) -> Tensor:
+    """The ONNX exporters refuse or ignore ``F.cross_entropy``'s smoothing and reduction."""
+    terms = -logits.log_softmax(1)
+    terms = terms if labels.weight is None else terms * labels.weight
+    losses = terms.gather(1, labels.target.where(labels.counted, 0)[:, None])[:, 0]
+    if labels.smoothing:
+        losses = losses * (1 - labels.smoothing) + terms.mean(1) * labels.smoothing
+    return losses.where(labels.counted, 0)
 
 
 def _forward(backend: Any, operands: Operands) -> Tensors:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from apex.amp.scaler import LossScaler
 from apex.optimizers._wrapper import OptimizerWrapper
+from halfstep.core.interrupts import whole_step
 from halfstep.core.saved_state import check_keys, saved_number
 
 _LIMITS = {"min_loss_scale": 1.0, "max_loss_scale": 2.0**126}
@@ -46,11 +47,12 @@ class FP16_Optimizer(OptimizerWrapper):
         """Unscale, move the scale, and update the weights unless a gradient overflowed."""
         if closure is not None:
             raise ValueError("a closure needs apex.fp16_utils.FP16_Optimizer")
-        self._unscale()
-        if self.overflow:
-            self.last_overflow_iter = self.cur_iter
-        self.cur_iter += 1
-        self._step()
+        with whole_step(self.optimizer):
+            self._unscale()
+            if self.overflow:
+                self.last_overflow_iter = self.cur_iter
+            self.cur_iter += 1
+            self._step()
 
     def state_dict(self) -> dict[str, Any]:
         state = {

@@ -12,6 +12,7 @@ from apex.optimizers._base import ApexOptimizer, Closure
 from halfstep.amp.tensor_norms import total_norm
 from halfstep.core.checks import check_number
 from halfstep.core.cuda import is_capturing
+from halfstep.core.interrupts import whole_step
 from halfstep.core.step_protocol import Handover
 from halfstep.core.tensors import moved
 from halfstep.core.torch_private import disable_dynamo, set_takes_grad_scaler
@@ -194,6 +195,17 @@ class FusedAdam2019(FusedAdam):
             grad_norms: each group's norm before that division; measured if not given.
         """
         loss = evaluate(closure)
+        with whole_step(self):
+            self._step_groups(grads, output_params, scale, grad_norms)
+        return loss
+
+    def _step_groups(
+        self,
+        grads: Iterable[Any] | None,
+        output_params: Iterable[Any] | None,
+        scale: float | Tensor,
+        grad_norms: Sequence[float | Tensor | None] | None,
+    ) -> None:
         groups = self.param_groups
         norms = [None] * len(groups) if grad_norms is None else grad_norms
         if len(norms) != len(groups):
@@ -216,7 +228,6 @@ class FusedAdam2019(FusedAdam):
             update.run()
         for state, step in counts:
             state["step"] = step
-        return loss
 
     def _by_group(self, name: str, tensors: Iterable[Any] | None) -> list[dict[Tensor, Tensor]]:
         """For each group, the tensors that are not None, by parameter."""

@@ -10,8 +10,10 @@ from torch.optim.optimizer import ParamsT
 from apex.optimizers._base import ApexOptimizer, Closure, at_least_fp32, write_back
 from halfstep.amp.tensor_norms import scaled_norms, total_norm
 from halfstep.core.checks import check_number
+from halfstep.core.interrupts import whole_step
 from halfstep.core.step_protocol import Handover
 from halfstep.core.tensors import moved
+from halfstep.core.torch_private import disable_dynamo
 from halfstep.optimizers.adam import Adam, checked_adam
 from halfstep.optimizers.base import Group, evaluate
 from halfstep.optimizers.formula import Formula, Settings
@@ -61,9 +63,14 @@ class FusedLAMB(ApexOptimizer):
         self.adam_w_mode = int(adam_w_mode)
         self.use_nvlamb = use_nvlamb
 
-    @torch.no_grad()
+    @disable_dynamo
     def step(self, closure: Closure = None) -> Any:
         loss = evaluate(closure)
+        with whole_step(self), torch.no_grad():
+            self._step_groups()
+        return loss
+
+    def _step_groups(self) -> None:
         for group in self.param_groups:
             self.check_options(group)
         trained = [self.rows_of(group, Handover()) for group in self.param_groups]
@@ -75,7 +82,6 @@ class FusedLAMB(ApexOptimizer):
             group["step"] = group.get("step", 0) + 1
             for device in dict.fromkeys(row[0].device for row in rows):
                 self._update(group, [row for row in rows if row[0].device == device], divisor)
-        return loss
 
     def _update(self, group: Group, rows: list[Row], divisor: float | Tensor) -> None:
         params, grads, firsts, *others = map(list, zip(*rows, strict=True))

@@ -1,13 +1,11 @@
 """Keeps Ctrl-C from stopping an optimizer half-way, and reports a step that stopped anyway."""
 
-import contextlib
 import signal
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.optim import Optimizer
@@ -20,23 +18,60 @@ _STRIKE_ANYWHERE = (KeyboardInterrupt, SystemExit, MemoryError, torch.OutOfMemor
 _torn: "weakref.WeakKeyDictionary[Optimizer, str]" = weakref.WeakKeyDictionary()
 
 
-@contextlib.contextmanager
-def whole_step(optimizer: Optimizer) -> Iterator[None]:
+class whole_step:
     """The context for a step. Ctrl-C takes effect when it ends, and a second Ctrl-C at once.
 
     If the step is stopped all the same, the next one raises RuntimeError, once.
     """
-    if _torn and optimizer in _torn:
-        raise RuntimeError(f"{_torn.pop(optimizer)}, or step again to go on as they are")
-    with _deferring_ctrl_c():
-        try:
-            yield
-        except _STRIKE_ANYWHERE as error:
-            _torn[optimizer] = (
+
+    # Steps nest three deep under amp, and each call into `signal` takes microseconds.
+    _outermost: ClassVar["whole_step | None"] = None
+    _handler: Any = None  # of SIGINT, if this object stands in for it
+    _is_pending = False
+    _forced: BaseException | None = None  # what the handler raised at a second signal
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
+        self._had_grad = torch.is_grad_enabled()
+
+    def __enter__(self) -> None:
+        if _torn and self._optimizer in _torn:
+            raise RuntimeError(f"{_torn.pop(self._optimizer)}, or step again to go on as they are")
+        if whole_step._outermost or threading.current_thread() is not threading.main_thread():
+            return  # no other thread gets signals
+        if callable(handler := signal.getsignal(signal.SIGINT)):
+            self._handler = handler
+            signal.signal(signal.SIGINT, self)
+            whole_step._outermost = self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None and (isinstance(error, _STRIKE_ANYWHERE) or error is self._forced):
+            _torn[self._optimizer] = (
                 f"the last step was stopped by {type(error).__name__}, so some weights may have "
                 "been updated and others not; load a checkpoint"
             )
+            torch.set_grad_enabled(self._had_grad)  # it may have cut short the end of a no_grad
+        if self._handler is not None:
+            self._restore_handler()
+            if self._is_pending:
+                self._handler(signal.SIGINT, None)
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        """Handle SIGINT: hold back the first. A step that hangs needs the second."""
+        if not self._is_pending:
+            self._is_pending = True
+            return
+        self._restore_handler()  # now, as this may be interrupting __exit__
+        try:
+            self._handler(number, frame)
+        except BaseException as error:
+            self._is_pending, self._forced = False, error
             raise
+
+    def _restore_handler(self) -> None:
+        whole_step._outermost = None
+        if (current := signal.signal(signal.SIGINT, self._handler)) not in (self, self._handler):
+            signal.signal(signal.SIGINT, current)  # code in the step has set its own
 
 
 def warn_of_torn_step(optimizer: Optimizer) -> None:
@@ -48,32 +83,3 @@ def warn_of_torn_step(optimizer: Optimizer) -> None:
 def forget_torn_step(optimizer: Optimizer) -> None:
     """For loading, which replaces what the step left."""
     _torn.pop(optimizer, None)
-
-
-class _Deferred:
-    """A handler of SIGINT that holds back the first signal. A step that hangs needs the second."""
-
-    def __init__(self, handler: Callable[[int, FrameType | None], Any]) -> None:
-        self.handler = handler
-        self.is_pending = False
-
-    def __call__(self, number: int, frame: FrameType | None) -> None:
-        self.is_pending = not self.is_pending
-        if not self.is_pending:
-            self.handler(number, frame)
-
-
-@contextlib.contextmanager
-def _deferring_ctrl_c() -> Iterator[None]:
-    handler = signal.getsignal(signal.SIGINT)
-    is_main = threading.current_thread() is threading.main_thread()  # no other gets signals
-    if not (is_main and callable(handler)) or isinstance(handler, _Deferred):
-        yield
-        return
-    signal.signal(signal.SIGINT, deferred := _Deferred(handler))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if deferred.is_pending:
-            handler(signal.SIGINT, None)

@@ -13,6 +13,7 @@ from torch.optim.optimizer import ParamsT
 
 from halfstep.core.checks import check_finite, check_float
 from halfstep.core.cuda import is_capturing
+from halfstep.core.interrupts import forget_torn_step, warn_of_torn_step, whole_step
 from halfstep.core.optimizer_kind import check_same_kind
 from halfstep.core.saved_state import (
     check_fits,
@@ -87,10 +88,11 @@ class BaseOptimizer(Optimizer):
         """Update each parameter that has a gradient. ``closure`` may recompute the loss first."""
         loss = evaluate(closure)
         handover = self.handover or Handover(*grad_scaler_inputs(self))
-        # Every group is checked before the first one changes.
-        for plan in [self.plan_step(group, handover) for group in self.param_groups]:
-            for action in plan:
-                action()
+        with whole_step(self):
+            # Every group is checked before the first one changes.
+            for plan in [self.plan_step(group, handover) for group in self.param_groups]:
+                for action in plan:
+                    action()
         return loss
 
     def is_watched(self, step: Callable[..., Any]) -> bool:
@@ -174,6 +176,10 @@ class BaseOptimizer(Optimizer):
         self.master_weights = enabled
         self.fit_states(self.param_groups, unrounded)
 
+    def state_dict(self) -> dict[str, Any]:
+        warn_of_torn_step(self)
+        return super().state_dict()
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copy in the state of this optimizer, or of torch's or Apex's with the same formula.
 
@@ -210,6 +216,7 @@ class BaseOptimizer(Optimizer):
             _fill_learning_rates(self.param_groups, options)
             for group, saved in zip(self.param_groups, options, strict=True):
                 self.load_group(group, saved, states)
+        forget_torn_step(self)
         for hook in after:
             hook(self)
 

@@ -1,10 +1,14 @@
 """torch.distributed.checkpoint saves on two ranks, and loads into fresh objects on any number."""
 
+import itertools
+
 import pytest
 import torch
 
 from halfstep.optimizers import FusedAdam
 from tests.amp.models import ADAMS
+from tests.amp.test_checkpoints import TORCH_OPTIMIZERS
+from tests.amp.test_optimizer_kinds import Run as EmbeddingRun
 from tests.distributed.ranks import on_cpu_backends, run_ranks
 from tests.distributed.runs import Run, flat_weights, whole
 from tests.optimizers.reference import assert_identical
@@ -54,6 +58,20 @@ def test_two_ranks_save_and_one_two_or_three_resume(backend, tmp_path):
             assert_identical(state, unbroken[0])
             assert_close(history, unbroken[1].double(), terms=unbroken[1].abs())
             assert_close(weights, unbroken[2].double())
+
+
+def resume_each_of_torch(backend, folder):
+    import torch.distributed.checkpoint as dcp
+
+    for number, case in enumerate(itertools.product(TORCH_OPTIMIZERS, (0, 2), ("O1", "O2"))):
+        run, fresh = EmbeddingRun(*case), EmbeddingRun(case[0], 0, case[2], lr=0.5)
+        dcp.save(run.state(), checkpoint_id=folder / str(number))
+        dcp.load(state := fresh.state(), checkpoint_id=folder / str(number))
+        assert_identical(fresh.load(state).train(2).state(), run.train(2).state(), str(case))
+
+
+def test_each_optimizer_of_torch_resumes_in_fresh_objects(tmp_path):
+    run_ranks(2, "torch", resume_each_of_torch, tmp_path)
 
 
 def use_torch_helpers(backend, folder, saves):

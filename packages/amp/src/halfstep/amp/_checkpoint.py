@@ -16,10 +16,13 @@ from torch.optim import Optimizer
 
 from halfstep.amp.masters import Masters, SwappedMasters
 from halfstep.core.optimizer_kind import check_same_kind, is_torch_optimizer
+from halfstep.core.saved_digits import restore_digits
 from halfstep.core.saved_state import check_fits, check_keys, check_list, check_optimizer_layout
 from halfstep.core.step_protocol import TakesHandover
+from halfstep.core.tensors import HALF_DTYPES
 from halfstep.core.torch_private import without_global_step_hooks
 from halfstep.core.weight_storage import STORAGE_KEYS, State, saved_weight, storage_in
+from halfstep.core.zero_redundancy import consolidated_state, load_shard, stepping_optimizer
 
 KEYS = ("optimizer", "shapes", "placeholders")
 
@@ -29,7 +32,7 @@ def save_optimizer(masters: Masters) -> State:
     params = masters.params()
     if masters.is_fused:  # state that is missing, as after a load, is created
         cast(TakesHandover, masters.optimizer).keep_masters(masters.lasting, {})
-    saved = masters.optimizer.state_dict()
+    saved = consolidated_state(masters.optimizer)
     states, placeholders = {}, []
     for (key, group), param in zip(_listed(saved), params, strict=True):
         state = dict(saved["state"].get(key, {}))
@@ -49,8 +52,10 @@ def save_optimizer(masters: Masters) -> State:
     }
 
 
-def load_optimizer(masters: Masters, checkpoint: Mapping[str, Any], names: dict[Any, str]) -> None:
-    """Check everything, then load."""
+def load_optimizer(
+    masters: Masters, checkpoint: Mapping[str, Any], names: dict[Any, str]
+) -> dict[Tensor, Tensor]:
+    """Check everything, then load. Returns the saved masters of parameters that now need none."""
     saved, optimizer = checkpoint["optimizer"], masters.optimizer
     check_optimizer_layout(saved, optimizer.param_groups)
     for key in ("shapes", "placeholders"):
@@ -81,6 +86,13 @@ def load_optimizer(masters: Masters, checkpoint: Mapping[str, Any], names: dict[
         _load_swapped(masters, saved, states, params)
     else:
         optimizer.load_state_dict({**saved, "state": states})
+    widened = {
+        param: states[key]["master"]
+        for key, param in params.items()
+        if "master" in states[key] and param.dtype not in HALF_DTYPES
+    }
+    restore_digits(widened)
+    return widened
 
 
 def _listed(saved: Mapping[str, Any]) -> list[tuple[Any, State]]:
@@ -111,7 +123,7 @@ def _check_state(name: str, state: State, expected: State | None, optimizer: Opt
     if expected is None:
         return
     if not expected:
-        kind = type(optimizer).__name__
+        kind = type(stepping_optimizer(optimizer)).__name__
         raise ValueError(f"the saved state of {name} is from another optimizer than {kind}")
     expected = _optimizers_part(expected)
     check_keys(f"the saved state of {name}", state, expected)
@@ -128,10 +140,11 @@ def _load_swapped(
     own = {key: part for key, state in states.items() if (part := _optimizers_part(state))}
     masters.adopt(frozen=[params[key] for key in own])
     # FusedAdam's groups lack some of AdamW's options.
-    groups = [{**optimizer.defaults, **group} for group in saved["param_groups"]]
+    defaults = stepping_optimizer(optimizer).defaults
+    groups = [{**defaults, **group} for group in saved["param_groups"]]
     # Without a copy, torch would share each tensor that has the right dtype and device.
     own = {key: copy.deepcopy(state) for key, state in own.items()}
-    optimizer.load_state_dict({**saved, "state": own, "param_groups": groups})
+    load_shard(optimizer, {**saved, "state": own, "param_groups": groups})
     for key, param in params.items():
         kept = masters.weight_state(param)
         storage_in(kept).load(param, kept, states[key])
@@ -139,6 +152,7 @@ def _load_swapped(
 
 def _first_state(optimizer: Optimizer, group: State, param: Tensor) -> State | None:
     """The state that a parameter has after one step, found by stepping a new optimizer."""
+    optimizer = stepping_optimizer(optimizer)
     # Only torch's optimizers are known to need nothing but their groups in order to be built.
     if not is_torch_optimizer(optimizer):
         return None

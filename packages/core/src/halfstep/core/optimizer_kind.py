@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from halfstep.core.saved_state import check_keys, check_list, saved_number
 from halfstep.core.weight_storage import STORAGE_KEYS
+from halfstep.core.zero_redundancy import stepping_optimizer
 
 __all__ = ["check_same_kind", "is_torch_optimizer"]
 
@@ -48,6 +49,7 @@ def check_same_kind(saved_state_dict: Mapping[str, Any], optimizer: Optimizer) -
     groups, states = saved_state_dict.get("param_groups"), saved_state_dict.get("state")
     if not (isinstance(groups, (list, tuple)) and isinstance(states, Mapping)):
         return
+    optimizer = stepping_optimizer(optimizer)
     for number, (theirs, ours) in enumerate(zip(groups, optimizer.param_groups, strict=False)):
         name = f"the saved parameter group {number}"
         check_keys(name, theirs, ())

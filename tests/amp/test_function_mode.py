@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from halfstep.amp import MixedPrecision, _cpu_mode, _fp32_calls
 from halfstep.normalization import _torch as norm_backend
 from halfstep.normalization import layer_norm
+from tests.optimizers.reference import assert_identical
 from tests.support.backends import AVAILABLE
 from tests.support.compare import assert_close
 from tests.support.layouts import leaves
@@ -273,3 +274,117 @@ def test_halfstep_s_own_ops_run_outside_the_mode(backend, monkeypatch):
     )
     assert under_a_mode == [False]
     assert is_back
+
+
+def set_item(input, index, value):
+    input[index] = value
+    return input
+
+
+# Each takes a 2 x 2 tensor that it may change, a mask of its diagonal and a value.
+FILLS = {
+    "masked_fill": lambda x, mask, value: x.masked_fill(mask, value),
+    "masked_fill_": lambda x, mask, value: x.masked_fill_(mask=mask, value=value),
+    "torch.masked_fill": lambda x, mask, value: torch.masked_fill(x, mask, int(value)),
+    "where": lambda x, mask, value: torch.where(mask, value, x),
+    "Tensor.where": lambda x, mask, value: x.where(mask, other=value),
+    "fill_": lambda x, mask, value: x.fill_(value),
+    "fill_diagonal_": lambda x, mask, value: x.fill_diagonal_(value),
+    "full": lambda x, mask, value: torch.full((2,), value, dtype=x.dtype, device=x.device),
+    "full_like": lambda x, mask, value: torch.full_like(mask, fill_value=value, dtype=x.dtype),
+    "new_full": lambda x, mask, value: x.new_full((2,), value),
+    "tensor": lambda x, mask, value: torch.tensor(value, dtype=x.dtype),
+    "new_tensor": lambda x, mask, value: x.new_tensor(value),
+    "index_fill": lambda x, mask, value: x.index_fill(0, mask[0, :1].long(), value),
+    "scatter": lambda x, mask, value: x.scatter(1, mask[:, :1].long(), value),
+    "set by mask": set_item,
+    "set by slice": lambda x, mask, value: set_item(x, (slice(None), 0), value),
+    "pad": lambda x, mask, value: F.pad(x, (1, 0), value=value),
+    "pad_sequence": lambda x, mask, value: nn.utils.rnn.pad_sequence([x, x[:1]], True, value),
+    "clamp": lambda x, mask, value: (x * math.inf).clamp(-abs(value), max=abs(value)),
+    "clamp_max_": lambda x, mask, value: x.add_(math.inf).clamp_max_(value),
+    "hardtanh": lambda x, mask, value: F.hardtanh(x * math.inf, -abs(value), abs(value)),
+    "threshold": lambda x, mask, value: F.threshold(x, 0, value),
+    "nan_to_num": lambda x, mask, value: (x * math.inf).nan_to_num(posinf=value, neginf=value),
+    "constant_": lambda x, mask, value: nn.init.constant_(x, value),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "compiled"),
+    # torch.compile shows its two padding functions to no mode.
+    [(name, False) for name in FILLS] + [(name, True) for name in FILLS if "pad" not in name],
+)
+def test_a_constant_beyond_fp16_saturates_only_there(backend, name, compiled):
+    def work():
+        return [FILLS[name](input.to(dtype, copy=True), mask, value) for dtype, value in cases]
+
+    cases = [(float16, -1e9), (float16, 7e4), (float16, -8.0), (bfloat16, -1e9), (float32, -1e9)]
+    input, mask = backend.randn(2, 2).abs(), torch.eye(2, device=backend.device).bool()
+    input[0] *= -1
+    model = wrapped(backend)[0]
+    run = torch.compile(model, fullgraph=True, backend="aot_eager") if compiled else model
+    results = run(work)
+    cases[:2] = (float16, -65504.0), (float16, 65504.0)
+    assert_identical(results, work())
+
+
+def test_a_fill_value_that_is_read_from_a_tensor_compiles(backend):
+    input, count = backend.randn(2, dtype=float16), torch.tensor(3)
+    run = torch.compile(wrapped(backend)[0], fullgraph=True, backend="aot_eager")
+    assert run(lambda: input.new_full((2,), count.item())).tolist() == [3, 3]
+
+
+def test_infinite_constants_stay_infinite(backend):
+    input = backend.randn(2, dtype=float16)
+    assert wrapped(backend)[0](lambda: input.fill_(-math.inf)).isneginf().all()
+
+
+class Attention(nn.Linear):
+    def scores(self, input):
+        scores = super().forward(input)
+        return scores.masked_fill(torch.ones_like(scores).tril(-1) == 0, self.fill).softmax(-1)
+
+    def forward(self, input, reentrant):
+        if reentrant is None:
+            return self.scores(input)
+        return checkpoint(self.scores, input, use_reentrant=reentrant)
+
+
+@pytest.mark.parametrize(
+    ("reentrant", "compiled"), [(None, False), (False, False), (True, False), (None, True)]
+)
+@pytest.mark.parametrize("level", ["O1", "O2", "O3"])
+def test_attention_with_a_mask_of_minus_1e9_trains(backend, level, reentrant, compiled):
+    def output_and_gradient(fill):
+        model.fill = fill
+        (input,) = leaves(values)
+        output = run(input, reentrant)
+        mp.backward(output[:, 0].float().sum())
+        return output.detach(), input.grad
+
+    model, values = Attention(4, 4).to(backend.device), backend.randn(4, 4)
+    mp = MixedPrecision(model, torch.optim.SGD(model.parameters()), level, loss_scale=1)
+    run = torch.compile(model, fullgraph=True, backend="aot_eager") if compiled else model
+    expected = output_and_gradient(-65504.0)
+    assert not _fp32_calls.has_changed_a_graph
+    assert_identical(output_and_gradient(-1e9), expected)
+    assert expected[0][0].tolist() == [0.25] * 4  # a row that is masked throughout
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_compiled_block_with_such_a_mask_is_repeated_alike(backend, reentrant):
+    model, mp = wrapped(backend)
+    (input,) = leaves(backend.randn(4, dtype=float16))
+    block = torch.compile(lambda x: x.masked_fill(x > 0, -1e9), backend="aot_eager", fullgraph=True)
+    mp.backward(model(lambda: checkpoint(block, input, use_reentrant=reentrant)).float().sum())
+    assert_identical(input.grad, (input <= 0).half())
+
+
+def test_other_constants_beyond_the_dtype_get_a_cure(backend):
+    input, (model, _) = backend.randn(2, dtype=float16), wrapped(backend)
+    with pytest.raises(RuntimeError, match=r"without overflow.*finfo.*keep_fp32.*bfloat16") as info:
+        model(lambda: model(lambda: input.masked_fill(input > 0, torch.tensor(-1e9))))
+    assert str(info.value).count("keep_fp32") == 1
+    with pytest.raises(RuntimeError, match=r"without overflow$"):  # no precision is to blame
+        model(lambda: torch.ones(2, dtype=torch.int8).fill_(1e9))

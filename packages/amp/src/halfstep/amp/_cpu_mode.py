@@ -13,9 +13,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import has_torch_function_unary
 
 from halfstep.amp import _half_matmul
 from halfstep.core import torch_private
+from halfstep.core.amp_modes import outside_function_mode
 from halfstep.core.tensors import HALF_DTYPES, is_plain, widened
 
 Op = Callable[..., Any]
@@ -74,7 +76,11 @@ class _CpuMode(torch_private.TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Op, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
+        # Backward can leave the function mode on, which would then see every call made here.
+        run = _CpuMode._run_outside if has_torch_function_unary(None) else _CpuMode._run
+        return run(self, func, args, kwargs or {})
+
+    def _run(self, func: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         handler = self.handlers.get(func)
         if handler is not None:
             if not _dense_cpu_dtypes(args).isdisjoint(HALF_DTYPES):
@@ -83,6 +89,8 @@ class _CpuMode(torch_private.TorchDispatchMode):
             with self:
                 return _decompose(func, *args, **kwargs)
         return func(*args, **kwargs)
+
+    _run_outside = outside_function_mode(_run)
 
 
 def _dense_cpu_dtypes(args: tuple[Any, ...]) -> set[torch.dtype]:

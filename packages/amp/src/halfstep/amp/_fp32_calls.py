@@ -17,9 +17,14 @@ Function = Callable[..., Tensor]
 
 _FP16_MAX = torch.finfo(torch.float16).max
 
-# Whether a call has saved other tensors for backward than torch would have. Only then does
-# gradient checkpointing need these functions when it repeats a forward.
+# Whether a call has saved other tensors for backward than torch would have, or taken another
+# constant. Only then does gradient checkpointing need the menders when it repeats a forward.
 has_changed_a_graph = False
+
+
+def note_changed_graph() -> None:
+    global has_changed_a_graph
+    has_changed_a_graph = True
 
 
 def _binary_cross_entropy(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -74,18 +79,16 @@ def _linear_cross_entropy(func: Function, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def _graph_in_fp32(func: Function, *args: Any, **kwargs: Any) -> Tensor:
-    global has_changed_a_graph
-    has_changed_a_graph = True
+    note_changed_graph()
     return _in_fp32(func, *args, **kwargs)
 
 
 def _value_in_fp32(loss: Tensor, func: Function, *args: Any, **kwargs: Any) -> Tensor:
     """Recompute a loss whose fp16 sum may have overflowed. Its gradient was right, and stays."""
-    global has_changed_a_graph
     if not _is_plain_fp16(loss):
         return loss
     if torch.compiler.is_compiling():  # the extra ops may change what compiled code saves
-        has_changed_a_graph = True
+        note_changed_graph()
     elif loss.is_cpu and loss.detach().isfinite().all():
         return loss
     with torch.no_grad():

@@ -1,4 +1,4 @@
-"""Sends the calls of ``_fp32_calls.py`` to their menders, inside a wrapped forward.
+"""Sends the calls of ``_fp32_calls.py`` and ``_fill_values.py`` to their menders, in a forward.
 
 They are composed of other ops, or refused above the dispatcher's modes, so only a function mode
 sees them whole.
@@ -14,6 +14,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from halfstep.amp import _fp32_calls
+from halfstep.amp._fill_values import MENDERS_BY_NAME
 from halfstep.amp._fp32_calls import MENDERS
 from halfstep.core.amp_modes import outside_function_mode
 from halfstep.core.subclass import add_override
@@ -63,6 +64,8 @@ class _FunctionMode(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in MENDERS:
             return MENDERS[func](func, *args, **kwargs)
+        if (name := getattr(func, "__name__", "")) in MENDERS_BY_NAME:
+            return MENDERS_BY_NAME[name](func, *args, **kwargs)
         if func is Tensor.backward and type(args[0]) is Tensor and args[0].requires_grad:
             return self._backward(*args, **kwargs)
         return func(*args, **kwargs)

@@ -12,6 +12,9 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.nn.parallel import DistributedDataParallel
 
+from halfstep.amp._inputs import Cast
+from halfstep.amp._large_inputs import find_large_input
+from halfstep.amp._wrap import positional_names, precision_of
 from halfstep.core.tensors import local_shard
 from halfstep.core.torch_private import stored_values, uncompiled
 
@@ -100,8 +103,9 @@ class _Watcher:
         self._running.append(_Call(name, _largest(inputs)))
         self._claim(inputs, caller)
         if not _has_overflowed(inputs, masks_pass=True):
-            return
-        if caller is None:
+            if found := _large_input(module, args, kwargs):
+                self._record(name, "forward", *found)
+        elif caller is None:
             finding = f"The inputs of {self._title(name)} already hold inf or NaN."
             self._record(name, "forward", _largest(inputs), f"{finding} Check the data.")
         else:  # the caller's own code made it, between two submodules
@@ -190,6 +194,16 @@ class _Watcher:
 
     def _title(self, name: str) -> str:
         return f"{repr(name) if name else 'the model'} ({type(self._modules[name]).__name__})"
+
+
+def _large_input(module: nn.Module, args: Any, kwargs: Any) -> tuple[float, str] | None:
+    """A hook sees the inputs before the module's forward casts them."""
+    precision = precision_of(module)
+    if precision is None or precision.inputs is None:
+        return None
+    cast = Cast(precision.inputs)
+    cast.of_arguments(positional_names(type(module).forward), args, kwargs)
+    return find_large_input(cast.dtype, [(path, tensor) for path, tensor, _ in cast.tensors])
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:

@@ -12,10 +12,17 @@ from torch import Tensor, nn
 
 from halfstep.amp._cpu_mode import cpu_mode
 from halfstep.amp._distributed import note_running_wrapper
+from halfstep.amp._fill_values import add_cure
 from halfstep.amp._function_mode import backward_mode, forward_mode, keep_fast_paths
-from halfstep.amp._inputs import LABELS, cast_nested
+from halfstep.amp._inputs import Cast, cast_nested, may_need_cast
+from halfstep.amp._large_inputs import describe_overflowing_input, forget_inputs, remember_inputs
 from halfstep.core.subclass import add_override, remove_overrides
-from halfstep.core.torch_private import tree_leaves
+from halfstep.core.torch_private import disable_dynamo, tree_leaves
+
+__all__ = [
+    "Precision", "backward_in", "check_wrappable", "computing_in", "describe_overflowing_input",
+    "positional_names", "precision_of", "set_precision", "unwrap",
+]  # fmt: skip
 
 _ATTRIBUTE = "_halfstep_precision"
 
@@ -56,6 +63,7 @@ def set_precision(module: nn.Module, precision: Precision) -> None:
 def unwrap(module: nn.Module) -> None:
     """Give a module back the forward, and if possible the class, that it had."""
     vars(module).pop(_ATTRIBUTE, None)
+    forget_inputs(module)
     remove_overrides(module, "halfstep.amp")
 
 
@@ -100,32 +108,59 @@ def _run_in_precision(base: type[nn.Module]) -> dict[str, Any]:
 
 
 def _in_precision(base: type[nn.Module], name: str) -> Callable[..., Any]:
-    names = list(inspect.signature(getattr(base, name)).parameters)[1:]
-    labels_at = names.index(LABELS) if LABELS in names else None
+    names = positional_names(getattr(base, name))
 
     @functools.wraps(getattr(base, name))  # trainers read the signature
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        precision = precision_of(self)
+        precision, cast = precision_of(self), None
         if precision is None:
+            forget_inputs(self)
             return getattr(base, name)(self, *args, **kwargs)
         note_running_wrapper()
-        if precision.inputs is not None:
-            args = tuple(
-                value if index == labels_at else cast_nested(value, precision.inputs)
-                for index, value in enumerate(args)
-            )
-            kwargs = cast_nested(kwargs, precision.inputs)
+        if precision.inputs and may_need_cast((*args, *kwargs.values()), precision.inputs):
+            prepare = _cast_inputs if torch.compiler.is_compiling() else _cast_inputs_eagerly
+            cast, args, kwargs = prepare(self, precision.inputs, names, args, kwargs)
+        else:
+            forget_inputs(self)
         device_types = precision.device_types or (_device_type(self, (args, kwargs)),)
-        with (  # `computing_in`, in a form that torch.compile can resume after a graph break
-            _autocast(precision, device_types[0]),
-            _autocast(precision if len(device_types) > 1 else Precision(), device_types[-1]),
-            cpu_mode(precision.dtype if "cpu" in device_types else None, precision.autocast),
-            forward_mode(precision.dtype is not None),
-        ):
-            outputs = getattr(base, name)(self, *args, **kwargs)
+        try:
+            with (  # `computing_in`, in a form that is quicker and that torch.compile can follow
+                _autocast(precision, device_types[0]),
+                _autocast(precision if len(device_types) > 1 else Precision(), device_types[-1]),
+                cpu_mode(precision.dtype if "cpu" in device_types else None, precision.autocast),
+                forward_mode(precision.dtype is not None),
+            ):
+                outputs = getattr(base, name)(self, *args, **kwargs)
+        except RuntimeError as error:
+            add_cure(error)
+            raise
+        finally:
+            if cast is not None:
+                (Cast.write_back if torch.compiler.is_compiling() else _write_back_eagerly)(cast)
         return outputs if precision.outputs is None else cast_nested(outputs, precision.outputs)
 
     return forward
+
+
+def _cast_inputs(
+    module: nn.Module, dtype: torch.dtype, names: Sequence[str], args: Any, kwargs: Any
+) -> tuple[Cast, Any, Any]:
+    cast = Cast(dtype)
+    args, kwargs = cast.of_arguments(names, args, kwargs)
+    remember_inputs(module, cast)
+    return cast, args, kwargs
+
+
+# After a graph break, torch.compile runs our forward eagerly and compiles each function that it
+# calls. In a graph of its own, the write-back would not see the edits that other graphs have made.
+_cast_inputs_eagerly = disable_dynamo(_cast_inputs)
+_write_back_eagerly = disable_dynamo(Cast.write_back)
+
+
+def positional_names(method: Callable[..., Any]) -> tuple[str, ...]:
+    """Those after ``self``, and before any ``*args``."""
+    parameters = inspect.signature(method).parameters.values()
+    return tuple(each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD)[1:]
 
 
 def _has_weights_in(module: nn.Module, dtype: torch.dtype | None) -> bool:

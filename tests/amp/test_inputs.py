@@ -1,0 +1,476 @@
+"""A forward's arguments are cast, and the caller still sees what forward writes into them."""
+
+import collections
+import copy
+import dataclasses
+import gc
+import math
+import pickle
+import types
+import weakref
+
+import pytest
+import torch
+from torch import bfloat16, float16, float32, nn
+from torch.nn.utils.rnn import pack_sequence
+
+from halfstep.amp import MixedPrecision, find_overflow
+from halfstep.amp._wrap import describe_overflowing_input
+from halfstep.optimizers import FusedAdam
+from tests.optimizers.reference import assert_identical
+
+
+class Calls(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(2, 2)
+
+    def forward(self, function, batch=None, *others):
+        return function(batch, *others)
+
+
+def prepare(model, **options):
+    return MixedPrecision(model, FusedAdam(model.parameters()), "O2", loss_scale=1, **options)
+
+
+@pytest.fixture(params=["eager", "compiled"])
+def call(request):
+    torch.compiler.reset()
+    model = Calls()
+    prepare(model)
+    is_eager = request.param == "eager"
+    return model if is_eager else torch.compile(model, fullgraph=True, backend="aot_eager")
+
+
+@pytest.fixture
+def model():
+    prepare(model := Calls())
+    return model
+
+
+def third():
+    """It has digits that 16 bits lose."""
+    return torch.full((2,), 1 / 3)
+
+
+class Subclass(dict):
+    pass
+
+
+class Store(collections.abc.MutableMapping):
+    def __init__(self, items):
+        self.inner = dict(items)
+
+    def __getitem__(self, key):
+        return self.inner[key]
+
+    def __setitem__(self, key, value):
+        self.inner[key] = value
+
+    def __delitem__(self, key):
+        del self.inner[key]
+
+    def __iter__(self):
+        return iter(self.inner)
+
+    def __len__(self):
+        return len(self.inner)
+
+
+def batch_encoding(items):
+    from transformers import BatchEncoding
+
+    return BatchEncoding(items)
+
+
+def default_dict(items):
+    return collections.defaultdict(list, items)
+
+
+MAPPINGS = [dict, Subclass, collections.OrderedDict, default_dict, collections.UserDict, Store]
+
+
+@pytest.mark.parametrize("kind", [*MAPPINGS, batch_encoding])
+def test_writes_into_a_mapping(call, kind):
+    def write(cache):
+        cache["added"] = cache["replaced"] = cache["kept"] * 2
+        cache["moved"] = cache["old"]
+        del cache["old"]
+
+    kept, old = third(), third()
+    cache = kind({"kept": kept, "replaced": third(), "old": old})
+    call(write, cache)
+    assert list(cache) == ["kept", "replaced", "added", "moved"]
+    assert cache["kept"] is kept and cache["moved"] is old
+    assert_identical([cache["added"], cache["replaced"], kept], [*[kept.half() * 2] * 2, third()])
+
+
+@pytest.mark.parametrize("kind", [list, collections.deque, collections.UserList])
+def test_writes_into_a_sequence(call, kind):
+    def write(cache):
+        cache.append(cache[0] * 2)
+        del cache[0]
+
+    kept = third()
+    cache = kind([third(), kept])
+    call(write, cache)
+    assert len(cache) == 2 and cache[0] is kept
+    assert_identical(cache[1], kept.half() * 2)
+
+
+@dataclasses.dataclass
+class State:
+    kept: torch.Tensor
+    replaced: torch.Tensor
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    kept: torch.Tensor
+    replaced: torch.Tensor
+
+
+class OnDevice:
+    def __init__(self, kept, replaced):
+        self.kept, self.replaced = kept, replaced
+
+    def to(self, device):
+        return OnDevice(self.kept.to(device=device), self.replaced.to(device=device))
+
+
+@pytest.mark.parametrize("kind", [State, Slotted, OnDevice, types.SimpleNamespace])
+def test_writes_into_a_nested_object(call, kind):
+    def write(batch):
+        batch["states"][0].replaced = batch["states"][0].kept * 2
+
+    kept = third()
+    state = kind(kept=kept, replaced=third())
+    batch = {"states": (state,)}
+    call(write, batch)
+    assert batch["states"][0] is state and state.kept is kept
+    assert_identical(state.replaced, kept.half() * 2)
+
+
+class Dotted(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        self.__dict__ = self
+
+
+def model_output(**items):
+    from transformers.modeling_outputs import BaseModelOutput
+
+    return BaseModelOutput(**items)
+
+
+@pytest.mark.parametrize("kind", [Dotted, model_output])
+def test_items_that_are_attributes_too(model, kind):
+    def write(batch):
+        batch.attentions = batch.last_hidden_state + batch["last_hidden_state"]
+
+    kept = third()
+    batch = kind(last_hidden_state=kept, attentions=third())
+    model(write, batch)
+    assert batch.last_hidden_state is batch["last_hidden_state"] is kept
+    assert batch.attentions is batch["attentions"] and batch.attentions.dtype == float16
+
+
+def test_attributes_order_and_limits_of_containers(model):
+    def write(cache, recent, state):
+        cache.move_to_end("a")
+        cache.hits += 1
+        recent.append(1)
+        state.added = 2
+        del state.kept
+
+    cache, recent = collections.OrderedDict(a=third(), b=1), collections.deque([third()], maxlen=1)
+    cache.hits, state = 0, State(third(), None)
+    model(write, cache, recent, state)
+    assert (list(cache), cache.hits, list(recent)) == (["b", "a"], 1, [1])
+    assert vars(state) == {"replaced": None, "added": 2} and cache["a"].dtype == float32
+
+
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+def test_writes_before_an_error_are_seen(model, error):
+    def write(cache):
+        cache.clear()
+        raise error
+
+    cache = [third()]
+    with pytest.raises(error):
+        model(write, cache)
+    assert cache == []
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_edits_in_place_reach_only_the_elements_that_changed(call, mode):
+    def write(cache, state, unchanged):
+        cache["keys"][0] = 2.0
+        state[1:].add_(1)
+        return unchanged * 2
+
+    unchanged = third()
+    with mode():
+        cache, state = {"keys": torch.tensor([1, 1 / 3, 1e6, -1e9])}, third()
+        call(write, cache, state, unchanged)
+    assert_identical(cache["keys"], torch.tensor([2, 1 / 3, 1e6, -1e9]))
+    assert_identical(state, torch.tensor([1 / 3, (third().half() + 1)[0]]))
+    assert unchanged._version == 0
+
+
+def test_an_edit_in_place_passes_gradients(call):
+    bias, state = torch.zeros(2, dtype=float16, requires_grad=True), third()
+    call(lambda state, bias: state.add_(bias).sum(), state, bias)
+    state.sum().backward()
+    assert bias.grad.tolist() == [1, 1]
+    assert_identical(state.detach(), third())
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("compiler", ["eager", "aot_eager"])
+def test_writes_on_both_sides_of_a_graph_break(model, compiler, mode):
+    def write(cache):
+        cache["before"].add_(1)
+        torch._dynamo.graph_break()
+        cache["after"].add_(1)
+        cache["added"] = cache["after"].masked_fill(cache["after"] > 0, -1e9)
+
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend=compiler)
+    for stance in ("default", "default", "fail_on_recompile"):
+        cache = {"before": torch.ones(2), "after": torch.ones(2)}
+        with torch.compiler.set_stance(stance), mode():
+            compiled(write, cache)
+        assert [value.tolist() for value in cache.values()] == [[2, 2], [2, 2], [-65504] * 2]
+
+
+def test_a_new_batch_needs_no_new_graph(call):
+    def write(cache):
+        cache["sum"] = cache["a"] + cache["states"][0].kept
+
+    for stance in ("default", "fail_on_recompile"):
+        cache = {"a": torch.ones(2), "states": [State(torch.ones(2), None)]}
+        with torch.compiler.set_stance(stance):
+            call(write, cache)
+        assert cache["sum"].tolist() == [2, 2]
+
+
+def test_counters_and_several_tuples_and_deques(call):
+    def write(cache):
+        cache["count"] += 1
+        cache["time"] += 0.5
+        cache["pairs"][0] = cache["pairs"][1]
+        cache["recent"][1].append(cache["recent"][0][0])
+
+    first, second, recent = (third(), 1), (third(), 1), collections.deque([third()])
+    cache = {"count": 0, "time": 0.0, "recent": [recent, collections.deque(maxlen=1)]}
+    for _ in range(4):
+        cache["pairs"] = [first, second]
+        call(write, cache)
+        assert cache["pairs"][0][0] is second[0]
+    assert (cache["count"], cache["time"], len(cache["recent"][1])) == (4, 2, 1)
+
+
+def test_an_object_that_is_passed_twice_stays_one(call):
+    def write(first, second, tensor):
+        first["count"] += 1
+        second["count"] += 1
+        return first is second and tensor is first["tensor"]
+
+    cache = {"tensor": third(), "count": 0}
+    assert call(write, cache, cache, cache["tensor"])
+    assert cache["count"] == 2
+
+
+def test_a_container_that_holds_itself(model):
+    def write(outer):
+        outer[0][0].append(outer[1].dtype)
+        return outer[0][0] is outer[0] is outer[0][1][0]
+
+    inner = []
+    outer = (inner, third())
+    inner += [inner, outer]
+    assert model(write, outer)
+    assert inner[0] is inner and inner[1] is outer and inner[2:] == [float16]
+
+
+def test_a_module_that_keeps_fp32_writes_into_its_caller_s_cache():
+    model = nn.ModuleDict({"kept": Calls()})
+    prepare(model, keep_fp32="kept")
+    cache = [third().half()]
+    model.kept(lambda cache: cache.append(cache[0].dtype), cache)
+    assert (cache[0].dtype, cache[1]) == (float16, float32)
+
+
+def test_transformers_cache_is_passed_as_it_is():
+    from transformers import DynamicCache, GPT2Config, GPT2LMHeadModel
+
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=9, n_embd=8, n_layer=1, n_head=2)).eval()
+    prepare(model)
+    cache, embeddings = DynamicCache(), torch.randn(1, 3, 8)
+    assert model(inputs_embeds=embeddings, past_key_values=cache).past_key_values is cache
+    options = {"max_new_tokens": 2, "min_new_tokens": 2, "past_key_values": cache}
+    model.generate(torch.ones(1, 4, dtype=torch.long), **options)
+    assert cache.get_seq_length() == 5
+
+
+class Plain:
+    def __init__(self, values):
+        self.values = values
+
+
+class InPlace:
+    """Its ``to`` spares the times, but not the labels or the ids."""
+
+    def __init__(self):
+        self.parts, self.plain, self.times = [third()], Plain(third()), third()
+        self.labels, self.ids, self.dtype = third(), torch.tensor([2049]), float32
+
+    def to(self, device=None, dtype=None):
+        self.parts[0] = self.parts[0].to(device, dtype)
+        self.plain.values = self.plain.values.to(device, dtype)
+        self.labels, self.ids, self.dtype = self.labels.to(dtype), self.ids.to(dtype), dtype
+        return self
+
+
+def dtypes_of(batch):
+    tensors = batch.parts[0], batch.plain.values, batch.times, batch.labels, batch.ids
+    return [batch.dtype, *(tensor.dtype for tensor in tensors)]
+
+
+def test_a_batch_s_own_to_chooses_what_is_cast(call):
+    def look(batch):
+        batch.parts.append(1)
+        return dtypes_of(batch)
+
+    batch = InPlace()
+    assert call(look, batch) == [*[float16] * 3, float32, float32, torch.int64]
+    assert dtypes_of(batch) == dtypes_of(InPlace()) and batch.parts[1:] == [1]
+
+
+@pytest.mark.parametrize(
+    "to",
+    [
+        lambda self, dtype: type(self)(self.values.to(dtype), self.net.to(dtype)),
+        lambda self, *, dtype: setattr(self.values, "data", self.values.to(dtype)),
+        lambda self, *args, **kwargs: type(self)(self.values.to(*args, **kwargs), self.net),
+        lambda self, device, dtype=None: pytest.fail("it needs a device"),
+        lambda self, device: pytest.fail("it takes no dtype"),
+    ],
+)
+def test_any_kind_of_to_casts_values_and_no_module(model, to):
+    def init(self, values, net):
+        self.values, self.net = values, net
+
+    values = torch.tensor([-1e9, 0.5], requires_grad=True)
+    batch = type("Batch", (), {"__init__": init, "to": to})(values, nn.Linear(1, 1))
+    seen = model(lambda batch: batch, batch)
+    assert_identical(seen.values.detach(), torch.tensor([-65504, 0.5]).half())
+    assert seen.net is batch.net and batch.values is values
+    assert values.dtype == batch.net.weight.dtype == float32
+    seen.values[1].backward()
+    assert values.grad.tolist() == [0, 1]
+
+
+def test_packed_sequences_and_named_labels(model):
+    packed = pack_sequence([third(), third()], enforce_sorted=False)
+    pair = collections.namedtuple("Pair", "values labels")(third(), third())
+    seen, seen_pair = model(lambda *batches: batches, packed, pair)
+    assert seen.data.dtype == seen_pair.values.dtype == float16
+    assert seen.batch_sizes is packed.batch_sizes and seen_pair.labels is pair.labels
+
+
+@pytest.mark.parametrize("source", [bfloat16, float32, torch.float64])
+def test_only_negative_values_saturate(backend, source):
+    prepare(model := Calls().to(backend.device))
+    values = torch.tensor([1e5, 3e6, -65536, -3e38, -math.inf], device=backend.device, dtype=source)
+    expected = [math.inf, math.inf, -65504, -65504, -math.inf]
+    assert model(lambda values: values, values).tolist() == expected
+
+
+def test_the_cast_keeps_channels_last(model):
+    images = torch.randn(2, 3, 4, 4).contiguous(memory_format=torch.channels_last)
+    assert model(lambda images: images.stride(), images) == images.stride()
+
+
+FINDING = (
+    "The input batch['rows'][0].kept holds values up to 3e+06, which become inf in torch.float16. "
+    "A lower loss scale cannot help: scale the data, use dtype=torch.bfloat16, or pass "
+    "cast_inputs=False and name the module that takes it in keep_fp32."
+)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(
+    ("options", "finding"),
+    [
+        ({}, FINDING),
+        ({"dtype": bfloat16}, None),
+        ({"cast_inputs": False, "keep_fp32": "linear"}, None),
+    ],
+    ids=["fp16", "bf16", "uncast"],
+)
+def test_a_large_input_skips_the_step_and_is_named(backend, options, finding, compiled):
+    def loss_of(batch):
+        return model.linear(batch["rows"][0].kept).tanh().float().sum()  # tanh hides the inf
+
+    torch.compiler.reset()
+    mp = prepare(model := Calls().to(backend.device), **options)
+    run = torch.compile(model, fullgraph=True, backend="aot_eager") if compiled else model
+    values = torch.tensor([[1e5, 0], [3e6, 0]], device=backend.device)
+    batch = {"mask": -1e9 * values, "rows": [State(values, None)]}
+    mp.backward(run(loss_of, batch))
+    assert mp.step().skipped == bool(finding)
+    assert describe_overflowing_input(run) == finding
+    with find_overflow(run) as report:
+        run(loss_of, batch)
+    expected = (
+        ("", "forward", 3e6, finding) if finding else (None, None, None, "No inf or NaN was seen.")
+    )
+    assert (report.module, report.direction, report.largest_input, str(report)) == expected
+
+
+@pytest.mark.parametrize("following", [None, torch.ones(1)])
+def test_a_batch_is_kept_until_the_next_forward_and_never_copied(model, following):
+    values = torch.full((10000,), 1e6)
+    size, storage = len(pickle.dumps(model)), weakref.ref(values.untyped_storage())
+    model(lambda *_: None, None, values)
+    del values
+    assert len(pickle.dumps(model)) < size + 100
+    assert describe_overflowing_input(copy.deepcopy(model)) is None
+    assert describe_overflowing_input(model).startswith("The input args[0] holds")
+    model(lambda _: None, following)
+    gc.collect()
+    assert describe_overflowing_input(model) is None and storage() is None
+
+
+@pytest.mark.parametrize("how", ["vmap", "export", "strict export"])
+def test_the_cast_under_torch_s_transforms(how):
+    torch.compiler.reset()
+    prepare(model := nn.Linear(2, 2))
+    input = torch.randn(3, 2)
+    if how == "vmap":
+        run = torch.vmap(model)
+    else:
+        run = torch.export.export(model, (input,), strict=how != "export").module()
+    torch.testing.assert_close(run(input), model(input))
+    assert describe_overflowing_input(model) is None
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # torch calls these layouts prototypes
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "make",
+    [
+        torch.Tensor.to_sparse,
+        torch.Tensor.to_sparse_csr,
+        lambda rows: torch.nested.nested_tensor(list(rows)),
+        lambda rows: torch.nested.nested_tensor(list(rows), layout=torch.jagged),
+    ],
+)
+def test_other_layouts_are_cast_and_left_as_they_were(model, make, mode):
+    with mode():
+        input = make(torch.full((2, 2), 1 / 3))
+        assert model(lambda input: input.dtype, input) == float16
+        assert input.values().flatten().tolist() == third().tolist() * 2
+    assert describe_overflowing_input(model) is None

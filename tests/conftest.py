@@ -1,4 +1,5 @@
 import contextlib
+import signal
 
 import pytest
 import torch
@@ -51,6 +52,14 @@ def backend(request):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def default_sigint():
+    """A process that was started in the background ignores SIGINT."""
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, earlier)
 
 
 @pytest.fixture

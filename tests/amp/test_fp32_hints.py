@@ -1,9 +1,7 @@
 """What a transformers model lists as needing fp32 is kept in it."""
 
-import peft
 import pytest
 import torch
-import transformers
 from torch import nn
 
 from apex import amp
@@ -71,6 +69,7 @@ def test_a_submodule_s_hints_apply_to_it_alone():
 
 @pytest.mark.parametrize("hint", ["wo", "wo.weight"])
 def test_hints_apply_under_peft(hint):
+    peft = pytest.importorskip("peft")
     model = peft.get_peft_model(Hinted([hint]), peft.LoraConfig(target_modules=["wo"]))
     Policy.of_level("O2", fp16).apply(model)
     assert (model.block.wo.base_layer.weight.dtype, model.word.weight.dtype) == (fp32, fp16)
@@ -80,6 +79,7 @@ def test_hints_apply_under_peft(hint):
 @pytest.mark.parametrize("front", ["halfstep", "apex"])
 @pytest.mark.parametrize("level", ["O1", "O2"])
 def test_a_t5_whose_feed_forward_overflows(backend, request, level, front):
+    transformers = pytest.importorskip("transformers")
     config = transformers.T5Config(
         vocab_size=50, d_model=16, d_kv=8, d_ff=32, num_layers=1, num_heads=2
     )

@@ -232,3 +232,35 @@ def test_a_pickle_that_holds_only_the_count_of_skips_diverges_on_time(model):
     step(scaler, model, optimizer, filled(model, math.nan))
     with pytest.raises(DivergenceError):
         step(scaler, model, optimizer, filled(model, math.nan))
+
+
+def test_the_settings_can_be_read_and_changed_as_a_grad_scaler_s():
+    def scales_of(scaler):
+        param, scales = torch.ones(1, requires_grad=True), []
+        optimizer = torch.optim.SGD([param])
+        (
+            scaler.set_growth_factor(4.0),
+            scaler.set_backoff_factor(0.25),
+            scaler.set_growth_interval(2),
+        )
+        for factor in (1, 1, torch.inf, 1, 1):
+            scaler.scale(param.sum() * factor).backward()
+            scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
+            scales.append(scaler.get_scale())
+        settings = scaler.get_growth_factor(), scaler.get_backoff_factor()
+        return scales, settings, scaler.get_growth_interval(), scaler.is_enabled()
+
+    assert scales_of(LossScaler(16.0)) == scales_of(torch.amp.GradScaler("cpu", 16.0))
+
+
+def test_a_shorter_interval_counts_the_steps_so_far_and_bad_settings_change_nothing():
+    scaler, optimizer = LossScaler(16.0), torch.optim.SGD([torch.ones(1)])
+    for step in range(4):
+        if step == 3:
+            scaler.set_growth_interval(2)
+        scaler.step(optimizer), scaler.update()
+    before = scaler.state_dict()
+    for name in ("growth_factor", "backoff_factor", "growth_interval"):
+        with pytest.raises(ValueError, match=name):
+            getattr(scaler, f"set_{name}")(0)
+    assert scaler.state_dict() == before and scaler.get_scale() == 32

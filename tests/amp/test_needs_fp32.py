@@ -4,10 +4,8 @@ import copy
 import math
 import random
 
-import numpy
 import pytest
 import torch
-import transformers
 from torch import nn
 from torch.nn.utils.parametrizations import weight_norm
 
@@ -15,6 +13,10 @@ from halfstep.amp import MixedPrecision, needs_fp32
 from halfstep.amp.policy import Policy
 from halfstep.normalization import FusedLayerNorm
 from tests.optimizers.reference import assert_identical
+
+
+def numpy_random():
+    return pytest.importorskip("numpy").random
 
 
 class Apply(nn.Module):
@@ -128,6 +130,7 @@ def test_healthy_models_with_padding_need_nothing(backend, family, attention):
     sizes = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
     if family == "bart":
         sizes |= {"decoder_layers": 1, "decoder_attention_heads": 2}
+    transformers = pytest.importorskip("transformers")
     config = transformers.AutoConfig.for_model(family, vocab_size=50, **sizes)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
     ids = torch.randint(3, 50, (2, 6), device=backend.device)
@@ -150,7 +153,7 @@ class Restless(nn.Module):
 
     def forward(self, input):
         self.calls += 1
-        self.log.append(random.random() + numpy.random.rand())
+        self.log.append(random.random() + numpy_random().rand())
         self.latest = self.cached = input[0]
         hidden = self.small(self.large(input)) + self.table(input[0].long() % 4)
         return nn.functional.dropout(self.norm(hidden)).float().mean()
@@ -162,7 +165,7 @@ def traces(model, device):
         "tensors": [(id(t), t.data_ptr(), t.dtype, id(t.grad)) for t in tensors],
         "modules": [(type(m), set(vars(m)), len(m._forward_hooks)) for m in model.modules()],
         "attributes": (model.calls, list(model.log)),
-        "host generators": (random.getstate(), repr(numpy.random.get_state()[2:])),
+        "host generators": (random.getstate(), repr(numpy_random().get_state()[2:])),
         "generator": torch.get_device_module(device).get_rng_state().tolist()
         if torch.device(device).type != "cpu"
         else torch.get_rng_state().tolist(),

@@ -127,7 +127,8 @@ DECAYS = {
 def test_weight_decay_keeps_its_mode(saved_by, loaded_by, steps):
     (saver, saved_mode), (loader, mode) = DECAYS[saved_by], DECAYS[loaded_by]
     source, run = Run(saver, steps, weight_decay=0.5), Run(loader)
-    if saved_mode == mode or loaded_by.startswith("fused"):  # FusedAdam takes the saved mode
+    takes_saved_mode = loaded_by.startswith("fused") or (saved_by, loaded_by) == ("AdamW", "Adam")
+    if saved_mode == mode or takes_saved_mode:
         run.continues(source)
     else:
         run.refuses(source.state(), f"weight decay of 0.5.* adam_w_mode={saved_mode}")

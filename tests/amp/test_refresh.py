@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from halfstep.amp.masters import refresh
+from halfstep.amp._refresh import refresh
 from tests.amp.models import Run
 
 

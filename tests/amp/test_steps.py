@@ -216,9 +216,8 @@ def test_added_frozen_and_unused_parameters(backend, kind, steps_before):
     used, unused, frozen, added = model
     frozen.requires_grad_(False)
     optimizer = kind([used, unused, frozen], **OPTIONS)
+    twin = Twin(model, lambda params: optim.AdamW(params, **OPTIONS))
     mp = MixedPrecision(model, optimizer, "O2", loss_scale=512.0)
-    start = [*mp.master_params(), frozen, added]
-    twin = Twin(start, lambda params: optim.AdamW(params, **OPTIONS))
 
     def step(*active):
         grads = [g if on else None for g, on in zip(exact_gradients(model), active, strict=True)]

@@ -112,7 +112,8 @@ class Training(RuleBasedStateMachine):
     def add_param_group(self, lr):
         param = self.model[self.count]
         self.optimizer.add_param_group({"params": [param], "lr": lr})
-        self.twin.params.append(nn.Parameter(wide(param)))
+        exact = self.mp.fp32_state_dict()[str(self.count)]  # a resumed run may have only 16 bits
+        self.twin.params.append(nn.Parameter(wide(exact)))
         self.twin.optimizer.add_param_group({"params": self.twin.params[-1:], "lr": lr})
         self.count += 1
 

@@ -10,7 +10,7 @@ from tests.amp.models import ADAMS, Run
 from tests.optimizers.reference import assert_identical, through_a_file
 
 CHANGES = {"O1": {"level": "O1"}, "O0": {"level": "O0"}, "kept": {"keep_fp32": ["norm", "last"]}}
-ORDERS = pytest.mark.parametrize("order", [("model", "mp")], ids="-".join)
+ORDERS = pytest.mark.parametrize("order", [("model", "mp"), ("mp", "model")], ids="-".join)
 
 
 @ORDERS

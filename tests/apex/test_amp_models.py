@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import bfloat16, float16, float32, nn
 
 from apex import amp
-from apex.optimizers import FP16_Optimizer
+from apex.optimizers import FP16_Optimizer, FusedAdam
 from tests.apex.models import backward, network, scale_of
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -188,6 +188,26 @@ def test_casting_functions_act_only_under_o1(kind, given, expected, registers):
     assert call() == (expected, expected, torch.int64)
     amp.initialize(network(), opt_level="O2")
     assert call() == (*given, torch.int64)
+
+
+def test_a_cast_function_s_writes_reach_its_caller():
+    amp.initialize(network(), opt_level="O1")
+    cache = {"given": torch.ones(2)}
+    amp.half_function(lambda cache: cache.update(added=cache["given"] * 2))(cache)
+    assert (cache["given"].dtype, cache["added"].tolist()) == (float32, [2, 2])
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, FusedAdam])
+def test_an_edit_of_the_masters_reaches_the_model_and_is_kept(kind):
+    model = nn.Linear(4, 4)
+    model, optimizer = amp.initialize(model, kind(model.parameters(), lr=0), opt_level="O2")
+    for master in amp.master_params(optimizer):
+        master.data.fill_(0.3)
+    assert model.weight.eq(0.3).all()
+    with amp.scale_loss(model(torch.ones(4)).sum() * 1e-3, optimizer) as scaled:
+        scaled.backward()
+    optimizer.step()
+    assert all(master.eq(0.3).all() for master in amp.master_params(optimizer))
 
 
 def test_a_float_function_computes_in_fp32_inside_forward():

@@ -134,6 +134,9 @@ def test_the_hooks_of_an_optimizer():
             optimizer.step()
         optimizer.step()
     assert calls == [1]
+    private.step_pre_hooks(optimizer)[private.OWN_HOOK] = lambda *_: calls.append(2)
+    optimizer.step()
+    assert calls == [1, 2] and not private.has_step_hooks(optimizer)
     optimizer.register_load_state_dict_pre_hook(min)
     optimizer.register_load_state_dict_post_hook(max)
     assert list(map(list, private.load_hooks(optimizer))) == [[min], [max]]
@@ -210,6 +213,9 @@ def distributed(backend):
     model.register_forward_pre_hook(lambda *_: seen.append(private.running_ddp()))
     ddp(torch.ones(1)), model(torch.ones(1))
     assert seen == [ddp, None]
+    assert not private.join_is_enabled(ddp)
+    with ddp.join():
+        assert private.join_is_enabled(ddp)
     model.half()
     (bucket,) = private.gradient_buckets(ddp)
     assert (bucket.buffer().dtype, bucket.parameters()[0].dtype) == (torch.float32, torch.float16)

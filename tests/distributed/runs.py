@@ -73,11 +73,11 @@ class Run:
         self.wrapped = DistributedDataParallel(self.model) if spread == "ddp" else self.model
         self.rank, self.ranks = (dist.get_rank(), dist.get_world_size()) if spread else (0, 1)
 
-    def backward(self, step, factor=1.0):
+    def backward(self, step, factor=1.0, counts=True):
         samples = range(step * SAMPLES, (step + 1) * SAMPLES)[self.rank :: self.ranks]
         with getattr(self.wrapped, "no_sync", contextlib.nullcontext)():
-            self.mp.backward(self.wrapped(list(samples[::2])) * factor)
-        self.mp.backward(self.wrapped(list(samples[1::2])))
+            self.mp.backward(self.wrapped(list(samples[::2])) * (factor if counts else 0))
+        self.mp.backward(self.wrapped(list(samples[1::2])) * counts)
 
     def train(self, steps):
         """Return each step's result. Step 1 overflows, on the last rank only."""

@@ -107,6 +107,17 @@ def test_onnxruntime_gives_the_same_results(tmp_path, dynamo, level):
     )
 
 
+@pytest.mark.parametrize("dynamo", [True, False])
+def test_torch_s_own_norm_is_exported_with_one_dtype_at_o1(tmp_path, dynamo):
+    class Unfused(nn.Sequential):
+        def forward(self, input, target):
+            return (super().forward(input + target[..., None].sign()),)
+
+    model, inputs = Unfused(nn.Linear(WIDTH, WIDTH), nn.LayerNorm(WIDTH)).eval(), batch(4)
+    Policy.of_level("O1", torch.float16).apply(model)
+    assert_alike(onnx_outputs(model, tmp_path / "model.onnx", dynamo, inputs), model(*inputs), "O1")
+
+
 class Dropping(nn.Module):
     def forward(self, input, target):
         return dropout_add_layer_norm(input * 0 + 1, target[..., None] * input * 0, WIDTH, p=0.25)

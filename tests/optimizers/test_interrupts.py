@@ -27,15 +27,8 @@ KINDS = {
     "sgd": functools.partial(apex.FusedSGD, momentum=0.9),
     "fp16": lambda groups, lr: contrib.FP16_Optimizer(torch.optim.AdamW(groups, lr=lr)),
 }
+pytestmark = pytest.mark.usefixtures("default_sigint")
 each_kind = pytest.mark.parametrize("kind", KINDS)
-
-
-@pytest.fixture(autouse=True)
-def default_handler():
-    """A process that was started in the background ignores SIGINT."""
-    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, earlier)
 
 
 def ctrl_c(times=1):

@@ -52,6 +52,22 @@ def _is_running_wrapper_stale() -> bool:
     return False
 
 
+def retire_wrappers(params: Sequence[Tensor]) -> None:
+    """These are about to be widened, which detaches the hooks of any DDP that holds them."""
+    widened = {param for param in params if param.requires_grad}
+    for ddp in [ddp for ddp in _wrappers if not widened.isdisjoint(ddp.parameters())]:
+        _wrappers.discard(ddp)
+        ddp.register_forward_pre_hook(_refuse_training)
+
+
+def _refuse_training(ddp: nn.Module, args: Any) -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "this DistributedDataParallel was built before mp.release(), and no longer averages "
+            "the gradients; build a new one around ddp.module"
+        )
+
+
 def has_process_group() -> bool:
     return dist.is_available() and dist.is_initialized()
 

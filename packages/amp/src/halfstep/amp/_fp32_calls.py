@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halfstep.amp import _cpu_mode
+from halfstep.core.op import is_exporting
 from halfstep.core.tensors import widened, without_autocast
 
 Function = Callable[..., Tensor]
@@ -43,6 +44,8 @@ def _norm(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def _mix_is_served(input: Tensor, weight_dtype: torch.dtype) -> bool:
+    if is_exporting():  # other runtimes take one dtype only
+        return False
     if not input.is_cpu:
         return input.is_meta or _is_autocast(input)
     if input.dtype != torch.float32:  # the CPU's kernels take fp32 weights beside 16-bit values

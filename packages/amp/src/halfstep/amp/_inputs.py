@@ -4,6 +4,7 @@ The caller's objects are not changed by the cast: a container that needs one is 
 forward writes into the copy is then written into the original.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -160,7 +161,7 @@ def _cast_tensor(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     lowest, cast = torch.finfo(dtype).min, tensor.to(dtype)
     is_dense = tensor.layout == torch.strided and not tensor.is_nested
     if is_dense and torch.finfo(tensor.dtype).min < lowest:
-        return torch.where((tensor <= lowest) & ~tensor.isneginf(), lowest, cast)
+        return torch.where((tensor <= lowest) & (tensor != -math.inf), lowest, cast)
     return cast
 
 

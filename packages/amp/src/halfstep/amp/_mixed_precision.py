@@ -1,5 +1,6 @@
 """MixedPrecision: a policy for the model, a loss scaler and the step engine, behind one API."""
 
+import contextlib
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -7,21 +8,39 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from halfstep.amp import _checkpoint
+from halfstep.amp._averaging import note_average
+from halfstep.amp._cast_model import CastModel
 from halfstep.amp._distributed import broadcast_masters, check_not_replaced
+from halfstep.amp._guard import StepGuard, guard_of, remove_guard
+from halfstep.amp._join import note_ddp
+from halfstep.amp._replaced import check_same_parameters
 from halfstep.amp._scaler import LossScaler, static_scaler
 from halfstep.amp._wrap import backward_in
-from halfstep.amp.engine import StepEngine, gradients_of
-from halfstep.amp.masters import Masters, attach_masters, check_swappable, params_of
+from halfstep.amp.engine import GradientCheck, StepEngine, gradients_of
+from halfstep.amp.masters import (
+    ByParam,
+    Masters,
+    attach_masters,
+    check_swappable,
+    params_of,
+    stored_masters,
+)
 from halfstep.amp.policy import Policy, device_types_of
 from halfstep.amp.scale_state import check_scale
 from halfstep.core.checks import check_number
+from halfstep.core.interrupts import forget_torn_step, warn_of_torn_step, whole_step
+from halfstep.core.saved_digits import restore_digits_on_load
 from halfstep.core.saved_state import check_keys, check_version, saved_number
 from halfstep.core.step_protocol import is_fused
-from halfstep.core.tensors import HALF_DTYPES, moved
-from halfstep.core.torch_private import uncompiled
-from halfstep.core.weight_storage import storage_in
+from halfstep.core.tensors import moved
+from halfstep.core.torch_private import join_is_enabled, uncompiled
+from halfstep.core.zero_redundancy import watch_consolidation
+
+nn.modules.module.register_module_module_registration_hook(note_average)
+nn.modules.module.register_module_module_registration_hook(note_ddp)
 
 VERSION = 1
 
@@ -54,6 +73,8 @@ class MixedPrecision:
         cast_inputs: at O2 and O3, cast floating inputs other than ``labels`` to ``dtype``.
         keep_fp32: names of submodules, with ``*`` as a wildcard, that keep fp32 weights and
             compute in fp32.
+        exact_frozen: at O2 and O3, keep the unrounded values of weights that do not train, in
+            host memory, so that ``fp32_model`` and ``release`` can give them back.
 
     Example::
 
@@ -62,6 +83,12 @@ class MixedPrecision:
             mp.backward(model(**batch).loss)
             mp.step()
     """
+
+    # Older pickles lack these.
+    _guard: StepGuard | None = None
+    _digits_hook: RemovableHandle | None = None
+    _joining: Any = None  # the DistributedDataParallel whose join() is under way
+    _graded: list[int] | None = None  # the ids of the last step's parameters with gradients
 
     def __init__(
         self,
@@ -74,6 +101,7 @@ class MixedPrecision:
         max_grad_norm: float | None = None,
         cast_inputs: bool = True,
         keep_fp32: str | Iterable[str] = (),
+        exact_frozen: bool = True,
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
@@ -88,13 +116,19 @@ class MixedPrecision:
         check_not_replaced(self._model, params_of(optimizer))
         if policy.rounds_weights and not is_fused(optimizer):
             check_swappable(optimizer, lasting=opt_level == "O2")
-        self._scaler = _make_scaler(loss_scale, policy.dtype == torch.float16)
+        self._scaler = make_scaler(loss_scale, policy.dtype == torch.float16)
         self._has_own_limits = isinstance(loss_scale, LossScaler)
         self._max_grad_norm = max_grad_norm
         self._dtype = policy.dtype
 
-        masters = attach_masters(optimizer, opt_level != "O3", lambda: policy.apply(self._model))
+        self._cast = CastModel.of(self._model)
+        self._cast.check_lowered("MixedPrecision()")
+        masters = attach_masters(
+            optimizer, opt_level != "O3", lambda: self._cast_model(policy, exact_frozen, optimizer)
+        )
         self._engine = StepEngine(masters, self._scaler._process_group)
+        self._take_optimizer()
+        self._cast.exact.hand_over(masters)
         types = device_types_of(self._model)
         # Only for a split model. Any other is where its loss is, even if it is moved later.
         self._spans_cpu = len(types) > 1 and "cpu" in types
@@ -108,13 +142,23 @@ class MixedPrecision:
         # The scale at this step's first backward. A shared scaler may change before the step.
         self._scale_in_use: Tensor | None = None
 
+    def _cast_model(self, policy: Policy, exact_frozen: bool, optimizer: Optimizer) -> ByParam:
+        has_masters = stored_masters(optimizer)
+        to_train = [param for param in params_of(optimizer) if param not in has_masters]
+        return self._cast.apply(policy, exact_frozen, to_train)
+
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_observers": []}
+        return {**self.__dict__, "_observers": [], "_joining": None, "_graded": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if "_engine" not in state:  # an older pickle
             self._engine = StepEngine(vars(self).pop("_masters"), None, vars(self).pop("_unscaled"))
+        if "_cast" not in state:
+            self._cast = CastModel.of(self._model)
+            self._take_optimizer()
+        elif not self._cast.is_released:
+            self._cast.add(self)
 
     @property
     def _masters(self) -> Masters:
@@ -124,44 +168,72 @@ class MixedPrecision:
         """Scale the loss and call its ``backward(**kwargs)``. Several calls accumulate."""
         if not isinstance(loss, Tensor):
             raise TypeError(f"loss must be a Tensor, got {type(loss).__name__}")
-        if self._engine.unscaled is not None:
-            if any(param.grad is not None for param in self._masters.params()):
-                raise RuntimeError(
-                    "backward() after unscale_() would add scaled gradients to unscaled ones; "
-                    "call step() first, or drop the gradients with optimizer.zero_grad()"
-                )
-            self._end_step([])
-        if self._scale_in_use is None:
-            self._scale_in_use = self._scaler._value_for(loss).clone()
-        with backward_in(self._dtype, loss.is_cpu or self._spans_cpu):
-            self._scaler._multiply(loss, self._scale_in_use).backward(**kwargs)
+        with self._backward_pass(loss) as scaled:
+            scaled.backward(**kwargs)
 
     def unscale_(self) -> None:
-        """Put the true fp32 gradients on ``master_params()``, to clip them or look at them."""
+        """Make the gradients the true ones, in fp32, to clip them or look at them.
+
+        The model's parameters and ``master_params()`` then have the same gradients.
+        """
+        self._cast.check_lowered("unscale_()")
         if self._engine.unscaled is None:
-            self._engine.unscale(*self._scaled_gradients(self._masters.params()))
+            with self._working():
+                self._engine.unscale(*self._scaled_gradients(self._masters.params()))
+                self._masters.lend_gradients()
 
     def master_params(self) -> Iterator[Tensor]:
-        """The fp32 tensor behind each of the optimizer's parameters that is not frozen."""
-        params = [param for param in self._masters.params() if param.requires_grad]
-        return iter(self._masters.current(params).values())
+        """The fp32 tensor behind each of the optimizer's parameters that is not frozen.
+
+        An edit of one reaches the model at once.
+        """
+        with self._working(hands_over=True):
+            masters = self._masters.current(p for p in self._masters.params() if p.requires_grad)
+            self._masters.watch(masters)
+        return iter(masters.values())
 
     def step(self) -> StepResult:
         """Unscale, check, clip, update, clear the gradients, and adjust the scale.
 
         If a gradient is not finite, on any rank, the weights and the optimizer stay as they are.
         """
-        params = self._masters.params()
-        gradients = None if self._engine.unscaled else self._scaled_gradients(params)
-        check, _ = self._engine.step(self._masters.optimizer.step, gradients, self._max_grad_norm)
-        self._end_step(params)
-        try:
-            self._scaler._conclude([check], self._describe)
-        finally:
-            result = StepResult(check.skipped, check.norm, self._scaler._state.value.clone())
-            if not self._scaler._state.is_capturing():
-                self._count_step(result)
+        self._cast.check_lowered("step()")
+        with self._working(), whole_step(self._masters.optimizer):
+            params = self._masters.params()
+            try:
+                check = self._update(params)
+            except (KeyboardInterrupt, SystemExit):
+                self._end_step(params)  # some of these gradients may have been applied
+                raise
+            self._end_step(params)
+            try:
+                self._scaler._conclude([check], self._describe, self._model)
+            finally:
+                result = StepResult(check.skipped, check.norm, self._scaler._state.value.clone())
+                if not self._scaler._state.is_capturing():
+                    self._count_step(result)
         return result
+
+    @contextlib.contextmanager
+    def fp32_model(self) -> Iterator[None]:
+        """Inside, the model is an ordinary fp32 one with the exact weights, frozen ones too.
+
+        Edits are kept when the block ends::
+
+            with mp.fp32_model():
+                model.load_state_dict(best)
+        """
+        with self._cast.lifted():
+            yield
+
+    def release(self) -> None:
+        """Make the model an ordinary fp32 one for good, and its optimizers ordinary ones.
+
+        They can be wrapped anew. Gradients are dropped, and so is the optimizer's state of any
+        weight that was resized.
+        """
+        if not self._cast.is_released:
+            self._cast.release()
 
     def after_replay(self, result: StepResult) -> None:
         """Do the host's part of a step that a CUDA graph has just replayed.
@@ -184,12 +256,15 @@ class MixedPrecision:
 
     def state_dict(self) -> dict[str, Any]:
         """Optimizer, masters and scale: with ``model.state_dict()``, a whole checkpoint."""
-        return {
-            "version": VERSION,
-            "steps": self._steps,
-            "scaler": self._scaler.state_dict(),
-            **_checkpoint.save_optimizer(self._masters),
-        }
+        with self._working(hands_over=True):
+            if not self._masters.is_fused:  # which warns by itself
+                warn_of_torn_step(self._masters.optimizer)
+            return {
+                "version": VERSION,
+                "steps": self._steps,
+                "scaler": self._scaler.state_dict(),
+                **_checkpoint.save_optimizer(self._masters),
+            }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Resume, before or after the model's own state is loaded. Gradients are dropped.
@@ -203,42 +278,127 @@ class MixedPrecision:
         steps = int(saved_number("the saved steps", state_dict["steps"]))
         scale = self._scaler._state
         loaded = scale.read(state_dict["scaler"])
-        params = self._masters.params()
-        _checkpoint.load_optimizer(self._masters, state_dict, self._descriptions(params))
-        # A static scale follows from a run's dtype and arguments. If those differ, keep this run's.
-        if loaded.rules == scale.rules or not (loaded.rules.is_static or scale.rules.is_static):
-            scale.assign(loaded, keep_limits=self._has_own_limits)
+        with self._working(hands_over=True):
+            params = self._masters.params()
+            names = self._descriptions(params)
+            now_in_fp32 = _checkpoint.load_optimizer(self._masters, state_dict, names)
+            self._cast.exact.forget(stored_masters(self._masters.optimizer))
+            self._end_step(params)
+        if now_in_fp32:  # the model's rounded weights may be loaded after this
+            self._digits_hook = restore_digits_on_load(self._model, now_in_fp32)
+        forget_torn_step(self._masters.optimizer)
+        scale.resume(loaded, keep_limits=self._has_own_limits)
         self._steps = steps
-        self._end_step(params)
 
-    @torch.no_grad()
     def fp32_state_dict(self) -> dict[str, Any]:
-        """``model.state_dict()`` with each 16-bit weight replaced by a copy of its fp32 master."""
-        state = self._model.state_dict(keep_vars=True)
-        optimized = set(self._masters.params())
-        exported: dict[Tensor, Tensor] = {}  # tied weights stay tied
-        for key, value in state.items():
-            if not isinstance(value, Tensor):
-                continue
-            if value not in exported and value.dtype in HALF_DTYPES:
-                kept = self._masters.weight_state(value) if value in optimized else {}
-                exported[value] = storage_in(kept).read(value, kept)
-            state[key] = exported[value] if value in exported else value.detach()
-        return state
+        """``model.state_dict()`` with a copy of its exact fp32 values for each 16-bit weight."""
+        with self._cast.lowered():
+            return self._cast.exact_state(self._model.state_dict(keep_vars=True))
+
+    def _take_optimizer(self) -> None:
+        scales = self._dtype == torch.float16 or not self._scaler._state.rules.is_one
+        clips = self._max_grad_norm is not None
+        self._guard = StepGuard(self._masters.optimizer, scales=scales, clips=clips)
+        self._cast.add(self)
+        watch_consolidation(self._masters.optimizer)
+
+    def _let_go(self) -> None:
+        """The model has been released."""
+        optimizer = self._masters.optimizer
+        self._end_step([])
+        self._masters.stop_watching()
+        if guard_of(optimizer) is self._guard:
+            remove_guard(optimizer)
+            self._masters.detach(resized=self._cast.resized())
+
+    @contextlib.contextmanager
+    def _working(self, hands_over: bool = False) -> Iterator[None]:
+        """The context for any work on the optimizer or its masters."""
+        if self._cast.is_released:
+            raise RuntimeError("this MixedPrecision has been released; build a new one to go on")
+        with self._cast.lowered():
+            self._refit()
+            with self._masters.unwatched():
+                try:
+                    if hands_over:
+                        self._cast.exact.hand_over(self._masters)
+                    yield
+                except (RuntimeError, ValueError):
+                    check_same_parameters(self._cast, self._masters)  # it may know the cause
+                    raise
+
+    def _refit(self) -> None:
+        """Follow a later MixedPrecision on this optimizer, or a change in how that can step."""
+        masters = self._masters
+        if guard_of(masters.optimizer) is not self._guard:
+            self._engine.masters = attach_masters(masters.optimizer, masters.lasting, dict)
+            self._take_optimizer()
+        elif not self._engine.has_checked():
+            self._engine.masters = masters.refitted()
+
+    @contextlib.contextmanager
+    def _backward_pass(self, loss: Tensor) -> Iterator[Tensor]:
+        """Gives the scaled loss, to call backward on."""
+        self._cast.check_lowered("backward()")
+        with self._working():
+            self._check_can_accumulate()
+            with backward_in(self._cast.dtype or self._dtype, loss.is_cpu or self._spans_cpu):
+                yield self._scaler._multiply(loss, self._scale_for_backward(loss))
+
+    def _scale_for_backward(self, loss: Tensor) -> Tensor:
+        if self._scale_in_use is None:
+            self._scale_in_use = self._scaler._value_for(loss).clone()
+        return self._scale_in_use
+
+    def _check_can_accumulate(self) -> None:
+        if self._engine.has_checked():
+            if any(param.grad is not None for param in self._masters.params()):
+                raise RuntimeError(
+                    "backward() after unscale_() would add scaled gradients to unscaled ones; "
+                    "call step() first, or drop the gradients with optimizer.zero_grad()"
+                )
+            self._end_step([])
+        if self._cast.dtype == torch.float16 != self._dtype and self._scaler._state.rules.is_one:
+            raise RuntimeError(
+                "a later MixedPrecision has put this model into fp16, for which this one has no "
+                "loss scale; use that one, or build this one with the same level and dtype"
+            )
+
+    def _update(self, params: list[Tensor]) -> GradientCheck:
+        gradients = None if self._engine.unscaled else self._scaled_gradients(params)
+        return self._engine.step(self._masters.optimizer.step, gradients, self._max_grad_norm)[0]
 
     def _count_step(self, result: StepResult) -> None:
         self._steps += 1
         for observer in self._observers:
             observer._see_result(self._steps, result)
 
+    def _start(self) -> None:
+        """Before the first step. By now the model has been wrapped or sharded."""
+        params = self._masters.params()
+        check_not_replaced(self._model, params)
+        if self._masters.lasting:
+            broadcast_masters(params, self._masters.current)
+        self._has_started = True
+
+    def _start_join(self, ddp: nn.Module) -> None:
+        """Every rank gets here, even one that has no inputs and so takes no step."""
+        if not self._has_started:
+            with self._working(hands_over=True):
+                self._start()
+        self._joining = ddp
+
     def _scaled_gradients(self, params: list[Tensor]) -> tuple[dict[Tensor, Tensor], Tensor]:
-        self._engine.masters = self._masters.refitted()
-        if not self._has_started:  # by now the model has been wrapped or sharded
-            check_not_replaced(self._model, params)
-            if self._masters.lasting:
-                broadcast_masters(params, self._masters.current)
-            self._has_started = True
         gradients = gradients_of(params)
+        # Replacing, freezing or unfreezing a parameter shows here, and the checks are not free.
+        if (graded := list(map(id, gradients))) != self._graded:
+            self._cast.exact.hand_over(self._masters)
+            if not self._has_started:
+                self._start()
+            check_same_parameters(self._cast, self._masters)
+            self._graded = graded
+        is_joining = self._joining is not None and join_is_enabled(self._joining)
+        self._engine.ranks = "alone" if is_joining else self._scaler._process_group
         scale = self._scale_of(gradients)
         for observer in self._observers:
             observer._see_gradients(self._steps + 1, gradients)
@@ -251,13 +411,13 @@ class MixedPrecision:
         if scale is not None and (scale is self._scale_in_use or scale is not self._last_scale):
             self._last_scale = scale
             return moved(scale, scaler._state.value.device)
-        if gradients and not scaler._state.rules.is_static:
+        if gradients and not scaler._state.rules.is_one:
             warnings.warn(
                 "these gradients are being divided by the loss scale, but no loss was multiplied "
                 "by it: call mp.backward(loss), not loss.backward(). Two MixedPrecision objects "
                 "on one loss must share a LossScaler",
                 RuntimeWarning,
-                stacklevel=4,
+                stacklevel=5,
             )
         return scaler._state.value
 
@@ -265,7 +425,9 @@ class MixedPrecision:
         for param in params:
             param.grad = None
         self._engine.end_step()
-        self._scale_in_use = None
+        if self._digits_hook is not None:
+            self._digits_hook.remove()
+        self._scale_in_use = self._digits_hook = None
 
     def _descriptions(self, params: list[Tensor]) -> dict[Tensor, str]:
         names: dict[Tensor, str] = {p: repr(name) for name, p in self._model.named_parameters()}
@@ -275,7 +437,7 @@ class MixedPrecision:
         return self._descriptions([param])[param]
 
 
-def _make_scaler(loss_scale: str | float | LossScaler, needs_scale: bool) -> LossScaler:
+def make_scaler(loss_scale: str | float | LossScaler, needs_scale: bool) -> LossScaler:
     if isinstance(loss_scale, LossScaler):
         return loss_scale
     if loss_scale == "dynamic":

@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from halfstep.amp._guard import guard_of
+from halfstep.amp._large_inputs import describe_overflowing_input
 from halfstep.amp.engine import GradientCheck, StepEngine, gradients_of
 from halfstep.amp.masters import Masters, params_of
 from halfstep.amp.scale_state import DivergenceError, Rules, ScaleState
@@ -48,7 +50,7 @@ class LossScaler:
     """
 
     # The arguments of `_check_divergence` for the step last recorded into a CUDA graph.
-    _captured: tuple[list[GradientCheck], Describe] | None = None
+    _captured: tuple[list[GradientCheck], Describe, nn.Module | None] | None = None
 
     def __init__(
         self,
@@ -94,7 +96,7 @@ class LossScaler:
         if optimizer in self._checks:
             done = "step" if optimizer in self._stepped else "unscale_"
             raise RuntimeError(f"{done}() was already called for this optimizer since update()")
-        params = params_of(optimizer)
+        params = _params_to_step(optimizer)
         for param in params:
             if param.grad is not None and param.grad.dtype in HALF_DTYPES:
                 raise ValueError(
@@ -114,6 +116,7 @@ class LossScaler:
             raise ValueError("a closure would recompute the gradients after they were checked")
         if optimizer in self._stepped:
             raise RuntimeError("step() was already called for this optimizer since update()")
+        params = _params_to_step(optimizer)
         if not (fused := is_fused(optimizer)) and optimizer not in self._checks:
             self.unscale_(optimizer)
         engine = StepEngine(Masters(optimizer), self._process_group)
@@ -121,7 +124,7 @@ class LossScaler:
         if check := self._checks.get(optimizer):
             result = engine.update(step, Handover(found_inf=check.skipped), {}, fused)
         else:
-            scaled = gradients_of(params_of(optimizer)), self._state.value
+            scaled = gradients_of(params), self._state.value
             self._checks[optimizer], result = engine.step(step, scaled, None)
         self._stepped.add(optimizer)
         return result
@@ -149,6 +152,28 @@ class LossScaler:
         """The current scale. This waits for the device."""
         return self._state.value.item()
 
+    def is_enabled(self) -> bool:
+        """Always True: even at a scale of 1, a step that overflows is skipped."""
+        return True
+
+    def get_growth_factor(self) -> float:
+        return self._state.rules.growth_factor
+
+    def set_growth_factor(self, new_factor: float) -> None:
+        self._state.change_rules(growth_factor=new_factor)
+
+    def get_backoff_factor(self) -> float:
+        return self._state.rules.backoff_factor
+
+    def set_backoff_factor(self, new_factor: float) -> None:
+        self._state.change_rules(backoff_factor=new_factor)
+
+    def get_growth_interval(self) -> int:
+        return self._state.rules.growth_interval
+
+    def set_growth_interval(self, new_interval: int) -> None:
+        self._state.change_rules(growth_interval=new_interval)
+
     def state_dict(self) -> dict[str, Any]:
         """The scale, its counters and the settings, as plain numbers."""
         return self._state.state_dict()
@@ -168,18 +193,30 @@ class LossScaler:
         self._applied = scale
         return loss.to(sum_dtype(loss)) * moved(scale, loss.device)
 
-    def _conclude(self, checks: list[GradientCheck], describe: Describe) -> None:
+    def _conclude(
+        self, checks: list[GradientCheck], describe: Describe, model: nn.Module | None = None
+    ) -> None:
         """Move the scale, and raise if training has diverged."""
         self._state.update(functools.reduce(torch.logical_or, (check.skipped for check in checks)))
         if self._state.is_capturing():
-            self._captured = checks, describe
+            self._captured = checks, describe, model
         else:
-            self._check_divergence(checks, describe)
+            self._check_divergence(checks, describe, model)
 
-    def _check_divergence(self, checks: list[GradientCheck], describe: Describe) -> None:
+    def _check_divergence(
+        self, checks: list[GradientCheck], describe: Describe, model: nn.Module | None
+    ) -> None:
         if self._state.has_diverged():
             culprits = [param for check in checks for param in check.culprits()]
-            raise DivergenceError(_explain(self._state.rules, list(map(describe, culprits))))
+            finding = None if model is None else describe_overflowing_input(model)
+            raise DivergenceError(_explain(self._state.rules, culprits, describe, finding))
+
+
+def _params_to_step(optimizer: Optimizer) -> list[Tensor]:
+    params = params_of(optimizer)
+    if guard := guard_of(optimizer):  # MixedPrecision has it
+        guard.check_scaler_can_step()
+    return params
 
 
 def static_scaler(scale: float) -> LossScaler:
@@ -197,17 +234,22 @@ def _describe(optimizers: list[Optimizer], param: Tensor) -> str:
     return f"a parameter of shape {tuple(param.shape)}"
 
 
-def _explain(rules: Rules, culprits: list[str]) -> str:
+def _explain(rules: Rules, culprits: list[Tensor], describe: Describe, finding: str | None) -> str:
+    """Only two of the culprits are described, since each is searched for among all parameters."""
     if not culprits:
         cause = "The overflow is on another rank, or in the norm of all gradients together."
     elif len(culprits) == 1:
-        cause = f"The gradient of {culprits[0]} is inf or NaN."
+        cause = f"The gradient of {describe(culprits[0])} is inf or NaN."
     else:
-        cause = f"{len(culprits)} gradients are inf or NaN, from {culprits[0]} to {culprits[-1]}."
+        first, last = describe(culprits[0]), describe(culprits[-1])
+        cause = f"{len(culprits)} gradients are inf or NaN, from {first} to {last}."
     lower = "a dynamic loss scale" if rules.is_static else "a lower min_scale"
+    advice = finding or (
+        "Run one batch under halfstep.amp.find_overflow(model) to see where it starts. Then check "
+        "the data for NaN, or try a lower learning rate, dtype=torch.bfloat16, keep_fp32, or "
+        f"{lower}."
+    )
     return (
         f"{rules.max_skipped_steps} steps in a row were skipped at the lowest loss scale, "
-        f"{rules.min_scale:g}. {cause} The weights are those of the last good step. Run one batch "
-        "under halfstep.amp.find_overflow(model) to see where it starts. Then check the data for "
-        f"NaN, or try a lower learning rate, dtype=torch.bfloat16, keep_fp32, or {lower}."
+        f"{rules.min_scale:g}. {cause} The weights are those of the last good step. {advice}"
     )

@@ -14,9 +14,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from halfstep.amp._distributed import has_process_group
+from halfstep.amp._guard import past_the_guard
+from halfstep.amp._refresh import refresh
 from halfstep.amp._torch import dtype_for_squares
-from halfstep.amp.masters import ByParam, Masters, refresh
+from halfstep.amp.masters import ByParam, Masters
 from halfstep.amp.tensor_norms import Norms, scaled_norms
+from halfstep.core.interrupts import whole_step
 from halfstep.core.step_protocol import Handover
 from halfstep.core.tensors import is_distributed, local_shard, moved, placed_like
 from halfstep.core.torch_private import mark_stepped
@@ -69,12 +72,26 @@ class StepEngine:
     # Who decides on a skip together: a process group, None for all ranks, or this one "alone".
     ranks: "ProcessGroup | Literal['alone'] | None" = None
     unscaled: GradientCheck | None = None  # once this step's gradients have been unscaled
+    measured: GradientCheck | None = None  # once they have been checked, but are still scaled
+
+    def has_checked(self) -> bool:
+        """Whether a step is under way, so that its gradients take no more backward passes."""
+        return self.unscaled is not None or self.measured is not None
 
     def unscale(self, gradients: ByParam, scale: Tensor) -> GradientCheck:
         """Put ``gradients / scale`` on the masters, and check them, in one pass."""
-        targets = self.masters.make_targets(gradients)
+        with self.masters.unwatched():
+            targets = self.masters.make_targets(gradients)
         self.unscaled = self._check(gradients, scale.device, scale.reciprocal(), targets)
         return self.unscaled
+
+    def measure(self, gradients: ByParam, scale: Tensor) -> GradientCheck:
+        """Check the gradients ahead of ``step``, which then does not. They must not change."""
+        if self.measured is None:
+            # A fused optimizer's own pass unscales them, so then this one only reads.
+            targets = None if self.masters.is_fused else self.masters.make_targets(gradients)
+            self.measured = self._check(gradients, scale.device, scale.reciprocal(), targets)
+        return self.measured
 
     def step(
         self, step: Callable[[], Any], scaled: tuple[ByParam, Tensor] | None, max_norm: float | None
@@ -92,12 +109,12 @@ class StepEngine:
             norm, skipped, evidence = self._check(gradients, first.norm.device)
             norm = torch.where(first.skipped, first.norm, norm)
             check = GradientCheck(norm, first.skipped | skipped, first.evidence + evidence)
-        elif masters.is_fused:  # the optimizer's own pass unscales them, so this one only reads
-            divisor = scaled[1]
-            check = self._check(scaled[0], divisor.device, divisor.reciprocal())
+        elif masters.is_fused:
+            check, divisor = self.measure(*scaled), scaled[1]
         else:
-            check = self.unscale(*scaled)
+            check = self.unscaled = self.measure(*scaled)
             gradients = {param: masters.gradient(param) for param in scaled[0]}
+        self.measured = None
         if max_norm is not None:
             excess = (check.norm + _CLIP_EPS).div_(max_norm).clamp_(min=1)
             divisor = excess if divisor is None else excess.mul_(divisor)
@@ -111,6 +128,13 @@ class StepEngine:
 
         ``swapped`` has the masters in the optimizer's groups that it may change.
         """
+        optimizer = self.masters.optimizer
+        with whole_step(optimizer), past_the_guard(optimizer), self.masters.unwatched():
+            return self._update(step, handover, swapped, fused)
+
+    def _update(
+        self, step: Callable[[], Any], handover: Handover, swapped: ByParam, fused: bool
+    ) -> Any:
         optimizer: Any = self.masters.optimizer
         if fused:
             optimizer.handover = Handover(*handover[:3], {m: param for param, m in swapped.items()})
@@ -141,7 +165,7 @@ class StepEngine:
 
     def end_step(self) -> None:
         self.masters.free_gradients()
-        self.unscaled = None
+        self.unscaled = self.measured = None
 
     def _check(
         self, grads: ByParam, device: torch.device, factor: Tensor | None = None, into: Any = None

@@ -1,7 +1,7 @@
 """Where the fp32 masters of an optimizer's 16-bit parameters are, and their gradients."""
 
-import functools
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, cast
 
 import torch
@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from halfstep.amp.tensor_norms import BACKENDS, fits, is_ready
-from halfstep.core.backends import probe_values
+from halfstep.amp._refresh import refresh
+from halfstep.amp._watched import unwatch, watch
 from halfstep.core.overlap import overlapping
 from halfstep.core.step_protocol import TakesHandover, can_fuse, is_fused
-from halfstep.core.tensors import HALF_DTYPES, local_shard, memory_order, widened
-from halfstep.core.weight_storage import FP32_MASTER, State, refresh_master, storage_in
+from halfstep.core.tensors import HALF_DTYPES, memory_order, widened
+from halfstep.core.weight_storage import FP32_MASTER, State, storage_in
 
 __all__ = ["Masters", "SwappedMasters", "check_swappable", "params_of"]
 
@@ -25,6 +25,18 @@ def params_of(optimizer: Optimizer) -> list[Tensor]:
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer must be a torch Optimizer, got {type(optimizer).__name__}")
     return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def set_gradient(param: Tensor, grad: Tensor | None) -> None:
+    """``param.grad = grad``, also for an fp32 gradient of a 16-bit parameter."""
+    if grad is None or grad.dtype == param.dtype:
+        param.grad = grad
+        return
+    # torch checks a gradient's dtype only as it is assigned.
+    values = grad.data
+    grad.data = grad.to(param.dtype) if grad.is_sparse else param.data
+    param.grad = grad
+    grad.data = values
 
 
 def check_swappable(optimizer: Optimizer, lasting: bool = True) -> None:
@@ -57,7 +69,13 @@ def attach_masters(
     optimizer: Optimizer, lasting: bool, cast_model: Callable[[], ByParam]
 ) -> "Masters":
     """Cast the model and set up masters. ``cast_model`` returns the values that it replaced."""
-    earlier = _earlier_masters(optimizer)
+    with torch.no_grad():
+        earlier = {
+            param: master.to(param.device)
+            for param, master in stored_masters(optimizer).items()
+            if master.shape == param.shape
+        }
+        refresh(earlier)
     unrounded = cast_model()
     for param, master in earlier.items():
         param.data.copy_(master)  # the new dtype may hold more of the master's digits
@@ -65,54 +83,28 @@ def attach_masters(
     return kind(optimizer, lasting, {**unrounded, **earlier})
 
 
-@torch.no_grad()
-def _earlier_masters(optimizer: Optimizer) -> ByParam:
-    """The current masters of an optimizer that was wrapped before, as when a run changes dtype."""
+def stored_masters(optimizer: Optimizer) -> ByParam:
+    """Views of the lasting masters that an optimizer has now. They may be stale."""
     stored: ByParam = {}
-    if swapped := _swapped_into(optimizer):
+    if swapped := swapped_into(optimizer):
         stored = swapped._masters if swapped.lasting else {}
     elif can_fuse(optimizer):
         pairs = (storage_in(state).operands(p, state) for p, state in optimizer.state.items())
         stored = {param: master for master, param in pairs if param is not None}
-    masters = {p: m.detach().to(p.device) for p, m in stored.items() if not m.is_meta}
-    refresh(masters)
-    return masters
+    with torch.DisableTorchFunctionSubclass():
+        return {param: master.detach() for param, master in stored.items() if not master.is_meta}
 
 
-def _swapped_into(optimizer: Optimizer) -> "SwappedMasters | None":
+def swapped_into(optimizer: Optimizer) -> "SwappedMasters | None":
     owner = getattr(optimizer.zero_grad, "__self__", None)
     return owner if isinstance(owner, SwappedMasters) else None
 
 
-@torch.no_grad()
-def refresh(masters: ByParam) -> None:
-    """Take each weight that was loaded or edited into its master. The keys are the parameters."""
-    kinds: dict[tuple[torch.device, torch.dtype], ByParam] = {}
-    for param, master in masters.items():
-        is_usual = param.dtype in HALF_DTYPES and master.dtype is torch.float32
-        if is_usual and is_ready(param) and fits(master, param):
-            kinds.setdefault((param.device, param.dtype), {})[param] = master
-        else:
-            refresh_master(local_shard(master), local_shard(param))
-    for alike in kinds.values():
-        weights = list(alike)
-        probe = functools.partial(_probe_refresh, weights[0])
-        backend = BACKENDS.choose(weights[:1], probe, "refresh")
-        BACKENDS.run(backend, "refresh", list(alike.values()), weights)
-
-
-def _probe_refresh(like: Tensor, backend: Any) -> list[Tensor]:
-    weight = probe_values(2053, seed=0, device=like.device, dtype=like.dtype)
-    master = weight.float() * (1 + 2**-14)  # it still rounds to its weight
-    master[5::7].zero_()
-    backend.refresh([master], [weight])
-    return [master]
-
-
 def _swap_back(optimizer: Optimizer) -> None:
     """Undo what an earlier SwappedMasters did to an optimizer."""
-    if earlier := _swapped_into(optimizer):
+    if earlier := swapped_into(optimizer):
         del optimizer.zero_grad
+        earlier.stop_watching()
         for group in optimizer.param_groups:
             group["params"][:] = [earlier._params.get(tensor, tensor) for tensor in group["params"]]
         for master, param in earlier._params.items():
@@ -131,6 +123,43 @@ class Masters:
         self.optimizer = optimizer
         self.lasting = lasting
         self._with_grad: ByParam = {}  # masters that hold a gradient
+        self._lent: ByParam = {}  # the gradients that parameters share with their masters
+        self._reachable: ByParam = {}  # the masters that a user may hold, and so edit
+        self._pauses = 0
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_lent": {}, "_reachable": {}, **state, "_pauses": 0})
+        self.watch(self._reachable)
+
+    def watch(self, masters: ByParam) -> None:
+        """Pass edits of these masters on to their parameters, which are the keys."""
+        masters = {param: master for param, master in masters.items() if master is not param}
+        self._reachable |= masters
+        if not self._pauses:
+            watch(masters)
+
+    def stop_watching(self) -> None:
+        unwatch(self._reachable.values())
+        self._reachable = {}
+
+    @contextlib.contextmanager
+    def unwatched(self) -> Iterator[None]:
+        """For halfstep's own work on the masters, which ends by rounding them where it must."""
+        if not self._pauses:
+            unwatch(self._reachable.values())
+        self._pauses += 1
+        try:
+            yield
+        finally:
+            self._pauses -= 1
+            if not self._pauses:
+                watch(self._reachable)
+
+    def detach(self, resized: Iterable[Tensor]) -> None:
+        """Leave an ordinary optimizer, for parameters that have been widened."""
+        _swap_back(self.optimizer)
+        for param in resized:
+            self.optimizer.state.pop(param, None)
 
     @property
     def is_fused(self) -> bool:
@@ -159,9 +188,10 @@ class Masters:
 
     def current(self, params: Iterable[Tensor]) -> ByParam:
         """``master`` of each parameter, brought up to date."""
-        masters = {param: self.master(param) for param in params}
-        if self.lasting:
-            refresh({param: master for param, master in masters.items() if master is not param})
+        with self.unwatched():
+            masters = {param: self.master(param) for param in params}
+            if self.lasting:
+                refresh({param: master for param, master in masters.items() if master is not param})
         return masters
 
     def gradient(self, param: Tensor) -> Any:
@@ -173,6 +203,8 @@ class Masters:
         for param, master in self._with_grad.items():
             if param.grad is None or master.grad is None:
                 param.grad = master.grad = None
+            elif param.grad is not self._lent.get(param, param.grad):  # the caller replaced it
+                master.grad = param.grad.to(master.dtype)
         grads = {param: self.gradient(param) for param in self.params()}
         return {param: grad for param, grad in grads.items() if grad is not None}
 
@@ -191,28 +223,37 @@ class Masters:
             self._with_grad[param] = master
         return targets
 
+    def lend_gradients(self) -> None:
+        """Give each parameter its master's gradient, so that clipping either one clips both."""
+        for param, master in self._with_grad.items():
+            self._lent[param] = cast(Tensor, master.grad)
+            set_gradient(param, master.grad)
+
     def free_gradients(self) -> None:
         """Free the masters' gradients, and the masters that do not last."""
         for master in self._with_grad.values():
             master.grad = None
-        self._with_grad = {}
+        self._with_grad, self._lent = {}, {}
 
 
 class FusedMasters(Masters):
     """For an optimizer that keeps masters in its own state."""
 
     is_fused = True
+    _kept_masters_before = True  # older pickles do not say
 
     def __init__(self, optimizer: Optimizer, lasting: bool, unrounded: ByParam) -> None:
         super().__init__(optimizer, lasting)
         _swap_back(optimizer)
         self._stand_ins: ByParam = {}  # for 16-bit parameters that have no master
+        self._kept_masters_before = cast(TakesHandover, optimizer).master_weights
         cast(TakesHandover, optimizer).keep_masters(lasting, unrounded)
 
     def refitted(self) -> Masters:
         if is_fused(self.optimizer):
             return self
         check_swappable(self.optimizer, self.lasting)
+        self.stop_watching()
         return attach_masters(self.optimizer, self.lasting, dict)
 
     def weight_state(self, param: Tensor) -> State:
@@ -232,7 +273,14 @@ class FusedMasters(Masters):
 
     def free_gradients(self) -> None:
         super().free_gradients()
+        for param, stand_in in self._stand_ins.items():
+            if self._reachable.pop(param, None) is not None:
+                watch({param: stand_in})  # for as long as the user keeps it
         self._stand_ins = {}
+
+    def detach(self, resized: Iterable[Tensor]) -> None:
+        super().detach(resized)
+        cast(TakesHandover, self.optimizer).keep_masters(self._kept_masters_before, {})
 
 
 class SwappedMasters(Masters):
@@ -250,15 +298,20 @@ class SwappedMasters(Masters):
         optimizer.zero_grad = self._zero_grad  # type: ignore[method-assign]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
+        super().__setstate__({"_reachable": dict(state["_masters"]), **state})
         self.optimizer.zero_grad = self._zero_grad  # type: ignore[method-assign]
+
+    def stands_for_weights(self) -> bool:
+        """Whether the optimizer holds any master. At O0 and O1 it holds the weights themselves."""
+        self.adopt()
+        return bool(self._masters)
 
     def params(self) -> list[Tensor]:
         self.adopt()
         return [self._params.get(tensor, tensor) for tensor in params_of(self.optimizer)]
 
     def weight_state(self, param: Tensor) -> State:
-        if not (self.lasting and param in self._masters):
+        if not (self.lasting and param in self._masters and param.dtype in HALF_DTYPES):
             return {}
         return FP32_MASTER.state_of(self._masters[param].detach())
 
@@ -271,7 +324,7 @@ class SwappedMasters(Masters):
         for group in self.optimizer.param_groups:
             tensors, new = group["params"], set()
             for index, param in enumerate(tensors):
-                if param.dtype not in HALF_DTYPES:
+                if param in self._params or param.dtype not in HALF_DTYPES:
                     continue
                 if param in self._masters and param not in new:
                     raise ValueError("some parameters appear in more than one parameter group")
@@ -282,8 +335,9 @@ class SwappedMasters(Masters):
                     tensors[index] = self._masters[param]
 
     def _create(self, param: Tensor, values: Tensor) -> None:
-        master = values.detach().float().requires_grad_()
+        master = values.detach().to(param.device, torch.float32).requires_grad_()
         self._masters[param], self._params[master] = master, param
+        self.watch({param: master})
         if param in self.optimizer.state:
             state = self.optimizer.state.pop(param)
             self.optimizer.state[master] = {key: widened(value) for key, value in state.items()}
@@ -302,12 +356,14 @@ class SwappedMasters(Masters):
     def free_gradients(self) -> None:
         super().free_gradients()
         if not self.lasting:
-            for master in self._params:
-                master.data = master.new_zeros(()).expand(master.shape)
+            with self.unwatched():
+                for master in self._params:
+                    master.data = master.new_zeros(()).expand(master.shape)
 
     def _zero_grad(self, set_to_none: bool = True) -> None:
         """Stands in for the optimizer's method, which no longer sees the model's gradients."""
-        type(self.optimizer).zero_grad(self.optimizer, set_to_none)
+        with self.unwatched():
+            type(self.optimizer).zero_grad(self.optimizer, set_to_none)
         for param in self._masters:
             if set_to_none:
                 param.grad = None

@@ -60,6 +60,10 @@ class Rules:
     def is_static(self) -> bool:
         return self.min_scale == self.max_scale
 
+    @property
+    def is_one(self) -> bool:
+        return self.min_scale == self.max_scale == 1
+
     def check_allows(self, name: str, scale: float) -> None:
         check_scale(name, scale)
         # A scale is kept in fp32, so one at a limit such as 1e-4 may be a rounding beyond it.
@@ -132,6 +136,11 @@ class ScaleState:
                     torch.full((), scalar.item(), dtype=scalar.dtype, device=device)
                     for scalar in (self.value, self.good_steps, self.stalled_steps)
                 )
+
+    def change_rules(self, **changes: Any) -> None:
+        self.rules = dataclasses.replace(self.rules, **changes)
+        # The scale grows only when the count meets the interval, so it must not be past it.
+        self.good_steps.clamp_(max=self.rules.growth_interval - 1)
 
     def update(self, skipped: Tensor) -> None:
         """Back off or grow after a step. ``skipped`` is a bool scalar on the same device."""
@@ -207,6 +216,11 @@ class ScaleState:
         loaded.good_steps.fill_(min(good, rules.growth_interval - 1))
         loaded.stalled_steps.fill_(stalled)
         return loaded
+
+    def resume(self, loaded: "ScaleState", keep_limits: bool) -> None:
+        """A static scale follows from a run's dtype and arguments. If those differ, keep ours."""
+        if loaded.rules == self.rules or not (loaded.rules.is_static or self.rules.is_static):
+            self.assign(loaded, keep_limits)
 
     def assign(self, loaded: "ScaleState", keep_limits: bool = False) -> None:
         """Take over a loaded state. ``keep_limits`` lets a diverged run resume with new limits."""

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from apex.amp.scaler import LossScaler
 from halfstep.amp.engine import StepEngine, gradients_of
 from halfstep.amp.masters import Masters, SwappedMasters, params_of
+from halfstep.core.interrupts import whole_step
 from halfstep.core.saved_state import check_fits
 from halfstep.core.step_protocol import Handover, can_fuse
 from halfstep.core.tensors import fp32_scalar, moved
@@ -61,12 +62,13 @@ class GradientAccumulator:
         if self.pending is not None:
             return
         self.pending = scaler
-        for param, target in self._displaced().items():
-            grad = target.grad
-            if grad is not None:
-                # A view belongs to a bucket that DistributedDataParallel is about to fill again.
-                self._earlier[target] = grad if base_of(grad) is None else grad.clone()
-            param.grad = target.grad = None
+        with self._engine.masters.unwatched():  # only for speed
+            for param, target in self._displaced().items():
+                grad = target.grad
+                if grad is not None:
+                    # A view belongs to a bucket that DistributedDataParallel is about to refill.
+                    self._earlier[target] = grad if base_of(grad) is None else grad.clone()
+                param.grad = target.grad = None
 
     @torch.no_grad()
     def unscale(self, scaler: LossScaler, done: Container[Tensor] = ()) -> None:
@@ -98,6 +100,10 @@ class GradientAccumulator:
 
     def step(self, step: Callable[..., Result], *args: Any, **kwargs: Any) -> Result | None:
         """Call ``step`` on the masters and round them into the model, unless a pass overflowed."""
+        with whole_step(self.optimizer), self._engine.masters.unwatched():
+            return self._step(step, args, kwargs)
+
+    def _step(self, step: Callable[..., Result], args: Any, kwargs: Any) -> Result | None:
         masters, result = self.masters(), None
         if not self.skips_step:
             # The kernel may write the model's weights if no other code changes masters after it.

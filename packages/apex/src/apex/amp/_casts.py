@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from apex.amp._amp_state import _amp_state
-from halfstep.amp.policy import cast_nested
+from halfstep.amp.policy import Cast
 from halfstep.core.torch_private import tree_leaves
 
 Arguments = ParamSpec("Arguments")
@@ -77,9 +77,12 @@ def _casting(
         options = _amp_state.opt_properties
         if options is None or not options.patch_torch_functions or _amp_state.casts_disabled:
             return function(*args, **kwargs)
-        dtype = choose(options.half_dtype or torch.float16, (args, kwargs))
-        args, kwargs = cast_nested((args, kwargs), dtype)
-        with contextlib.nullcontext() if dtype.itemsize == 2 else disable_casts():
-            return function(*args, **kwargs)
+        cast = Cast(choose(options.half_dtype or torch.float16, (args, kwargs)))
+        args, kwargs = cast.of_arguments((), args, kwargs)
+        try:
+            with contextlib.nullcontext() if cast.dtype.itemsize == 2 else disable_casts():
+                return function(*args, **kwargs)
+        finally:
+            cast.write_back()
 
     return wrapper

@@ -50,7 +50,8 @@ def apply_options(models: list[nn.Module], options: Options, outputs: torch.dtyp
     if policy.rounds_weights:
         policy.cast(together)
         for module in together.modules():
-            if isinstance(module, NormWithStatistics) and not fp32_norms:
+            is_kept = any(param.dtype != dtype for param in module.parameters(recurse=False))
+            if isinstance(module, NormWithStatistics) and not (fp32_norms or is_kept):
                 module.to(dtype)  # its statistics must match its weights
     elif dtype is not None:
         together.float()

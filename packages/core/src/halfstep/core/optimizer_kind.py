@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import AdamW, Optimizer
 
 from halfstep.core.saved_state import check_keys, check_list, saved_number
 from halfstep.core.weight_storage import STORAGE_KEYS
@@ -107,6 +107,8 @@ def _check_adam(theirs: Group, ours: Group, optimizer: Optimizer) -> None:
             raise ValueError(
                 f"the saved state has bias_correction=False, which {name} lacks; use FusedAdam"
             )
+        if _is_torch_adam(theirs) and not isinstance(optimizer, AdamW):
+            return  # Adam takes the saved mode. AdamW always decouples
     else:  # Apex keeps the mode in an attribute. One in the groups is loaded with them.
         mode = getattr(optimizer, "adam_w_mode", None)
     if None in (saved_mode, mode) or bool(saved_mode) == bool(mode):

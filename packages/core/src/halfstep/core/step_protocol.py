@@ -22,6 +22,7 @@ class TakesHandover(Protocol):
     """An optimizer that unscales, skips and keeps master weights by itself, on the device."""
 
     takes_handover: bool
+    master_weights: bool
     handover: Handover | None  # set only around a call of ``step``
 
     def declines_handover(self) -> bool:

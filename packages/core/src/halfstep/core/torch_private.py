@@ -6,6 +6,7 @@ The ``torch._foreach_*`` functions are not here: despite the underscore, torch d
 
 import contextlib
 import operator
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -17,11 +18,12 @@ from torch.optim import Optimizer, optimizer
 from torch.utils import _python_dispatch, _pytree
 
 __all__ = [
-    "NormWithStatistics", "TorchDispatchMode", "base_of", "current_function_mode", "disable_dynamo",
-    "fused_adam_", "fused_adamw_", "grad_scaler_inputs", "gradient_buckets", "has_call_hooks",
-    "has_kernel", "has_state_dict_hook", "has_step_hooks", "load_hooks", "mark_stepped",
-    "onednn_has_bf16", "pop_function_mode", "run_composite_kernel", "run_while_tracing",
-    "running_ddp", "set_takes_grad_scaler", "stored_values", "tree_leaves", "uncompiled",
+    "OWN_HOOK", "NormWithStatistics", "TorchDispatchMode", "base_of", "current_dispatch_mode",
+    "current_function_mode", "disable_dynamo", "fused_adam_", "fused_adamw_", "grad_scaler_inputs",
+    "gradient_buckets", "has_call_hooks", "has_kernel", "has_state_dict_hook", "has_step_hooks",
+    "join_is_enabled", "load_hooks", "mark_stepped", "onednn_has_bf16", "pop_dispatch_mode",
+    "pop_function_mode", "run_composite_kernel", "run_while_tracing", "running_ddp",
+    "set_takes_grad_scaler", "step_pre_hooks", "stored_values", "tree_leaves", "uncompiled",
     "update_scale_", "version_of", "without_global_step_hooks",
 ]  # fmt: skip
 
@@ -58,6 +60,8 @@ version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
 stored_values = Tensor._values
 # The DistributedDataParallel whose forward is under way, or None. Its module cannot tell.
 running_ddp: Callable[[], Any] = nn.parallel.DistributedDataParallel._get_active_ddp_module
+# The key of halfstep's own hook among `step_pre_hooks`. torch's keys count up from 0.
+OWN_HOOK = -1
 _GLOBAL_HOOKS: Any = optimizer._global_optimizer_pre_hooks, optimizer._global_optimizer_post_hooks
 
 
@@ -151,7 +155,18 @@ def has_state_dict_hook(layer: nn.Module, hook: object) -> bool:
 
 def has_step_hooks(of: Optimizer) -> bool:
     """Whether a step would run a hook. Hooks can be added, but not listed."""
-    return any([of._optimizer_step_pre_hooks, of._optimizer_step_post_hooks, *_GLOBAL_HOOKS])
+    users_hooks = of._optimizer_step_pre_hooks.keys() - {OWN_HOOK}
+    return any([users_hooks, of._optimizer_step_post_hooks, *_GLOBAL_HOOKS])
+
+
+def step_pre_hooks(of: Optimizer) -> dict[Any, Any]:
+    """The hooks before a step, by key. Unpickling may ask before the optimizer has its state."""
+    return vars(of).setdefault("_optimizer_step_pre_hooks", OrderedDict())  # type: ignore[no-any-return]
+
+
+def join_is_enabled(ddp: Any) -> bool:
+    """Whether a DDP's latest ``join`` was enabled. Its hooks are created before that is set."""
+    return bool(ddp._join_config.enable)
 
 
 def set_takes_grad_scaler(of: Any, enabled: bool) -> None:

@@ -1,0 +1,42 @@
+"""Has torch's AveragedModel average a cast model's exact weights, in fp32.
+
+In 16 bits, each update of an average is soon too small to change it.
+"""
+
+import contextlib
+from typing import Any
+
+from torch import nn
+from torch.optim.swa_utils import AveragedModel
+
+from halfstep.amp._cast_model import casts_in, is_any_lifted
+from halfstep.amp._wrap import precision_of
+from halfstep.amp.policy import Policy
+from halfstep.core.subclass import add_override
+
+
+def note_average(parent: nn.Module, name: str, copy: nn.Module | None) -> None:
+    """A hook for the moment in which an AveragedModel is given its copy of a model."""
+    if not isinstance(parent, AveragedModel) or copy is None:
+        return
+    is_rounded = any((p := precision_of(module)) and p.rounded for module in copy.modules())
+    if is_rounded:
+        Policy.lift(getattr(copy, "module", copy) if _is_ddp(copy) else copy, {})
+    if is_rounded or is_any_lifted():
+        add_override(parent, _average_exact_weights)
+
+
+def _is_ddp(module: nn.Module) -> bool:
+    return isinstance(module, nn.parallel.DistributedDataParallel)
+
+
+def _average_exact_weights(base: Any) -> dict[str, Any]:
+    """Pickled averages refer to this function by name."""
+
+    def update_parameters(self: AveragedModel, model: nn.Module) -> None:
+        with contextlib.ExitStack() as lifts:
+            for cast in casts_in(model):
+                lifts.enter_context(cast.lifted())
+            base.update_parameters(self, model)
+
+    return {"update_parameters": update_parameters}

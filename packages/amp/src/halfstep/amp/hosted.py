@@ -1,0 +1,266 @@
+"""Mixed precision for a loop that belongs to a trainer. halfstep.integrations is built on it.
+
+A trainer casts the model before there is an optimizer, may have several, and saves the model and
+each optimizer by itself. Those files are kept as they would be in fp32, so any trainer reads them.
+"""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from halfstep.amp._cast_model import CastModel
+from halfstep.amp._mixed_precision import MixedPrecision, make_scaler
+from halfstep.amp._scaler import LossScaler
+from halfstep.amp._wrap import Precision, computing_in
+from halfstep.amp.engine import GradientCheck, gradients_of
+from halfstep.amp.masters import ByParam, SwappedMasters, params_of, set_gradient, stored_masters
+from halfstep.amp.policy import Policy, device_types_of
+from halfstep.core.optimizer_kind import check_same_kind
+from halfstep.core.saved_state import check_keys, check_optimizer_layout, saved_number
+from halfstep.core.tensors import HALF_DTYPES, moved
+from halfstep.core.torch_private import uncompiled
+from halfstep.core.weight_storage import STORAGE_KEYS
+
+__all__ = ["HostedRun", "Settings", "widen_to_resume"]
+
+
+class Settings:
+    """MixedPrecision's arguments, checked before there is a model, and what outlasts one run."""
+
+    def __init__(
+        self,
+        opt_level: str,
+        dtype: torch.dtype,
+        loss_scale: str | float | LossScaler,
+        cast_inputs: bool,
+        keep_fp32: str | Iterable[str],
+        exact_frozen: bool,
+    ) -> None:
+        self.opt_level, self.exact_frozen = opt_level, exact_frozen
+        self.policy = Policy.of_level(opt_level, dtype, cast_inputs, keep_fp32)
+        self.scaler = make_scaler(loss_scale, self.policy.dtype == torch.float16)
+        self._has_own_limits = isinstance(loss_scale, LossScaler)
+        self._skipped: Tensor | int = 0
+
+    def count(self, skipped: Tensor) -> None:
+        self._skipped = skipped + self._skipped  # on the device, so that nothing waits
+
+    def skipped_steps(self) -> int:
+        return int(self._skipped)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**self.scaler.state_dict(), "skipped_steps": self.skipped_steps()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """It may be a GradScaler's."""
+        loaded = self.scaler._state.read(state)
+        self._skipped = int(saved_number("the saved skipped_steps", state.get("skipped_steps", 0)))
+        self.scaler._state.resume(loaded, self._has_own_limits)
+
+
+def widen_to_resume(model: nn.Module) -> None:
+    """A model that came in 16 bits would round the fp32 weights that it is about to load."""
+    if any(param.requires_grad and param.dtype in HALF_DTYPES for param in model.parameters()):
+        Policy(torch.float32, None).cast(model)
+
+
+class HostedRun:
+    """Casts a model, until ``release``.
+
+    The exact weights wait on the host for ``use``, unless their optimizer is given here.
+    """
+
+    def __init__(
+        self, model: nn.Module, settings: Settings, optimizer: Optimizer | None = None
+    ) -> None:
+        self.settings, self._model = settings, uncompiled(model)
+        self._cast = CastModel.of(self._model)
+        self._wrappers: dict[Optimizer, _Hosted] = {}
+        _drop_redundant_forward(self._model)
+        if optimizer is not None:
+            self._wrappers[optimizer] = _Hosted(self._model, optimizer, settings, is_cast=False)
+            self._cast = self._wrappers[optimizer]._cast
+        else:  # which weights will be frozen is not known yet
+            self._cast.apply(settings.policy, exact_frozen=True, to_train=[])
+
+    def came_in_16_bits(self) -> bool:
+        return any(p.requires_grad and was in HALF_DTYPES for p, was in self._cast.given.items())
+
+    def use(self, optimizers: list[Optimizer]) -> None:
+        """Step these from now on, and no others."""
+        if list(self._wrappers) == optimizers:
+            return
+        held = [
+            set(
+                self._wrappers[each]._masters.params()
+                if each in self._wrappers
+                else params_of(each)
+            )
+            for each in optimizers
+        ]
+        if sum(map(len, held)) > len(set().union(*held)):
+            raise ValueError(
+                "two optimizers share a parameter, whose gradient the first step would clear; "
+                "give each parameter to one optimizer"
+            )
+        for optimizer in self._wrappers.keys() - set(optimizers):
+            self._wrappers.pop(optimizer).retire()
+        self._wrappers = {
+            each: self._wrappers.get(each) or _Hosted(self._model, each, self.settings, True)
+            for each in optimizers
+        }
+        self._cast.exact.keeps_frozen = self.settings.exact_frozen
+        self._cast.exact.keep({}, self._model.parameters())
+
+    def computing(self) -> contextlib.AbstractContextManager[None]:
+        """For code that calls the model's parts, or computes a loss, outside its forward."""
+        dtype = self.settings.policy.dtype
+        precision = Precision(dtype, autocast=None if dtype is None else True)
+        return computing_in(precision, device_types_of(self._model) or ("cpu",))
+
+    def backward(self, loss: Tensor) -> contextlib.AbstractContextManager[Tensor]:
+        """Gives the scaled loss. Call its backward inside."""
+        if not self._wrappers:
+            return contextlib.nullcontext(loss)
+        first, *others = self._wrappers.values()
+        for other in others:
+            other._check_can_accumulate()
+        return first._backward_pass(loss)
+
+    def unscale(self, optimizer: Optimizer) -> list[Tensor]:
+        """Give the optimizer's parameters their true gradients, and return those parameters."""
+        self._wrappers[optimizer].unscale_()
+        return self._wrappers[optimizer]._masters.params()
+
+    def grad_norm(self, optimizer: Optimizer) -> Tensor:
+        """The true norm, from the pass that the step needs anyway. No gradient may change after."""
+        return self._wrappers[optimizer].measure().norm
+
+    def step(
+        self, optimizer: Optimizer, max_norm: float | None, keep_grads: bool = False, **kwargs: Any
+    ) -> Tensor:
+        """Returns whether it was skipped. ``keep_grads`` leaves gradients that ``unscale`` gave."""
+        wrapper, scale = self._wrappers[optimizer], self.settings.scaler._state
+        others = [each for each in self._wrappers.values() if each is not wrapper]
+        before = scale.value.clone() if others else scale.value
+        kept = gradients_of(wrapper._masters.params()) if keep_grads else {}
+        wrapper.next_step = _Step(max_norm, kwargs)
+        with contextlib.ExitStack() as contexts:
+            # A step taken by hand is inside `computing`, and some optimizers multiply matrices.
+            for device_type in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+                contexts.enter_context(torch.autocast(device_type, enabled=False))
+            result = wrapper.step()
+        self.settings.count(result.skipped)
+        for param, grad in kept.items():
+            set_gradient(param, grad)
+        for other in () if scale.rules.is_static else others:
+            other.rescale(result.loss_scale / before)
+        return result.skipped
+
+    def fp32_model(self, for_saving: bool = False) -> contextlib.AbstractContextManager[None]:
+        return self._cast.lifted(for_saving)
+
+    def release(self) -> None:
+        """Leave the model in fp32; or as it came, if no weight that came in 16 bits trained."""
+        if not self._cast.is_released:
+            _drop_redundant_forward(self._model)
+            self._cast.release(as_given=True)
+        self._wrappers = {}
+
+
+@dataclasses.dataclass
+class _Step:
+    max_norm: float | None = None
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+class _Hosted(MixedPrecision):
+    """One optimizer of a HostedRun. Gradients that wait for a step have the present scale."""
+
+    def __init__(
+        self, model: nn.Module, optimizer: Optimizer, settings: Settings, is_cast: bool
+    ) -> None:
+        self._settings, self._is_cast, self.next_step = settings, is_cast, _Step()
+        dtype = settings.policy.dtype or torch.float16
+        super().__init__(
+            model, optimizer, settings.opt_level, dtype=dtype, loss_scale=settings.scaler
+        )
+        self._hooks = [
+            optimizer.register_state_dict_post_hook(_without_masters),
+            optimizer.register_load_state_dict_pre_hook(self._with_masters),
+        ]
+
+    def _cast_model(self, policy: Policy, exact_frozen: bool, optimizer: Optimizer) -> ByParam:
+        if self._is_cast:
+            return {}
+        return super()._cast_model(self._settings.policy, self._settings.exact_frozen, optimizer)
+
+    def _scale_for_backward(self, loss: Tensor) -> Tensor:
+        return self._scaler._value_for(loss)
+
+    def _scale_of(self, gradients: Mapping[Tensor, Tensor]) -> Tensor:
+        return self._scaler._state.value
+
+    def _update(self, params: list[Tensor]) -> GradientCheck:
+        gradients = None if self._engine.unscaled else self._scaled_gradients(params)
+        step = functools.partial(self._masters.optimizer.step, **self.next_step.options)
+        return self._engine.step(step, gradients, self.next_step.max_norm)[0]
+
+    def measure(self) -> GradientCheck:
+        with self._working():
+            return self._engine.measure(*self._scaled_gradients(self._masters.params()))
+
+    def rescale(self, factor: Tensor) -> None:
+        """Another optimizer's step has moved the scale."""
+        if self._engine.unscaled is None:
+            for grad in gradients_of(self._masters.params()).values():
+                grad.mul_(moved(factor, grad.device))
+
+    def retire(self) -> None:
+        """Another optimizer takes over, and finds this one's digits on the host."""
+        self._cast.exact.keeps_frozen = True
+        self._cast.exact.keep(stored_masters(self._masters.optimizer), self._model.parameters())
+        self._let_go()
+        self._cast.remove(self)
+
+    def _let_go(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        super()._let_go()
+
+    def _with_masters(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+        """The masters have come with the model's weights, and must outlast this load."""
+        check_keys("the saved optimizer", saved, ())
+        check_optimizer_layout(saved, optimizer.param_groups)
+        check_same_kind(saved, optimizer)
+        masters, states = self._masters, dict(saved["state"])
+        keys = [key for group in saved["param_groups"] for key in group["params"]]
+        params = dict(zip(keys, masters.params(), strict=True))
+        if isinstance(masters, SwappedMasters):  # torch would round the state of a frozen weight
+            masters.adopt(frozen=[param for key, param in params.items() if states.get(key)])
+            return saved
+        for key, param in params.items():
+            kept = masters.weight_state(param)
+            states[key] = states.get(key, {}) | {k: kept[k] for k in STORAGE_KEYS if k in kept}
+        return {**saved, "state": states}
+
+
+def _without_masters(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+    """The model is saved in fp32, so they would be in the checkpoint twice."""
+    states = {
+        key: {name: value for name, value in state.items() if name not in STORAGE_KEYS}
+        for key, state in saved["state"].items()
+    }
+    return {**saved, "state": states}
+
+
+def _drop_redundant_forward(model: nn.Module) -> None:
+    """Lightning and Accelerate undo a patch by leaving the class's own method on the instance."""
+    if getattr(vars(model).get("forward"), "__func__", None) is type(model).forward:
+        del model.forward

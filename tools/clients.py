@@ -1,4 +1,4 @@
-"""Tests the Apex names on the real packages that use them, each in its own environment.
+"""Tests halfstep on older packages that use it or the Apex names, each in its own environment.
 
     python tools/clients.py             all clients; fairseq compiles for minutes the first time
     python tools/clients.py --quick     those that need no compiler
@@ -30,12 +30,16 @@ _NO_TESTS = 5  # pytest's exit status
 class Client(NamedTuple):
     installs: list[str]  # the arguments of each `pip install`
     is_quick: bool = True
+    more_tests: tuple[str, ...] = ()  # of the main suite, to repeat on this client's versions
 
 
 # Each has its tests in tests/clients/test_<name>.py.
 CLIENTS = {
     "old_bert": Client(["pytorch-pretrained-bert==0.6.2 pytorch-transformers==1.2.0 six"]),
-    "transformers4": Client(["transformers==4.57.6 accelerate"]),
+    "transformers4": Client(
+        ["transformers==4.57.6 accelerate peft"],
+        more_tests=("tests/integrations/test_transformers.py", "tests/amp/test_fp32_hints.py"),
+    ),
     # fairseq's last release does not import on Python 3.11; this fork does.
     "fairseq": Client(
         [
@@ -83,7 +87,7 @@ def build_environment(name: str, installs: list[str]) -> None:
 def install_shim() -> Path:
     """Install the checkout as a user would, in a folder that a run can have or go without."""
     build_environment("shim", ["hatchling>=1.27"])
-    pip_install("shim", "--no-build-isolation", f"{ROOT}[apex]")
+    pip_install("shim", "--no-build-isolation", f"{ROOT}[apex,integrations]")
     return environment_path("shim", "purelib")
 
 
@@ -115,7 +119,8 @@ def main() -> int:
         start = time.monotonic()
         build_environment(name, CLIENTS[name].installs)
         print(f"environment ready in {time.monotonic() - start:.0f} s", flush=True)
-        pytest = ["-m", "pytest", "-q", f"tests/clients/test_{name}.py", *arguments[split + 1 :]]
+        files = [f"tests/clients/test_{name}.py", *CLIENTS[name].more_tests]
+        pytest = ["-m", "pytest", "-q", *files, *arguments[split + 1 :]]
         on_cuda = [*pytest, "--backend=cuda", "--backend=cuda-torch"]
         for command, environment in ((pytest, variables), (on_cuda, simulating)):
             status = subprocess.run([python_of(name), *command], cwd=ROOT, env=environment)

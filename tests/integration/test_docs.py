@@ -1,6 +1,7 @@
 """The manual's code runs, and its links lead somewhere."""
 
 import re
+import sys
 import textwrap
 from pathlib import Path
 
@@ -29,6 +30,8 @@ def test_the_code_blocks_run_in_order(page, tmp_path, monkeypatch):
     previous, namespace = halfstep.set_backend("auto"), {"__name__": "__main__"}
     try:
         for line, code in code_blocks(page):
+            if accelerate := sys.modules.get("accelerate"):  # it keeps one setup for a process
+                accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
             exec(compile("\n" * line + code, str(page), "exec"), namespace)
     finally:
         halfstep.set_backend(previous)

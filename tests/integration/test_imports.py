@@ -14,7 +14,10 @@ from halfstep._packages import PACKAGES
 
 TREE = Path(halfstep.__file__).parent
 EXTRAS = {name: package.extras[0] for name, package in PACKAGES.items()}
-OPTIONAL = {"core": {"ninja", "pybind11"}}  # imported where they are used
+OPTIONAL = {
+    "integrations": ["accelerate", "lightning", "transformers"],
+    "core": {"ninja", "pybind11"},
+}  # imported where they are used
 
 # Each package gets a fork of a process that has imported torch, and nothing else.
 WATCH_IMPORTS = """
@@ -104,11 +107,12 @@ def imports_of(file):
 
 
 @pytest.mark.parametrize("package", ["core", *EXTRAS])
-def test_a_package_imports_only_itself_core_and_torch(package):
+def test_a_package_imports_only_itself_lower_floors_and_torch(package):
     files = list((TREE / package).rglob("*.py"))
     assert files
     allowed = {"halfstep", "torch", *sys.stdlib_module_names, *OPTIONAL.get(package, ())}
-    siblings = EXTRAS.keys() - {package}
+    floor = PACKAGES[package].floor if package in PACKAGES else 1
+    siblings = {name for name, other in PACKAGES.items() if other.floor >= floor} - {package}
     for file in files:
         for name in imports_of(file):
             top, second, *_ = [*name.split("."), None]

@@ -1,0 +1,94 @@
+"""Has the Accelerator inside transformers' Trainer backpropagate, clip and step through a run.
+
+Trainer and its subclasses call these from loops that differ by version, so this is where they meet.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from accelerate import Accelerator
+from accelerate.optimizer import AcceleratedOptimizer
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from halfstep.amp.hosted import HostedRun
+
+
+@dataclasses.dataclass
+class Training:
+    """The run that one call of ``train`` has under way."""
+
+    run: HostedRun
+    optimizer: Optimizer
+    # Whether a user's code sees the gradients. If not, the step unscales and clips in its own pass.
+    shows_gradients: bool
+    max_norm: float | None = None  # for the coming step
+    skipped: Tensor | bool = False
+
+
+class HostingAccelerator(Accelerator):  # type: ignore[misc]
+    training: Training | None = None
+
+    @classmethod
+    def take_over(cls, accelerator: Accelerator) -> None:
+        """Trainer builds the Accelerator itself, from arguments that differ by version."""
+        accelerator.__class__ = cls
+        accelerator.native_amp, accelerator.scaler = False, None
+
+    def prepare_optimizer(self, optimizer: Optimizer, device_placement: Any = None) -> Optimizer:
+        if self.training is None or plain_optimizer(optimizer) is not self.training.optimizer:
+            return super().prepare_optimizer(optimizer, device_placement)  # type: ignore[no-any-return]
+        # Its state is on the device already, and placing it would copy all of it.
+        prepared = super().prepare_optimizer(optimizer, device_placement=False)
+        prepared.__class__, prepared.host = _HostedOptimizer, self
+        return prepared  # type: ignore[no-any-return]
+
+    def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        if self.training is None:
+            super().backward(loss, **kwargs)
+            return
+        with self.training.run.backward(loss) as scaled:
+            super().backward(scaled, **kwargs)
+
+    def unscale_gradients(self, optimizer: Any = None) -> None:
+        if self.training is not None:
+            self.training.run.unscale(self.training.optimizer)
+
+    def clip_grad_norm_(
+        self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2
+    ) -> Any:
+        training = self.training
+        if training is None:
+            return super().clip_grad_norm_(parameters, max_norm, norm_type)
+        if training.shows_gradients or norm_type != 2:
+            unscaled = set(training.run.unscale(training.optimizer))
+            clipped = [param for param in parameters if param in unscaled]
+            return nn.utils.clip_grad_norm_(clipped, max_norm, norm_type)
+        if max_norm < math.inf:  # with inf, Trainer only asks for the norm
+            training.max_norm = max_norm
+        return training.run.grad_norm(training.optimizer)
+
+
+class _HostedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
+    host: HostingAccelerator
+
+    def step(self, closure: Any = None) -> None:
+        if (training := self.host.training) is None:
+            super().step(closure)
+        elif closure is not None:
+            raise ValueError("a closure would recompute the gradients after they were checked")
+        elif self.gradient_state.sync_gradients:
+            if training.shows_gradients:
+                self.host.unscale_gradients()
+            max_norm, training.max_norm = training.max_norm, None
+            training.skipped = training.run.step(self.optimizer, max_norm, training.shows_gradients)
+
+    @property
+    def step_was_skipped(self) -> bool:
+        return self.host.training is not None and bool(self.host.training.skipped)
+
+
+def plain_optimizer(optimizer: Optimizer) -> Optimizer:
+    return optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer

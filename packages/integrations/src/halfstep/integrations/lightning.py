@@ -1,0 +1,236 @@
+"""A precision plugin for Lightning's Trainer."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, callbacks, strategies
+from lightning.pytorch.core.optimizer import LightningOptimizer
+from lightning.pytorch.plugins import Precision
+from lightning.pytorch.utilities import GradClipAlgorithmType
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from halfstep.amp import LossScaler
+from halfstep.amp.hosted import HostedRun, Settings
+from halfstep.core.step_protocol import is_fused
+from halfstep.core.torch_private import uncompiled
+
+__all__ = ["HalfstepPrecision"]
+
+_NAMES: dict[torch.dtype | None, Any] = {
+    None: "32-true",
+    torch.float16: "16-mixed",
+    torch.bfloat16: "bf16-mixed",
+}
+_UNSERVED = {  # FSDPStrategy refuses this plugin by itself
+    strategies.DeepSpeedStrategy: "DeepSpeed",
+    strategies.ModelParallelStrategy: "ModelParallelStrategy (FSDP2)",
+}
+# These callbacks read and write the weights in these hooks. Older Lightnings lack the first.
+_AVERAGERS = ("WeightAveraging", "StochasticWeightAveraging")
+_AVERAGING_HOOKS = (
+    "on_train_batch_end", "on_train_epoch_start", "on_train_epoch_end", "on_train_end",
+    "on_validation_epoch_start", "on_validation_epoch_end",
+)  # fmt: skip
+
+
+class HalfstepPrecision(Precision):
+    """Trains a LightningModule as ``halfstep.amp.MixedPrecision`` would, and takes its arguments.
+
+    The module is in 16 bits only during ``fit``, ``validate``, ``test`` and ``predict``.
+    Checkpoints hold fp32 weights, and load without this plugin.
+
+    Example::
+
+        L.Trainer(plugins=[HalfstepPrecision("O2")], gradient_clip_val=1.0).fit(module, loader)
+    """
+
+    def __init__(
+        self,
+        opt_level: str = "O2",
+        *,
+        dtype: torch.dtype = torch.float16,
+        loss_scale: str | float | LossScaler = "dynamic",
+        cast_inputs: bool = True,
+        keep_fp32: str | Iterable[str] = (),
+        exact_frozen: bool = True,
+    ) -> None:
+        super().__init__()
+        self._settings = Settings(
+            opt_level, dtype, loss_scale, cast_inputs, keep_fp32, exact_frozen
+        )
+        self.precision = _NAMES[self._settings.policy.dtype]
+        self._run: HostedRun | None = None
+        self._module: Any = None
+        self._undo = contextlib.ExitStack()
+        self._step_clips = False  # whether clipping can be left to the step's own pass
+        self._max_norm: float | None = None
+
+    @property
+    def loss_scale(self) -> float:
+        """The present scale. Reading it waits for the device."""
+        return self._settings.scaler.get_scale()
+
+    @property
+    def skipped_steps(self) -> int:
+        """How many steps have overflowed. Reading it waits for the device."""
+        return self._settings.skipped_steps()
+
+    def convert_module(self, module: nn.Module) -> nn.Module:
+        self._undo.close()
+        inner: Any = uncompiled(module)
+        if not isinstance(inner, LightningModule):
+            raise TypeError(
+                "HalfstepPrecision is for Lightning's Trainer; with Fabric, use "
+                "halfstep.amp.MixedPrecision in the loop"
+            )
+        trainer = inner.trainer
+        _check_strategy(trainer.strategy)
+        run = HostedRun(inner, self._settings)
+        self._run, self._module = run, inner
+        self._undo.callback(self._end_run)
+        self._in_fp32(trainer.strategy, "lightning_module_state_dict", run, for_saving=True)
+        averagers = tuple(
+            getattr(callbacks, name) for name in _AVERAGERS if hasattr(callbacks, name)
+        )
+        for callback in _callbacks_of(inner):
+            for hook in _AVERAGING_HOOKS if isinstance(callback, averagers) else ():
+                if _overrides(callback, Callback, hook):
+                    self._in_fp32(callback, hook, run, for_saving=False)
+        return module
+
+    def connect(
+        self, model: nn.Module, optimizers: list[Optimizer], lr_schedulers: list[Any]
+    ) -> tuple[nn.Module, list[Optimizer], list[Any]]:
+        if self._module.trainer.state.fn == "fit":
+            self._use(optimizers)
+        return model, optimizers, lr_schedulers
+
+    @contextlib.contextmanager
+    def forward_context(self) -> Iterator[None]:
+        with contextlib.nullcontext() if self._run is None else self._run.computing():
+            yield
+
+    def backward(  # type: ignore[override]
+        self, tensor: Tensor, model: LightningModule, optimizer: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        with self._use(model.trainer.optimizers).backward(tensor) as scaled:
+            model.backward(scaled, *args, **kwargs)
+
+    def optimizer_step(  # type: ignore[override]
+        self, optimizer: Any, model: LightningModule, closure: Callable[[], Any], **kwargs: Any
+    ) -> Any:
+        result = closure()
+        self._after_closure(model, optimizer)
+        self._use(model.trainer.optimizers).step(optimizer, self._max_norm, **kwargs)
+        return result
+
+    def _after_closure(self, model: LightningModule, optimizer: Any) -> None:
+        """Runs the hooks before a step, and then has the module clip."""
+        self._max_norm, self._step_clips = None, not _shows_gradients(model)
+        if not self._step_clips:
+            self.unscale_gradients(optimizer)
+        try:
+            super()._after_closure(model, optimizer)
+        finally:
+            self._step_clips = False
+
+    def clip_gradients(
+        self,
+        optimizer: Optimizer,
+        clip_val: float = 0.0,
+        gradient_clip_algorithm: GradClipAlgorithmType = GradClipAlgorithmType.NORM,
+    ) -> None:
+        if clip_val <= 0:
+            return
+        if self._step_clips and gradient_clip_algorithm == GradClipAlgorithmType.NORM:
+            self._max_norm = clip_val
+        else:
+            self.unscale_gradients(optimizer)
+            super().clip_gradients(optimizer, clip_val, gradient_clip_algorithm)
+
+    def unscale_gradients(self, optimizer: Optimizer) -> None:
+        """Make the gradients the true ones, as for clipping by hand in manual optimization."""
+        plain = optimizer.optimizer if isinstance(optimizer, LightningOptimizer) else optimizer
+        self._use(self._module.trainer.optimizers).unscale(plain)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._settings.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._settings.load_state_dict(state_dict)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self._run is not None and self._run.came_in_16_bits():  # so its weights were rounded
+            self._module.load_state_dict(checkpoint["state_dict"], strict=False)
+        if "MixedPrecision" in checkpoint:  # the state of Lightning's own plugin
+            self.load_state_dict(checkpoint["MixedPrecision"])
+
+    def teardown(self) -> None:
+        self._undo.close()
+
+    def _end_run(self) -> None:
+        run, self._run, self._module = self._run, None, None
+        if run is not None:
+            run.release()
+
+    def _use(self, optimizers: list[Optimizer]) -> HostedRun:
+        """Lightning's Tuner, and some programs, replace the optimizers in mid-run."""
+        if self._run is None:
+            raise RuntimeError("HalfstepPrecision can backpropagate and step only inside fit()")
+        is_finetuning = any(
+            isinstance(c, callbacks.BaseFinetuning) for c in _callbacks_of(self._module)
+        )
+        if (
+            is_finetuning
+            and self._settings.policy.rounds_weights
+            and not all(map(is_fused, optimizers))
+        ):
+            raise ValueError(
+                "Lightning's finetuning callbacks look for the weights in the optimizer's groups, "
+                'where fp32 masters would be; use halfstep.optimizers.FusedAdam, or "O1"'
+            )
+        self._run.use(list(optimizers))
+        return self._run
+
+    def _in_fp32(self, owner: object, name: str, run: HostedRun, for_saving: bool) -> None:
+        """Until the run ends, have one object's method see the exact fp32 weights."""
+        method = getattr(owner, name)
+
+        @functools.wraps(method)
+        def lifted(*args: Any, **kwargs: Any) -> Any:
+            with run.fp32_model(for_saving):
+                return method(*args, **kwargs)
+
+        setattr(owner, name, lifted)
+        self._undo.callback(delattr, owner, name)
+
+
+def _check_strategy(strategy: object) -> None:
+    for kind, name in _UNSERVED.items():
+        if isinstance(strategy, kind):
+            raise ValueError(
+                f"HalfstepPrecision cannot serve {name}, which handles the weights and their "
+                "precision itself; use DDP, or Lightning's own precision for this run"
+            )
+
+
+def _callbacks_of(module: LightningModule) -> list[Callback]:
+    return module.trainer.callbacks  # type: ignore[attr-defined,no-any-return]
+
+
+def _overrides(instance: object, base: type, name: str) -> bool:
+    method = getattr(instance, name)
+    return getattr(method, "__func__", method) is not getattr(base, name)
+
+
+def _shows_gradients(module: LightningModule) -> bool:
+    """Whether a user's code runs between backward and the step."""
+    hook = "on_before_optimizer_step"
+    return any(
+        _overrides(module, LightningModule, name)
+        for name in (hook, "configure_gradient_clipping", "clip_gradients")
+    ) or any(_overrides(callback, Callback, hook) for callback in _callbacks_of(module))

@@ -1,0 +1,240 @@
+"""transformers' Trainer, with halfstep's mixed precision and FusedAdam. For 4.57 and 5."""
+
+import contextlib
+import inspect
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+import transformers
+from accelerate.utils import convert_to_fp32
+from torch import nn
+
+from halfstep.amp import LossScaler
+from halfstep.amp.hosted import HostedRun, Settings, widen_to_resume
+from halfstep.core.tensors import HALF_DTYPES
+from halfstep.integrations._accelerator import HostingAccelerator, Training, plain_optimizer
+from halfstep.optimizers import FusedAdam
+
+__all__ = ["Seq2SeqTrainer", "Trainer", "TrainerMixin"]
+
+# The second is GradScaler's. Ours has another name, so that transformers' Trainer leaves it alone.
+_SCALE_FILES = ("loss_scale.pt", "scaler.pt")
+_ADAMW_DECAY = 0.01  # torch's default, for a group that names none
+_SEE_GRADIENTS = ("on_pre_optimizer_step", "on_optimizer_step")
+
+_Base: Any = transformers.Trainer if TYPE_CHECKING else object
+
+
+class TrainerMixin(_Base):  # type: ignore[misc]
+    """Gives halfstep's precision to a subclass of ``transformers.Trainer``. It comes first::
+
+        class MyTrainer(TrainerMixin, SomeTrainer): ...
+
+    The model is in 16 bits only while it trains or is evaluated. Checkpoints hold fp32 weights, in
+    transformers' own layout.
+
+    Args:
+        opt_level: by default "O2" if the arguments have ``fp16`` or ``bf16``, or if the model is in
+            16 bits already. Otherwise "O0", which is fp32.
+        dtype: by default the one that the arguments name, or that the model has.
+        loss_scale, cast_inputs, keep_fp32, exact_frozen: as for ``halfstep.amp.MixedPrecision``.
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        opt_level: str | None = None,
+        dtype: torch.dtype | None = None,
+        loss_scale: str | float | LossScaler = "dynamic",
+        cast_inputs: bool = True,
+        keep_fp32: str | Iterable[str] = (),
+        exact_frozen: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        kept = (keep_fp32,) if isinstance(keep_fp32, str) else tuple(keep_fp32)
+        self._opt_level, self._dtype = opt_level, dtype
+        self._options = loss_scale, cast_inputs, kept, exact_frozen
+        Settings(opt_level or "O2", dtype or torch.float16, *self._options)  # bad ones raise now
+        self._run: HostedRun | None = None
+        self._undo = contextlib.ExitStack()
+        super().__init__(*args, **kwargs)
+        self.use_cpu_amp = False  # 4.57's own autocast
+        if self._dtype is None:  # after training the model is fp32, and no longer says
+            self._dtype = _dtype_named_by(self.args) or _dtype_of(self.model)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        _check_arguments(self.args)
+        super().create_accelerator_and_postprocess()
+        _check_launch(self.accelerator)
+        HostingAccelerator.take_over(self.accelerator)
+
+    @classmethod
+    def get_optimizer_cls_and_kwargs(cls, args: Any, model: Any = None) -> tuple[Any, Any]:
+        """FusedAdam wherever the arguments ask for torch's AdamW."""
+        kind, options = super().get_optimizer_cls_and_kwargs(args, model)
+        if kind is not torch.optim.AdamW:
+            return kind, options
+        options.pop("fused", None)
+        return FusedAdam, {"weight_decay": _ADAMW_DECAY, **options}
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if self._run is not None and "loss" in logs:
+            logs["loss_scale"] = self._run.settings.scaler.get_scale()
+            logs["skipped_steps"] = self._run.settings.skipped_steps()
+        super().log(logs, *args, **kwargs)
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        if self._run is not None or self.args.fp16_full_eval or self.args.bf16_full_eval:
+            return super().evaluation_loop(*args, **kwargs)
+        with self._undo:
+            self._start_run(None)
+            return super().evaluation_loop(*args, **kwargs)
+
+    def _inner_training_loop(self, batch_size: Any = None, *args: Any, **kwargs: Any) -> Any:
+        with self._undo:
+            return super()._inner_training_loop(batch_size, *args, **kwargs)
+
+    def _wrap_model(
+        self, model: nn.Module, training: bool = True, *args: Any, **kwargs: Any
+    ) -> Any:
+        """In every version, this is called once the optimizer exists, and before DDP is built."""
+        if training and self._run is None and self.optimizer is not None:
+            self._start_run(plain_optimizer(self.optimizer))
+        return super()._wrap_model(model, training, *args, **kwargs)
+
+    def _start_run(self, optimizer: torch.optim.Optimizer | None) -> None:
+        level = self._opt_level or ("O2" if self._dtype else "O0")
+        settings = Settings(level, self._dtype or torch.float16, *self._options)
+        _check_model(self.model, settings)
+        self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)  # another Trainer's
+        run = self._run = HostedRun(self.model, settings, optimizer)
+        self._undo.callback(self._end_run)
+        if optimizer is not None:
+            self.accelerator.training = Training(run, optimizer, self._shows_gradients())
+        if settings.policy.dtype is not None:
+            widen = _widen_unless_training if self._reads_only_the_loss() else _widen_outputs
+            self._undo.enter_context(self.model.register_forward_hook(widen))
+
+    def _end_run(self) -> None:
+        run, self._run, self.accelerator.training = self._run, None, None
+        self.model_wrapped = self.model  # a DDP does not survive the change of dtype
+        if run is not None:
+            run.release()
+
+    def _shows_gradients(self) -> bool:
+        return any(
+            getattr(type(callback), event, None) is not getattr(transformers.TrainerCallback, event)
+            for callback in self.callback_handler.callbacks
+            for event in _SEE_GRADIENTS
+        )
+
+    def _reads_only_the_loss(self) -> bool:
+        methods = ("compute_loss", "training_step")
+        is_stock = all(getattr(type(self), m) is getattr(transformers.Trainer, m) for m in methods)
+        return is_stock and self.compute_loss_func is None and self.label_smoother is None
+
+    def _save(self, *args: Any, **kwargs: Any) -> None:
+        with self._run.fp32_model(for_saving=True) if self._run else contextlib.nullcontext():
+            super()._save(*args, **kwargs)
+
+    def _save_scaler(self, output_dir: str) -> None:
+        if self._run is not None and self.args.should_save:
+            torch.save(self._run.settings.state_dict(), Path(output_dir, _SCALE_FILES[0]))
+
+    def _load_scaler(self, checkpoint: str | None) -> None:
+        for name in _SCALE_FILES if checkpoint else ():
+            if self._run is not None and (path := Path(checkpoint or "", name)).is_file():
+                self._run.settings.load_state_dict(torch.load(path, weights_only=True))
+                return
+
+    def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        widen_to_resume(self.model)
+        super()._load_from_checkpoint(*args, **kwargs)
+
+    def _load_best_model(self) -> None:
+        self._undo.close()
+        super()._load_best_model()
+
+
+class Trainer(TrainerMixin, transformers.Trainer):
+    """``transformers.Trainer``, with the keywords of ``TrainerMixin``."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+
+
+class Seq2SeqTrainer(TrainerMixin, transformers.Seq2SeqTrainer):
+    """``transformers.Seq2SeqTrainer``, with the keywords of ``TrainerMixin``."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+
+
+def _show_signature(ours: Any, theirs: Any) -> None:
+    """Programs read a Trainer's signature to learn which arguments this version takes."""
+    added = inspect.signature(TrainerMixin.__init__).parameters.values()
+    keywords = [each for each in added if each.kind is each.KEYWORD_ONLY]
+    given = inspect.signature(theirs.__init__).parameters.values()
+    ours.__init__.__signature__ = inspect.Signature([*given, *keywords])
+
+
+_show_signature(Trainer, transformers.Trainer)
+_show_signature(Seq2SeqTrainer, transformers.Seq2SeqTrainer)
+
+
+def _dtype_named_by(args: Any) -> torch.dtype | None:
+    """Only transformers 5 has ``mixed_precision``, which also follows ``accelerate launch``."""
+    name = "fp16" if args.fp16 else "bf16" if args.bf16 else getattr(args, "mixed_precision", "")
+    return {"fp16": torch.float16, "bf16": torch.bfloat16}.get(name)
+
+
+def _dtype_of(model: nn.Module) -> torch.dtype | None:
+    return next((param.dtype for param in model.parameters() if param.dtype in HALF_DTYPES), None)
+
+
+def _widen_outputs(model: nn.Module, args: Any, outputs: Any) -> Any:
+    """As under transformers' own mixed precision, losses and metrics are given fp32."""
+    return convert_to_fp32(outputs)
+
+
+def _widen_unless_training(model: nn.Module, args: Any, outputs: Any) -> Any:
+    """Logits that nothing reads are not worth a copy."""
+    return outputs if model.training else convert_to_fp32(outputs)
+
+
+def _refuse(what: str, reason: str) -> None:
+    raise ValueError(
+        f"halfstep's Trainer cannot serve {what}, which {reason}. "
+        "Use transformers.Trainer for this run, or leave it out"
+    )
+
+
+def _check_arguments(args: Any) -> None:
+    if args.deepspeed or getattr(args, "deepspeed_plugin", None):
+        _refuse("DeepSpeed", "has a mixed precision and an optimizer of its own")
+    if args.fsdp:
+        _refuse("FSDP", "replaces the weights with shards (see docs/distributed.md for FSDP2)")
+    if getattr(args, "half_precision_backend", None) == "apex":
+        _refuse('half_precision_backend="apex"', "casts the model itself")
+    name = getattr(args.optim, "value", args.optim)
+    if "lomo" in name or "layerwise" in name:
+        _refuse(f'optim="{name}"', "steps during backward, while gradients are still scaled")
+
+
+def _check_launch(accelerator: Any) -> None:
+    """``accelerate launch`` chooses these through the environment."""
+    kind = accelerator.distributed_type.value
+    if kind in ("DEEPSPEED", "FSDP", "MEGATRON_LM", "XLA"):
+        _refuse(kind.replace("DEEPSPEED", "DeepSpeed"), "the Accelerate configuration chooses")
+    if accelerator.mixed_precision == "fp8":
+        _refuse("fp8", "the Accelerate configuration chooses")
+    sizes = getattr(accelerator, "parallelism_config", None)
+    if sizes is not None and sizes.total_size > sizes.dp_replicate_size:
+        _refuse("tensor, context or sequence parallelism", "replaces the weights with shards")
+
+
+def _check_model(model: nn.Module, settings: Settings) -> None:
+    if settings.policy.rounds_weights and getattr(model, "is_quantized", False):
+        _refuse("a quantized model", "has weights that must not be cast")

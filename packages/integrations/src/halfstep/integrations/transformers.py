@@ -149,6 +149,20 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 self._run.settings.load_state_dict(torch.load(path, weights_only=True))
                 return
 
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        """On several CPU ranks, 4.57 would load onto "cpu:0", which torch.load refuses."""
+        parts = {"optimizer.pt": self.optimizer, "scheduler.pt": self.lr_scheduler}
+        paths = {Path(checkpoint or "", name): part for name, part in parts.items()}
+        if (
+            checkpoint
+            and self.args.device == torch.device("cpu:0")
+            and all(map(Path.is_file, paths))
+        ):
+            for path, part in paths.items():
+                part.load_state_dict(torch.load(path, "cpu", weights_only=True))
+        else:
+            super()._load_optimizer_and_scheduler(checkpoint)
+
     def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         widen_to_resume(self.model)
         super()._load_from_checkpoint(*args, **kwargs)

@@ -120,6 +120,7 @@ def test_training_inside_is_refused(kind):
     run = Run("cpu", "O2", kind)
     with run.mp.fp32_model():
         attempts = [run.mp.step, run.mp.unscale_, lambda: run.mp.backward(run.loss(0))]
+        attempts += [lambda: run.mp.load_state_dict(run.mp.state_dict())]
         attempts += [lambda: MixedPrecision(run.model, run.optimizer), lambda: copy.deepcopy(run)]
         for attempt in attempts:
             with pytest.raises(RuntimeError, match=r"inside fp32_model\(\)"):
@@ -224,13 +225,76 @@ def test_weights_that_share_memory_still_do(backend, kind, frozen):
 
 
 @pytest.mark.parametrize("kind", ADAMS)
-def test_float_gives_a_model_that_runs_and_trains(backend, kind):
-    run = Run(backend.device, "O2", kind).train([0])
-    run.model.float()
-    plain = Run(backend.device, "O0", kind).load(run.state())
-    plain.model.load_state_dict(weights(run.model))
+@pytest.mark.parametrize(
+    "widen", [lambda model: model.float(), lambda model: model.to(torch.float32)]
+)
+def test_float_gives_an_exact_model_that_runs_and_trains(backend, kind, widen):
+    run, plain = (partly_frozen(backend.device, kind)[0].train([0]) for _ in range(2))
+    widen(run.model)
+    plain.mp = MixedPrecision(plain.model, plain.optimizer, "O0")
     assert torch.equal(run.loss(1), plain.loss(1))
     assert_identical(weights(run.train([1]).model), weights(plain.train([1]).model))
+    run.mp = MixedPrecision(run.model, run.optimizer, "O2")
+    assert_identical(run.mp.fp32_state_dict(), weights(plain.model))
+
+
+@pytest.mark.parametrize("first", ADAMS)
+@pytest.mark.parametrize("second", ADAMS)
+@pytest.mark.parametrize("trained", ["", "last"])
+@pytest.mark.parametrize("earlier", ["kept", "dropped", "of a part"])
+def test_a_second_stage_starts_from_every_digit_of_the_first(
+    backend, first, second, trained, earlier
+):
+    run = Run(backend.device, "O2", first).train([0])
+    exact = list(run.mp.fp32_state_dict().values())
+    if earlier == "dropped":
+        del run.mp, run.optimizer
+    whole = nn.Sequential(run.model) if earlier == "of a part" else run.model
+    mp = MixedPrecision(whole, second(run.model.get_submodule(trained).parameters()), "O2")
+    assert_identical(list(mp.master_params()), exact[-2:] if trained else exact)
+    vars(run).pop("mp", None)
+    assert_identical(list(mp.fp32_state_dict().values()), exact)
+
+
+@pytest.mark.parametrize("level", ["O2", "O3"])
+@pytest.mark.parametrize("kind", ADAMS)
+def test_inside_the_masters_are_the_weights(kind, level):
+    run = Run("cpu", level, kind)
+    with run.mp.fp32_model():
+        for master in run.mp.master_params():
+            master.data.fill_(0.25)
+    assert all(param.eq(0.25).all() for param in run.model.parameters())
+
+
+def test_an_inner_optimizer_keeps_its_state():
+    class Outer(torch.optim.Optimizer):
+        def __init__(self, params, lr):
+            self.inner = torch.optim.AdamW(params, lr)
+            super().__init__(self.inner.param_groups, self.inner.defaults)
+            self.param_groups = self.inner.param_groups
+
+        def step(self):
+            self.inner.step()
+
+    run, plain = (Run("cpu", "O2", kind, loss_scale=512.0) for kind in (Outer, torch.optim.AdamW))
+    run.train([0]).mp.release()
+    run.mp = MixedPrecision(run.model, run.optimizer, "O2", loss_scale=512.0)
+    assert_identical(run.train([1]).mp.fp32_state_dict(), plain.train([0, 1]).mp.fp32_state_dict())
+
+
+def test_a_removed_layer_is_freed():
+    run, _ = partly_frozen("cpu", listed=False)
+    removed = weakref.ref(run.model.first.weight)
+    run.model.first = nn.Linear(6, 16).half().requires_grad_(False)
+    run.train([0])
+    assert removed() is None
+
+
+def test_a_tie_that_is_made_inside_is_refused():
+    run = Run("cpu")
+    with pytest.raises(RuntimeError, match=r"tie them after mp\.release"), run.mp.fp32_model():
+        run.model.norm.bias.data = run.model.first.bias.data
+    assert run.model.norm.bias.dtype == torch.float16
 
 
 def test_a_recurrent_model(backend):
@@ -259,6 +323,15 @@ def test_save_pretrained_writes_exact_fp32_weights(backend, kind, nested, tmp_pa
 
 
 @pytest.mark.parametrize("kind", ADAMS)
+def test_save_pretrained_given_the_rounded_state_or_with_no_wrapper_left(kind, tmp_path):
+    model = tiny_bert()
+    original = weights(model)
+    MixedPrecision(model, kind(model.parameters()), "O2")
+    model.save_pretrained(tmp_path, state_dict=model.state_dict())
+    assert_identical(type(model).from_pretrained(tmp_path).state_dict(), original)
+
+
+@pytest.mark.parametrize("kind", ADAMS)
 @pytest.mark.parametrize(("built", "updated"), ["oo", "ii", "io", "oi"])
 def test_an_average_is_that_of_the_exact_weights(backend, kind, built, updated):
     """It is built, and updated, inside fp32_model or outside."""
@@ -276,6 +349,8 @@ def test_an_average_is_that_of_the_exact_weights(backend, kind, built, updated):
         with place(updated):
             average.update_parameters(run.model)
     assert_identical(average.state_dict(), expected.state_dict())
+    input = backend.randn(2, 6).half()
+    assert torch.equal(average(input), expected(input.float()))
     assert type(expected) is AveragedModel and type(average.module) is Net
 
 

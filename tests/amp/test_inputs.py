@@ -218,6 +218,13 @@ def test_edits_in_place_reach_only_the_elements_that_changed(call, mode):
     assert unchanged._version == 0
 
 
+def test_an_activation_or_an_expanded_input_is_not_written_to(call):
+    leaf = torch.tensor([-1.0, 1.0], requires_grad=True)
+    call(lambda input: input.relu_(), leaf.tanh()).sum().backward()
+    assert leaf.grad[0] == 0 < leaf.grad[1]
+    assert call(lambda input: input.relu_(), -torch.ones(1).expand(2)).tolist() == [0, 0]
+
+
 def test_an_edit_in_place_passes_gradients(call):
     bias, state = torch.zeros(2, dtype=float16, requires_grad=True), third()
     call(lambda state, bias: state.add_(bias).sum(), state, bias)

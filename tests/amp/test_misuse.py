@@ -57,6 +57,29 @@ def test_a_scaler_of_the_user_s_own_may_step_at_o1(backend, kind, scaler_class):
     assert_identical(run.state()["model"], expected.train([0]).state()["model"])
 
 
+@pytest.mark.parametrize("kind", ADAMS)
+def test_a_plain_step_with_no_gradients_does_nothing(kind):
+    run = Run("cpu", "O2", kind)
+    run.optimizer.step()
+    assert_identical(run.state(), Run("cpu", "O2", kind).state())
+    with pytest.raises(RuntimeError, match=USE_MP):
+        run.optimizer.step(lambda: run.loss(0).backward())
+
+
+def test_a_plain_step_that_is_allowed_notices_replaced_parameters():
+    run = Run("cpu", dtype=bfloat16, loss_scale="dynamic")
+    load_with_assign(run.model)
+    with pytest.raises(RuntimeError, match=WRAP_AGAIN):
+        plain_step(run)
+
+
+def test_a_step_can_be_compiled():
+    run, eager = (Run("cpu", "O2", optim.AdamW) for _ in range(2))
+    run.mp.backward(run.loss(0))
+    torch.compile(run.mp.step, backend="eager")()
+    torch.testing.assert_close(run.mp.fp32_state_dict(), eager.train([0]).mp.fp32_state_dict())
+
+
 def test_a_scaler_cannot_step_masters():
     run, scaler = Run("cpu", "O2", optim.AdamW), LossScaler()
     scaler.scale(run.loss(0)).backward()
@@ -137,11 +160,28 @@ def test_replaced_parameters_are_refused_and_the_cure_works(kind, level, steps, 
     replace(run.model)
     with pytest.raises(RuntimeError, match=f"has replaced a parameter.*{WRAP_AGAIN}"):
         run.train([0])
+    with pytest.raises(RuntimeError, match=f"has replaced a parameter.*{WRAP_AGAIN}"):
+        MixedPrecision(run.model, run.optimizer, level)
     run.mp.release()
     before = copy.deepcopy(list(run.model.parameters()))
     run.mp = MixedPrecision(run.model, kind(run.model.parameters()), level, loss_scale=512.0)
     run.train([0])
     assert not any(map(torch.equal, run.mp.master_params(), before))
+
+
+def test_a_new_head_may_have_a_plain_optimizer_of_its_own():
+    run = Run("cpu", "O1", dtype=bfloat16, loss_scale="dynamic")
+    replace_the_head(run.model)
+    optimizer, before = optim.SGD(run.model.last.parameters(), 0.1), run.state()["model"]
+    run.train([0]), optimizer.step()
+    assert not any(map(torch.equal, run.model.parameters(), before.values()))
+
+
+def test_a_new_layer_in_fp32_names_the_cure():
+    run = Run("cpu")
+    run.model.last = nn.Linear(16, 3)
+    with pytest.raises(RuntimeError, match=r"dtype.*call mp\.release\(\) and wrap again"):
+        run.loss(0)
 
 
 @pytest.mark.parametrize("kind", ADAMS)

@@ -68,3 +68,16 @@ def test_public_classes_still_suffice_for_weights_only(name):
 def test_each_case_and_each_file_is_tested():
     assert files.names() == RECORDED.keys()
     assert {name.partition("/")[2] for name in RECORDED} == CASES.keys()
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in RECORDED if name.endswith("whole_mp_O2_adam.pt")]
+)
+def test_a_pickled_run_has_the_ways_back_to_fp32(name):
+    parts = files.load(name, "cpu")
+    model, mp = parts["model"], parts["mp"]
+    exact = {key: value * (1 + 2**-14) for key, value in mp.fp32_state_dict().items()}
+    model.load_state_dict(exact)
+    assert torch.optim.swa_utils.AveragedModel(model).module.weight.dtype == torch.float32
+    mp.release()
+    assert torch.equal(model.weight, exact["weight"])

@@ -8,7 +8,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import AveragedModel
 
 from halfstep.amp import MixedPrecision
-from tests.amp.models import ADAMS
+from halfstep.optimizers import FusedAdam
+from tests.amp.models import ADAMS, Net
 from tests.distributed.ranks import on_cpu_backends, run_ranks
 from tests.distributed.runs import Run, flat_weights
 from tests.optimizers.reference import assert_identical
@@ -53,13 +54,17 @@ def back_to_fp32(backend, kind):
                 torch.cat([p.flatten() for p in run.model.parameters()]), flat_weights(run)
             )
     average = AveragedModel(run.wrapped)
-    average.update_parameters(run.wrapped)
+    average.update_parameters(run.wrapped.requires_grad_(False))
+    run.model.requires_grad_()
     assert torch.equal(torch.cat([p.flatten() for p in average.parameters()]), flat_weights(run))
     assert_identical(run.train([2, 3]), undisturbed.train([2, 3]))
     assert_identical(run.state(), undisturbed.state())
 
+    held = run.model.layers[2].weight
     with run.mp.fp32_model():
         run.model.layers[1].weight.data.fill_(0.3)
+        held.data.fill_(0.25)
+    assert run.mp.fp32_state_dict()["layers.2.weight"].eq(0.25).all()
     assert run.mp.fp32_state_dict()["layers.1.weight"].eq(torch.tensor(0.3)).all()
 
     run.mp.release()
@@ -76,3 +81,25 @@ def back_to_fp32(backend, kind):
 @pytest.mark.parametrize("kind", ADAMS)
 def test_ranks_stay_in_step_through_fp32_model_and_release(kind):
     assert_identical(*run_ranks(2, "torch", back_to_fp32, kind))
+
+
+def from_other_weights_on_each_rank(backend, how):
+    torch.manual_seed(dist.get_rank())
+    model = Net()
+    model.first.requires_grad_(False)
+    mp = MixedPrecision(
+        model, optimizer := FusedAdam(model.parameters()), "O2", dtype=torch.bfloat16
+    )
+    for _ in range(2):
+        ddp = DistributedDataParallel(model)
+        mp.backward(ddp(torch.randn(2, 6), torch.randn(2, 3)))
+        (mp if how == "mp" else optimizer).step()
+        optimizer.zero_grad()
+        model.first.requires_grad_()
+        del ddp
+    return mp.fp32_state_dict()
+
+
+@pytest.mark.parametrize("how", ["mp", "plain"])
+def test_masters_follow_the_first_rank_after_unfreezing_and_under_a_plain_step(how):
+    assert_identical(*run_ranks(2, "torch", from_other_weights_on_each_rank, how))

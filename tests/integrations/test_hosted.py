@@ -17,15 +17,16 @@ def test_it_takes_the_steps_of_mixed_precision(backend, kind, casts_first, exact
     ours.mp.release()
     scaler = LossScaler(1024.0, growth_interval=3)
     settings = Settings("O2", torch.float16, scaler, True, (), exact_frozen)
-    run = HostedRun(ours.model, settings) if casts_first else None
+    run = HostedRun(ours.model, settings, "") if casts_first else None
     optimizer = kind(ours.model.parameters(), lr=0.01)
-    run = run or HostedRun(ours.model, settings, optimizer)
+    run = run or HostedRun(ours.model, settings, "", optimizer)
     run.use([optimizer])
     for step in range(5):
         factor = torch.inf if step == 1 else 1
         expected.mp.backward(expected.loss(step) * factor)
         with run.backward(ours.loss(step) * factor) as scaled:
             scaled.backward()
+        assert run.can_clip_in_step(optimizer, ours.model.parameters()) == (kind is ADAMS[0])
         checked = [run.grad_norm(optimizer), run.step(optimizer, 0.1)]
         result = expected.mp.step()
         assert_identical(checked, [result.grad_norm, result.skipped])

@@ -153,6 +153,61 @@ def test_two_optimizers_by_hand_while_the_scale_moves(backend, optimizer):
 
 
 @pytest.mark.parametrize("optimizer", [ADAMW, FUSED], ids=["AdamW", "FusedAdam"])
+def test_zero_grad_drops_what_the_other_optimizer_s_loss_left(backend, optimizer):
+    class Adversarial(ByHand):
+        def training_step(self, batch, index):
+            for each, sign in zip(self.optimizers(), (1, -0.3), strict=True):
+                each.zero_grad()
+                self.manual_backward(sign * self.loss(batch))
+                each.step()
+
+    plugin = HalfstepPrecision(loss_scale=256.0)
+    against_stock(functools.partial(Adversarial, optimizer), backend.device, plugin)
+
+
+def test_going_around_the_plugin_names_the_cure():
+    class OwnBackward(ByHand):
+        def training_step(self, batch, index):
+            self.loss(batch).backward()
+            self.optimizers()[0].step()
+
+    class OwnStep(ByHand):
+        def training_step(self, batch, index):
+            self.manual_backward(self.loss(batch))
+            self.optimizers(use_pl_optimizer=False)[0].step()
+
+    class Sampling(Regressor):
+        def on_validation_epoch_end(self):
+            self.body(torch.ones(6))
+
+    cures = {
+        OwnBackward: "manual_backward",
+        OwnStep: r"self\.optimizers",
+        Sampling: "forward_context",
+    }
+    for kind, cure in cures.items():
+        with pytest.raises(RuntimeError, match=cure):
+            fit(kind(), "cpu", HalfstepPrecision())
+
+
+def test_a_hook_can_have_the_exact_weights():
+    class Snapshot(Regressor):
+        def on_train_end(self):
+            with self.trainer.precision_plugin.fp32_model():
+                self.weights = weights(self)
+
+    fit(module := Snapshot(), "cpu", HalfstepPrecision())
+    assert_identical(module.weights, weights(module))
+
+
+def test_a_compiled_module():
+    module, stock = Regressor(FUSED), Regressor()
+    fit(torch.compile(module, backend="eager"), "cpu", HalfstepPrecision(loss_scale=256.0))
+    fit(stock, "cpu")
+    assert_moved_alike(weights(module), weights(stock), weights(Regressor()), float16)
+
+
+@pytest.mark.parametrize("optimizer", [ADAMW, FUSED], ids=["AdamW", "FusedAdam"])
 @pytest.mark.parametrize("given", [float32, bfloat16])
 def test_resuming_is_exact_and_checkpoints_are_fp32(backend, optimizer, given, tmp_path):
     def run(seed, resume=None):

@@ -1,5 +1,6 @@
 """Our Trainer against transformers' own in fp32. tests/clients runs this on 4.57 too."""
 
+import copy
 import inspect
 import math
 import os
@@ -114,6 +115,78 @@ def test_a_16_bit_base_model_stays_so(tmp_path):
     for key, value in before.items():
         assert after[key].dtype == value.dtype == (float32 if "lora" in key else bfloat16)
         assert torch.equal(after[key], value) != ("lora" in key)
+
+
+@pytest.mark.parametrize("adapts", [False, True])
+def test_a_16_bit_base_with_a_trained_head_stays_so_and_resumes(adapts, tmp_path):
+    def run(**options):
+        model = bert().bfloat16()
+        model.bert.requires_grad_(False)
+        model = with_lora(model, task_type="SEQ_CLS") if adapts else model
+        train(model, tmp_path, "cpu", save_strategy="steps", save_steps=3, **options)
+        (file,) = (tmp_path / f"checkpoint-{STEPS}").glob("*.safetensors")
+        return weights(model), copy.deepcopy(
+            pytest.importorskip("safetensors.torch").load_file(file)
+        )
+
+    left, saved = whole = run()
+    assert {value.dtype for key, value in left.items() if "lora" not in key} == {bfloat16}
+    (head,) = (value for key, value in saved.items() if key.endswith("classifier.weight"))
+    assert head.ne(head.bfloat16()).any()
+    assert_identical(run(resume=tmp_path / "checkpoint-3"), whole)
+
+
+AFTER_BACKWARD = {
+    "unscale": lambda accelerator, model: accelerator.unscale_gradients(),
+    "value": lambda accelerator, model: accelerator.clip_grad_value_(model.parameters(), 0.01),
+    "norm": lambda accelerator, model: accelerator.clip_grad_norm_(model.parameters(), 0.05),
+    "head": lambda accelerator, model: accelerator.clip_grad_norm_(model.classifier.weight, 0.01),
+}
+
+
+@pytest.mark.parametrize("name", AFTER_BACKWARD)
+@pytest.mark.parametrize("optim", ["adamw_torch", "sgd"])
+def test_a_subclass_may_clip_by_itself(name, optim, tmp_path):
+    class Clipping(STOCK):
+        def training_step(self, model, *args):
+            loss = super().training_step(model, *args)
+            if name == "head" and type(self) is Clipping:  # Accelerate takes no single tensor
+                torch.nn.utils.clip_grad_norm_(model.classifier.weight, 0.01)
+            else:
+                AFTER_BACKWARD[name](self.accelerator, model)
+            return loss
+
+    kinds = type("Ours", (TrainerMixin, Clipping), {}), Clipping
+    against_stock(
+        bert, tmp_path, "cpu", float16, (), kinds, optim=optim, gradient_accumulation_steps=1
+    )
+
+
+def test_a_subclass_that_goes_around_the_trainer_is_told_the_cure(tmp_path):
+    class OwnBackward(Trainer):
+        def training_step(self, model, inputs, *args):
+            (loss := model(**inputs).loss).backward()
+            return loss.detach()
+
+    class OwnHead(Trainer):
+        def compute_loss(self, model, inputs, **kwargs):
+            return model.classifier(torch.ones(16)).sum()
+
+    for kind, cure in ((OwnBackward, r"self\.accelerator\.backward"), (OwnHead, "O1")):
+        with pytest.raises(RuntimeError, match=cure):
+            train(bert(), tmp_path, "cpu", kind, fp16=True)
+
+
+def test_a_callback_can_have_the_exact_weights(tmp_path):
+    class Snapshot(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **kwargs):
+            with trainer.fp32_model():
+                self.weights = weights(model)
+
+    snapshot = Snapshot()
+    trainer = build(bert(), tmp_path, "cpu", Trainer, {"callbacks": [snapshot]}, fp16=True)
+    trainer.train()
+    assert_identical(snapshot.weights, weights(trainer.model))
 
 
 def test_seq2seq_trains_and_generates(backend, tmp_path):

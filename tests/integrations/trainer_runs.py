@@ -63,9 +63,9 @@ def t5():
     return transformers.T5ForConditionalGeneration(config)
 
 
-def with_lora(model):
+def with_lora(model, **options):
     peft = pytest.importorskip("peft")
-    return peft.get_peft_model(model, peft.LoraConfig(r=2, init_lora_weights=False))
+    return peft.get_peft_model(model, peft.LoraConfig(r=2, init_lora_weights=False, **options))
 
 
 def build(model, folder, device, kind=Trainer, keywords=(), data=DATA, **arguments):

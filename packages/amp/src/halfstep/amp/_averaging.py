@@ -7,12 +7,14 @@ import contextlib
 from typing import Any
 
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import AveragedModel
 
 from halfstep.amp._cast_model import casts_in, is_any_lifted
 from halfstep.amp._wrap import precision_of
 from halfstep.amp.policy import Policy
 from halfstep.core.subclass import add_override
+from halfstep.core.tensors import widened
 
 
 def note_average(parent: nn.Module, name: str, copy: nn.Module | None) -> None:
@@ -21,13 +23,9 @@ def note_average(parent: nn.Module, name: str, copy: nn.Module | None) -> None:
         return
     is_rounded = any((p := precision_of(module)) and p.rounded for module in copy.modules())
     if is_rounded:
-        Policy.lift(getattr(copy, "module", copy) if _is_ddp(copy) else copy, {})
+        Policy.lift(copy.module if isinstance(copy, DistributedDataParallel) else copy, {})
     if is_rounded or is_any_lifted():
         add_override(parent, _average_exact_weights)
-
-
-def _is_ddp(module: nn.Module) -> bool:
-    return isinstance(module, nn.parallel.DistributedDataParallel)
 
 
 def _average_exact_weights(base: Any) -> dict[str, Any]:
@@ -36,7 +34,11 @@ def _average_exact_weights(base: Any) -> dict[str, Any]:
     def update_parameters(self: AveragedModel, model: nn.Module) -> None:
         with contextlib.ExitStack() as lifts:
             for cast in casts_in(model):
-                lifts.enter_context(cast.lifted())
+                lifts.enter_context(cast.lifted("read"))
             base.update_parameters(self, model)
 
-    return {"update_parameters": update_parameters}
+    def forward(self: AveragedModel, *args: Any, **kwargs: Any) -> Any:
+        """It takes the 16-bit inputs that the model itself would."""
+        return base.forward(self, *map(widened, args), **{k: widened(v) for k, v in kwargs.items()})
+
+    return {"update_parameters": update_parameters, "forward": forward}

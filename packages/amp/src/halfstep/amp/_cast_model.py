@@ -1,38 +1,36 @@
 """A model under a policy, and the ways back to fp32: for a while, or for good."""
 
 import contextlib
-import functools
+import dataclasses
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 
 from halfstep.amp._distributed import retire_wrappers
-from halfstep.amp._exact_weights import ExactWeights, has_more_digits, with_digits
-from halfstep.amp._lifting import Lifted
-from halfstep.amp._wrap import unwrap
-from halfstep.amp.masters import ByParam, Masters
+from halfstep.amp._exact_methods import add_exact_methods, casts
+from halfstep.amp._exact_weights import ExactWeights, with_digits
+from halfstep.amp._lifting import Lifted, Purpose
+from halfstep.amp._wrap import precision_of, set_precision, unwrap
+from halfstep.amp.masters import ByParam, Masters, params_of, stored_masters
 from halfstep.amp.policy import Policy
-from halfstep.core.subclass import add_override
 from halfstep.core.tensors import HALF_DTYPES, is_distributed
 
 if TYPE_CHECKING:
     from halfstep.amp._mixed_precision import MixedPrecision
 
-# By model, and by each submodule that can save itself. A copy of a model has no entry.
-_casts: "weakref.WeakKeyDictionary[nn.Module, CastModel]" = weakref.WeakKeyDictionary()
-
 
 def casts_in(model: nn.Module) -> list["CastModel"]:
     """The casts of a model's parts. The model may be a wrapper, such as DDP."""
-    return list({_casts[module]: None for module in model.modules() if module in _casts})
+    return list({casts[module]: None for module in model.modules() if module in casts})
 
 
 def is_any_lifted() -> bool:
-    return any(cast.is_lifted for cast in _casts.values())
+    return any(cast.is_lifted for cast in casts.values())
 
 
 class CastModel:
@@ -53,23 +51,34 @@ class CastModel:
 
     @classmethod
     def of(cls, model: nn.Module) -> "CastModel":
-        cast = _casts.get(model)
+        cast = casts.get(model)
         return cast if cast is not None and cast.model is model else cls(model)
+
+    @classmethod
+    def of_older_pickle(cls, model: nn.Module) -> "CastModel":
+        """The model is cast and wrapped, but lacks what came later."""
+        cast = cls.of(model)
+        if cast._halves():
+            for module in model.modules():
+                if (precision := precision_of(module)) and precision.dtype:
+                    set_precision(module, dataclasses.replace(precision, rounded=True))
+        cast._register()
+        return cast
 
     def __getstate__(self) -> dict[str, Any]:
         self.check_lowered("pickling or copying MixedPrecision")
-        listed = [module for module, cast in _casts.items() if cast is self]
+        listed = [module for module, cast in casts.items() if cast is self]
         return {**vars(self), "_model": self.model, "_wrappers": [], "_pauses": None, "in": listed}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        _casts.update(dict.fromkeys(state.pop("in"), self))
-        vars(self).update(
-            state, _model=weakref.ref(state["_model"]), _pauses=contextlib.ExitStack()
-        )
+        casts.update(dict.fromkeys(state.pop("in"), self))
+        vars(self).update(state)
+        self._model, self._pauses = weakref.ref(state["_model"]), contextlib.ExitStack()
 
     @property
     def model(self) -> nn.Module:
-        return self._model() or nn.Module()  # a submodule may outlive it
+        model = self._model()
+        return nn.Module() if model is None else model  # a part of it may outlive it
 
     @property
     def dtype(self) -> torch.dtype | None:
@@ -87,64 +96,83 @@ class CastModel:
         return list({mp._masters.optimizer: mp._masters for mp in self.wrappers()}.values())
 
     def add(self, wrapper: "MixedPrecision") -> None:
-        self.remove(wrapper)
-        self._wrappers.append(weakref.ref(wrapper))
-        _casts[self.model] = self
+        others = [other for other in self.wrappers() if other is not wrapper]
+        self._wrappers = [weakref.ref(each) for each in (*others, wrapper)]
 
     def remove(self, wrapper: "MixedPrecision") -> None:
+        """The digits of the weights that only it trains move to the host."""
         self._wrappers = [weakref.ref(other) for other in self.wrappers() if other is not wrapper]
+        if not self.is_lifted:  # otherwise they do as it is lowered
+            trained = self.exact.trained(self.masters())
+            masters = stored_masters(wrapper._masters.optimizer)
+            self.exact.keep({p: master for p, master in masters.items() if p not in trained})
 
     def check_lowered(self, action: str) -> None:
         if self.is_lifted:
             raise RuntimeError(f"{action} is not possible inside fp32_model(); end the block first")
 
     @torch.no_grad()
-    def apply(self, policy: Policy, exact_frozen: bool, to_train: list[Tensor]) -> ByParam:
-        """Cast the model. Returns the exact values of those of ``to_train`` that are rounded."""
-        self.check_lowered("wrapping the model")
-        model, known = self.model, self.exact.known(self.masters())
-        before = {param: param.dtype for param in model.parameters()}
+    def apply(self, policy: Policy, exact_frozen: bool, optimizer: Optimizer | None) -> ByParam:
+        """Cast the model. Returns the unrounded values of the weights that the optimizer trains.
+
+        Digits from an earlier cast wait on the host, for ``ExactWeights.hand_over``.
+        """
+        model, known = self.model, ByParam()
+        for cast in casts_in(model):  # a part of the model may have been wrapped by itself
+            cast.check_lowered("wrapping the model")
+            known |= cast.exact.known(cast.masters())
+        before: dict[Tensor, torch.dtype] = {param: param.dtype for param in model.parameters()}
+        known = {p: values for p, values in known.items() if before.get(p) in HALF_DTYPES}
         unrounded = policy.apply(model)
-        for param in before.keys() & known.keys():
+        for param, values in known.items():
             if param.dtype != before[param]:  # the new dtype may hold more of the digits
                 old = unrounded.pop(param, param).to(before[param])
-                param.data.copy_(with_digits(old, known[param]))
-        starts = {
-            param: unrounded.pop(param) if param in unrounded else with_digits(param, known[param])
-            for param in dict.fromkeys(to_train)
-            if param.requires_grad and param.dtype in HALF_DTYPES
-            if param in unrounded or param in known
-        }
+                param.data.copy_(with_digits(old, values))
+
+        trained = {p for p in (params_of(optimizer) if optimizer else ()) if p.requires_grad}
+        starts = {param: unrounded.pop(param) for param in trained & unrounded.keys()}
+        # Masters go on holding their digits, unless those are to pass to another optimizer.
+        for masters in self.masters():
+            for param in stored_masters(masters.optimizer):
+                if masters.optimizer is optimizer or param not in trained:
+                    known.pop(param, None)
+        self.exact.keeps_frozen = exact_frozen
+        self.exact.forget([*starts, *(param for param in before if param.dtype not in HALF_DTYPES)])
+        self.exact.keep(unrounded | known)
+        self.policy = policy
         self.shapes = {p: self.shapes.get(p, p.shape) for p in before if not is_lazy(p)}
-        self.policy, self.exact.keeps_frozen = policy, exact_frozen
         self.given = {param: self.given.get(param, dtype) for param, dtype in before.items()}
-        self.exact.keep(unrounded, before)
-        self._add_overrides()
+        self._register()
         return starts
 
-    def _add_overrides(self) -> None:
-        model = self.model
-        _casts[model] = self
-        if self.policy is not None and self.policy.rounds_weights:
-            add_override(model, _load_every_digit)
-            for module in model.modules():
-                if hasattr(type(module), "save_pretrained"):
-                    add_override(module, _save_in_fp32)
-                    _casts[module] = self
+    def forget_removed(self) -> None:
+        """Free the parameters that neither the model nor an optimizer has any longer."""
+        held = {*self.model.parameters(), *(p for each in self.masters() for p in each.params())}
+        for removed in self.given.keys() - held:
+            del self.given[removed]
+            self.shapes.pop(removed, None)
+            self.exact.forget([removed])
+
+    def resized(self) -> set[Tensor]:
+        return {param for param, shape in self.shapes.items() if param.shape != shape}
 
     @contextlib.contextmanager
-    def lifted(self, for_saving: bool = False) -> Iterator[None]:
+    def lifted(self, purpose: Purpose = "edit") -> Iterator[None]:
         """Inside, the model is an ordinary fp32 one.
 
-        ``for_saving`` is for code that only reads the weights. Frozen ones then need no room on
-        the device, and those of an adapter's 16-bit base model stay as they came.
+        To "save", frozen weights are widened on the host, or not at all in a 16-bit base model.
         """
         if self.is_lifted or self.is_released:
             yield
             return
-        self._lift(for_saving)
+        self._lift(purpose)
         try:
             yield
+            if self._lifted is not None and self._lifted.has_new_ties():
+                raise RuntimeError(
+                    "weights that were tied through .data inside fp32_model() are separate again, "
+                    "as their masters are; tie them after mp.release(), and wrap the model again"
+                )
         finally:
             if self._lifted is not None:  # unless it was released inside
                 self._lower(self._lifted)
@@ -159,15 +187,18 @@ class CastModel:
         try:
             yield
         finally:
-            self._lift(lifted.is_read_only)
+            self._lift(lifted.purpose)
 
-    def release(self, as_given: bool = False) -> None:
-        """``as_given`` treats an adapter's 16-bit base model as ``for_saving`` does."""
+    def shown(self, param: Tensor) -> Tensor:
+        """What the model has in a parameter's place."""
+        return param if self._lifted is None else self._lifted.stand_ins.get(param, param)
+
+    def release(self, spares_base: bool = False) -> None:
+        """With ``spares_base``, a model that ``is_16_bit_base`` gets the dtypes that it came in."""
         if self._lifted is not None:
             self._lower(self._lifted)
-        model = self.model
-        halves = self._halves()
-        wide = self._widened(halves, as_given, on_host=False)
+        model, halves = self.model, self._halves()
+        wide = self._widened(halves, halves if spares_base and self.is_16_bit_base() else [], [])
         retire_wrappers([*halves, *self.resized()])
         for param in model.parameters():
             param.grad = None  # it may be scaled
@@ -181,49 +212,17 @@ class CastModel:
             unwrap(module)
             if isinstance(module, nn.RNNBase):
                 module.flatten_parameters()
-            if _casts.get(module) is self:
-                del _casts[module]
+            if casts.get(module) is self:
+                del casts[module]
         for wrapper in self.wrappers():
             wrapper._let_go()
         self.is_released, self.exact, self.given, self.shapes = True, ExactWeights(), {}, {}
 
-    def _halves(self) -> list[Tensor]:
-        params = self.model.parameters()
-        return [p for p in params if p.dtype in HALF_DTYPES and not is_distributed(p)]
-
-    def _widened(self, halves: list[Tensor], as_given: bool, on_host: bool) -> ByParam:
-        masters = self.masters()
-        known = self.exact.known(masters)
-        trained = self.exact.trained(masters)
-        keeps_given = as_given and not any(self.given.get(p) in HALF_DTYPES for p in trained)
-        wide = {}
-        for param in halves:
-            given = self.given.get(param, torch.float32)
-            dtype = given if keeps_given and given in HALF_DTYPES else torch.float32
-            if param.dtype == dtype:
-                wide[param] = param.data
-            elif param not in trained and (on_host or dtype in HALF_DTYPES):
-                values = with_digits(param.cpu() if on_host else param, known.get(param))
-                wide[param] = values.to(dtype)
-        return wide | self.exact.widen([param for param in halves if param not in wide], masters)
-
-    def _lift(self, for_saving: bool) -> None:
-        wide = self._widened(self._halves(), as_given=for_saving, on_host=for_saving)
-        for masters in self.masters():
-            self._pauses.enter_context(masters.unwatched())
-        self._lifted = Lifted(self.model, wide, is_read_only=for_saving)
-
-    def _lower(self, lifted: Lifted) -> None:
-        self._lifted = None
-        with self._pauses:
-            self.exact.store(lifted.round_again(), self.masters())
-        if self.policy is not None and lifted.has_new_parameters():
-            self.exact.keep(self.policy.cast(self.model), self.model.parameters())
-        lifted.wrap_again()
-        self._add_overrides()
-
-    def resized(self) -> set[Tensor]:
-        return {param for param, shape in self.shapes.items() if param.shape != shape}
+    def is_16_bit_base(self) -> bool:
+        """Whether most of what came in 16 bits is frozen, as under adapters. fp32 may not fit."""
+        trained = self.exact.trained(self.masters())
+        narrow = [param for param, dtype in self.given.items() if dtype in HALF_DTYPES]
+        return sum(-param.numel() if param in trained else param.numel() for param in narrow) > 0
 
     def exact_state(self, state: dict[str, Any]) -> dict[str, Any]:
         """Takes a state dict that holds the parameters themselves, and widens them in it."""
@@ -238,38 +237,43 @@ class CastModel:
                 state[key] = exported[value]
         return state
 
-    def take_digits(self, state: Mapping[str, Any], prefix: str) -> None:
-        """Put the digits of weights that are about to be loaded where they are kept."""
-        named = self.model.named_parameters(prefix[:-1], remove_duplicate=False)
-        loaded: ByParam = {
-            param: values
-            for name, param in named
-            if param.dtype in HALF_DTYPES and isinstance(values := state.get(name), Tensor)
-            if values.shape == param.shape and values.dtype in (torch.float32, torch.float64)
-        }
-        # Weights that were only widened after rounding must not cost their masters any digits.
-        if any(has_more_digits(values, param.dtype) for param, values in loaded.items()):
-            self.exact.store(loaded, self.masters())
+    def _register(self) -> None:
+        casts[self.model] = self
+        if self._halves():
+            add_exact_methods(self)
 
+    def _halves(self) -> list[Tensor]:
+        params = self.model.parameters()
+        return [p for p in params if p.dtype in HALF_DTYPES and not is_distributed(p)]
 
-def _load_every_digit(base: Any) -> dict[str, Any]:
-    """Pickled models refer to this function by name."""
+    def _widened(
+        self, halves: list[Tensor], as_given: list[Tensor], on_host: list[Tensor]
+    ) -> ByParam:
+        """The exact values of ``halves``: in fp32 and on their device, apart from those listed."""
+        known = self.exact.known(self.masters())
+        dtypes = {p: self.given[p] for p in as_given if self.given.get(p) in HALF_DTYPES}
+        wide = {p: p.data for p, dtype in dtypes.items() if p.dtype == dtype}
+        hosted = set(on_host)
+        for param in (dtypes.keys() | hosted) - wide.keys():
+            values = with_digits(param.cpu() if param in hosted else param, known.get(param))
+            wide[param] = values.to(dtypes.get(param, torch.float32))
+        return wide | self.exact.widen([p for p in halves if p not in wide], self.masters())
 
-    def _load_from_state_dict(self: nn.Module, state: Any, prefix: str, *args: Any) -> None:
-        base._load_from_state_dict(self, state, prefix, *args)
-        if (cast := _casts.get(self)) is not None and cast.model is self:
-            cast.take_digits(state, prefix)
+    def _lift(self, purpose: Purpose) -> None:
+        halves, frozen = self._halves(), []
+        if purpose == "save":
+            trained = self.exact.trained(self.masters())
+            frozen = [param for param in halves if param not in trained]
+        wide = self._widened(halves, frozen if frozen and self.is_16_bit_base() else [], frozen)
+        for masters in self.masters():
+            self._pauses.enter_context(masters.unwatched())
+        self._lifted = Lifted(self.model, wide, purpose)
 
-    return {"_load_from_state_dict": _load_from_state_dict}
-
-
-def _save_in_fp32(base: Any) -> dict[str, Any]:
-    """Pickled models refer to this function by name."""
-
-    @functools.wraps(base.save_pretrained)
-    def save_pretrained(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        cast = _casts.get(self)
-        with contextlib.nullcontext() if cast is None else cast.lifted(for_saving=True):
-            return base.save_pretrained(self, *args, **kwargs)
-
-    return {"save_pretrained": save_pretrained}
+    def _lower(self, lifted: Lifted) -> None:
+        self._lifted = None
+        with self._pauses:
+            self.exact.store(lifted.round_again(), self.masters())
+        if self.policy is not None and lifted.has_new_parameters():
+            self.exact.keep(self.policy.cast(self.model))
+        lifted.wrap_again()
+        self._register()

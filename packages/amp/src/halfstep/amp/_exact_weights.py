@@ -44,15 +44,17 @@ class ExactWeights:
     @staticmethod
     def trained(masters: list[Masters]) -> set[Tensor]:
         """The weights that train, or that did and still have a master."""
-        return {p for each in masters for p in each.params() if p.requires_grad} | {
-            *_stored(masters)
-        }
+        training = {param for each in masters for param in each.params() if param.requires_grad}
+        return training.union(_stored(masters))
 
-    def keep(self, unrounded: Mapping[Tensor, Tensor], parameters: Iterable[Tensor]) -> None:
-        """Add these values, and forget any that are of no 16-bit one of the ``parameters``."""
-        kept = {**unrounded, **self._on_host} if self.keeps_frozen else {}
-        halves = (param for param in parameters if param.dtype in HALF_DTYPES)
-        self._on_host = {p: kept[p].cpu() for p in halves if p in kept and not kept[p].is_meta}
+    def keep(self, unrounded: Mapping[Tensor, Tensor]) -> None:
+        """Add those of these values that are of 16-bit weights; or drop all, if none are wanted."""
+        if not self.keeps_frozen:
+            self._on_host = {}
+            return
+        for param, values in unrounded.items():
+            if param.dtype in HALF_DTYPES and not values.is_meta:
+                self._on_host[param] = values.cpu()
 
     def forget(self, params: Iterable[Tensor]) -> None:
         for param in params:

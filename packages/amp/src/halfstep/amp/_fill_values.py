@@ -16,20 +16,6 @@ Function = Callable[..., Any]
 
 _LARGEST = torch.finfo(torch.float16).max
 
-_CURE = (
-    "A constant in the model is beyond the range of its 16-bit dtype. Write it as "
-    "torch.finfo(tensor.dtype).min or .max, name its module in keep_fp32, or use "
-    "dtype=torch.bfloat16."
-)
-
-
-def add_cure(error: RuntimeError) -> None:
-    """For such a constant where no other value would do, or where the mode does not reach."""
-    message = str(error)
-    is_overflow = "Half without overflow" in message or "BFloat16 without overflow" in message
-    if is_overflow and _CURE not in message:
-        error.args = (f"{message}. {_CURE}",)
-
 
 def _saturating(*parameters: tuple[int, str]) -> Function:
     """A mender for a call that takes such values at these positions, or by these names."""

@@ -3,13 +3,13 @@
 import contextlib
 import inspect
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
-from halfstep.amp.masters import swapped_into
+from halfstep.amp.masters import params_of, swapped_into, with_inner
 from halfstep.core.torch_private import OWN_HOOK, step_pre_hooks
 
 _CURE = (
@@ -23,13 +23,18 @@ class StepGuard:
     """A hook before each step of an optimizer. Pickled optimizers refer to this class by name."""
 
     def __init__(self, optimizer: Optimizer, *, scales: bool, clips: bool) -> None:
-        self._scales, self._clips = scales, clips
+        self._scales, self._clips, self.cure = scales, clips, _CURE
         self.is_open = False  # while halfstep itself steps the optimizer
+        self._prepare: Callable[[], Callable[[], None] | None] | None = None
         self._install(optimizer)
+
+    def prepare_with(self, method: Callable[[], None]) -> None:
+        """Call this method, while its object lives, before each step that is let through."""
+        self._prepare = weakref.WeakMethod(method)
 
     def _install(self, optimizer: Optimizer) -> None:
         self._optimizer = weakref.ref(optimizer)  # a cycle would keep its state in memory
-        for each in _with_inner(optimizer):
+        for each in with_inner(optimizer):
             step_pre_hooks(each)[OWN_HOOK] = self
         vars(optimizer)["__getstate__"] = self._state_of_optimizer
 
@@ -42,7 +47,7 @@ class StepGuard:
         return state | ({"zero_grad": optimizer.zero_grad} if swapped_into(optimizer) else {})
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_optimizer": self._optimizer(), "is_open": False}
+        return {**vars(self), "_optimizer": self._optimizer(), "is_open": False, "_prepare": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -51,19 +56,34 @@ class StepGuard:
     def __call__(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if self.is_open:
             return
-        self.check_scaler_can_step()
-        if self._scales and not _is_inside_grad_scaler():
-            raise RuntimeError(f"optimizer.step() would ignore the loss scale. {_CURE}")
+        swapped = swapped_into(optimizer)
+        has_closure = any(map(callable, (*args, *kwargs.values())))
+        params = swapped.params() if swapped else params_of(optimizer)
+        # Some programs step once with no gradients, only to keep a scheduler from warning.
+        if has_closure or any(param.grad is not None for param in params):
+            self._check_nothing_is_left_out(is_scaled=_is_inside_grad_scaler)
+        self._prepare_step()
 
     def check_scaler_can_step(self) -> None:
         """A loss scaler of the user's own takes care of the scale, but of nothing else."""
+        self._check_nothing_is_left_out(is_scaled=lambda: True)
+        self._prepare_step()
+
+    def _check_nothing_is_left_out(self, is_scaled: Callable[[], bool]) -> None:
         optimizer = self._optimizer()
         if optimizer and (swapped := swapped_into(optimizer)) and swapped.stands_for_weights():
-            raise RuntimeError(
-                f"this optimizer holds fp32 masters, which only mp.step() gives gradients. {_CURE}"
-            )
-        if self._clips:
-            raise RuntimeError(f"only mp.step() clips to MixedPrecision's max_grad_norm. {_CURE}")
+            missed = "give its fp32 masters no gradients"
+        elif self._clips:
+            missed = "ignore MixedPrecision's max_grad_norm"
+        elif self._scales and not is_scaled():
+            missed = "ignore the loss scale, and any overflow"
+        else:
+            return
+        raise RuntimeError(f"stepping this optimizer by itself would {missed}. {self.cure}")
+
+    def _prepare_step(self) -> None:
+        if self._prepare is not None and (prepare := self._prepare()) is not None:
+            prepare()
 
 
 def guard_of(optimizer: Optimizer) -> StepGuard | None:
@@ -71,7 +91,7 @@ def guard_of(optimizer: Optimizer) -> StepGuard | None:
 
 
 def remove_guard(optimizer: Optimizer) -> None:
-    for each in _with_inner(optimizer):
+    for each in with_inner(optimizer):
         step_pre_hooks(each).pop(OWN_HOOK, None)
     for name in ("__getstate__", "_halfstep_guard"):
         vars(optimizer).pop(name, None)
@@ -87,11 +107,6 @@ def past_the_guard(optimizer: Optimizer) -> Iterator[None]:
         yield
     finally:
         guard.is_open = False
-
-
-def _with_inner(optimizer: Optimizer) -> list[Optimizer]:
-    """A wrapper that skips Optimizer's constructor runs no hooks, but the optimizer in it does."""
-    return [optimizer, *(each for each in vars(optimizer).values() if isinstance(each, Optimizer))]
 
 
 def _is_inside_grad_scaler() -> bool:

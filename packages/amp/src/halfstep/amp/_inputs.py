@@ -119,7 +119,10 @@ class Cast:
 
     def write_back(self) -> None:
         """Give the caller's objects what forward has written into their casts, and no more."""
-        for _, tensor, cast in self.tensors:
+        for path, tensor, cast in self.tensors:
+            # An activation that a leading in-place ReLU gets may be needed for backward.
+            if (len(path) == 1 and tensor.requires_grad) or _is_expanded(tensor):
+                continue
             if torch.compiler.is_compiling():
                 _keep_whole_in_graph()
             _copy_edits(tensor, cast)
@@ -171,6 +174,10 @@ def _cast_with_version(tensor: Tensor, dtype: torch.dtype) -> Tensor:
         return _cast_tensor(tensor, dtype)
     with torch.inference_mode(False), torch.no_grad():
         return _cast_tensor(tensor, dtype)
+
+
+def _is_expanded(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested and 0 in tensor.stride()
 
 
 def _was_edited(original: Tensor, cast: Tensor) -> bool:

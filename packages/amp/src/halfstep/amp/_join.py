@@ -21,8 +21,11 @@ if TYPE_CHECKING:
 
 def note_ddp(parent: nn.Module, name: str, model: nn.Module | None) -> None:
     """A hook for the moment in which a DistributedDataParallel is given its model."""
-    if isinstance(parent, DistributedDataParallel) and model is not None and casts_in(model):
-        add_override(parent, _join_with_the_optimizer)
+    if isinstance(parent, DistributedDataParallel) and model is not None:
+        for cast in casts_in(model):
+            add_override(parent, _join_with_the_optimizer)
+            for mp in cast.wrappers():
+                mp._has_started = False  # it sends the first rank's weights, so masters must follow
 
 
 def _join_with_the_optimizer(base: Any) -> dict[str, Any]:

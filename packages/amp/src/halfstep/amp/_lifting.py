@@ -1,54 +1,72 @@
 """Shows a cast model as an ordinary fp32 one, and then puts back exactly what it had."""
 
+from typing import Literal
+
 import torch
 from torch import nn
 
 from halfstep.amp._distributed import has_process_group
 from halfstep.amp._wrap import precision_of, set_precision, unwrap
 from halfstep.amp.masters import ByParam, set_gradient
+from halfstep.core.overlap import overlapping
 from halfstep.core.tensors import HALF_DTYPES
+
+Purpose = Literal["edit", "read", "save"]
 
 
 class Lifted:
     """Gives each 16-bit weight the values in ``wide``, and unwraps each forward."""
 
-    def __init__(self, model: nn.Module, wide: ByParam, is_read_only: bool) -> None:
-        self._model, self.is_read_only = model, is_read_only
+    def __init__(self, model: nn.Module, wide: ByParam, purpose: Purpose) -> None:
+        self._model, self.purpose = model, purpose
         self._parameters = set(model.parameters())
         self._precisions = {m: p for m in model.modules() if (p := precision_of(m))}
         # The very memory is put back, because a CUDA graph may hold its address.
         self._set_aside = {param: (param.data, param.grad) for param in wide}
-        self._stand_ins: ByParam = {}
-        for param, values in wide.items():
-            if param.requires_grad and has_process_group():
-                # Changing this one's dtype, even briefly, would detach DDP's hooks for good.
-                self._stand_ins[param] = nn.Parameter(values)
-            else:
+        self.stand_ins: ByParam = {}
+        if has_process_group():
+            # Changing a parameter's dtype, even briefly, would detach DDP's hooks for good.
+            self.stand_ins = {p: nn.Parameter(v, p.requires_grad) for p, v in wide.items()}
+        else:
+            for param, values in wide.items():
                 param.grad = None
                 param.data = values
-        _replace_parameters(model, self._stand_ins)
+        # A parameter that has a stand-in can still be edited, through an optimizer's groups.
+        self._unedited = {p: p.detach().clone() for p in self.stand_ins if purpose == "edit"}
+        self._ties = self._shown_ties()
+        _replace_parameters(model, self.stand_ins)
         for module in model.modules():
             unwrap(module)
 
     @torch.no_grad()
     def round_again(self) -> ByParam:
-        """Returns the exact values that the weights have now, unless they were only read."""
-        _replace_parameters(self._model, {new: old for old, new in self._stand_ins.items()})
+        """Returns the exact values that the weights have now, if they may have been edited."""
+        _replace_parameters(self._model, {new: old for old, new in self.stand_ins.items()})
         exact = {}
         for param, (rounded, grad) in self._set_aside.items():
-            shown = self._stand_ins.get(param, param)
-            if not self.is_read_only:
+            shown = self.stand_ins.get(param, param)
+            if self.purpose == "edit":
                 param.requires_grad_(shown.requires_grad)
-                if shown.shape == rounded.shape and shown.device == rounded.device:
-                    rounded.copy_(shown)
-                else:
+                if shown.shape != rounded.shape or shown.device != rounded.device:
                     rounded, grad = shown.data.to(rounded.dtype), None
+                else:
+                    if param in self._unedited:
+                        shown.copy_(torch.where(param == self._unedited[param], shown, param))
+                    rounded.copy_(shown)
                 if shown.dtype not in HALF_DTYPES:
                     exact[param] = shown.data
             param.grad = None
             param.data = rounded
             set_gradient(param, grad)
         return exact
+
+    def has_new_ties(self) -> bool:
+        """Ask before ``round_again``, which gives each weight its own memory back."""
+        return not set(self._shown_ties()) <= set(self._ties)
+
+    def _shown_ties(self) -> list[tuple[int, ...]]:
+        shown = [self.stand_ins.get(param, param) for param in self._set_aside]
+        return list(map(tuple, overlapping(shown))) if self.purpose == "edit" else []
 
     def has_new_parameters(self) -> bool:
         return not self._parameters.issuperset(self._model.parameters())

@@ -1,6 +1,7 @@
 """MixedPrecision: a policy for the model, a loss scaler and the step engine, behind one API."""
 
 import contextlib
+import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -123,6 +124,7 @@ class MixedPrecision:
 
         self._cast = CastModel.of(self._model)
         self._cast.check_lowered("MixedPrecision()")
+        check_same_parameters(self._cast, optimizer)
         masters = attach_masters(
             optimizer, opt_level != "O3", lambda: self._cast_model(policy, exact_frozen, optimizer)
         )
@@ -143,9 +145,14 @@ class MixedPrecision:
         self._scale_in_use: Tensor | None = None
 
     def _cast_model(self, policy: Policy, exact_frozen: bool, optimizer: Optimizer) -> ByParam:
-        has_masters = stored_masters(optimizer)
-        to_train = [param for param in params_of(optimizer) if param not in has_masters]
-        return self._cast.apply(policy, exact_frozen, to_train)
+        return self._cast.apply(policy, exact_frozen, optimizer)
+
+    def __del__(self) -> None:
+        """The model may outlive this object, and still be saved or wrapped again."""
+        if self._guard is None or sys.is_finalizing() or self._scaler._state.is_capturing():
+            return
+        if guard_of(self._masters.optimizer) is self._guard:
+            self._cast.remove(self)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_observers": [], "_joining": None, "_graded": None}
@@ -155,10 +162,11 @@ class MixedPrecision:
         if "_engine" not in state:  # an older pickle
             self._engine = StepEngine(vars(self).pop("_masters"), None, vars(self).pop("_unscaled"))
         if "_cast" not in state:
-            self._cast = CastModel.of(self._model)
+            self._cast = CastModel.of_older_pickle(self._model)
             self._take_optimizer()
-        elif not self._cast.is_released:
+        elif not self._cast.is_released and self._guard is not None:
             self._cast.add(self)
+            self._guard.prepare_with(self._prepare_plain_step)
 
     @property
     def _masters(self) -> Masters:
@@ -187,6 +195,8 @@ class MixedPrecision:
 
         An edit of one reaches the model at once.
         """
+        if self._cast.is_lifted:
+            return (self._cast.shown(p) for p in self._masters.params() if p.requires_grad)
         with self._working(hands_over=True):
             masters = self._masters.current(p for p in self._masters.params() if p.requires_grad)
             self._masters.watch(masters)
@@ -271,6 +281,7 @@ class MixedPrecision:
 
         A state that does not fit is refused before anything changes.
         """
+        self._cast.check_lowered("MixedPrecision.load_state_dict()")
         name = "MixedPrecision's state"
         check_keys(name, state_dict, ("version",))
         check_version(name, state_dict["version"], VERSION)
@@ -299,6 +310,7 @@ class MixedPrecision:
         scales = self._dtype == torch.float16 or not self._scaler._state.rules.is_one
         clips = self._max_grad_norm is not None
         self._guard = StepGuard(self._masters.optimizer, scales=scales, clips=clips)
+        self._guard.prepare_with(self._prepare_plain_step)
         self._cast.add(self)
         watch_consolidation(self._masters.optimizer)
 
@@ -324,7 +336,9 @@ class MixedPrecision:
                         self._cast.exact.hand_over(self._masters)
                     yield
                 except (RuntimeError, ValueError):
-                    check_same_parameters(self._cast, self._masters)  # it may know the cause
+                    check_same_parameters(
+                        self._cast, self._masters.optimizer
+                    )  # it may know the cause
                     raise
 
     def _refit(self) -> None:
@@ -333,6 +347,7 @@ class MixedPrecision:
         if guard_of(masters.optimizer) is not self._guard:
             self._engine.masters = attach_masters(masters.optimizer, masters.lasting, dict)
             self._take_optimizer()
+            self._cast.exact.hand_over(self._masters)
         elif not self._engine.has_checked():
             self._engine.masters = masters.refitted()
 
@@ -388,15 +403,24 @@ class MixedPrecision:
                 self._start()
         self._joining = ddp
 
-    def _scaled_gradients(self, params: list[Tensor]) -> tuple[dict[Tensor, Tensor], Tensor]:
-        gradients = gradients_of(params)
-        # Replacing, freezing or unfreezing a parameter shows here, and the checks are not free.
-        if (graded := list(map(id, gradients))) != self._graded:
+    def _notice_changes(self, with_gradients: Iterable[Tensor]) -> None:
+        """Replacing, freezing or unfreezing a parameter changes which of them have gradients."""
+        graded = list(map(id, with_gradients))
+        if graded != self._graded or not self._has_started:  # the checks are not free
             self._cast.exact.hand_over(self._masters)
             if not self._has_started:
                 self._start()
-            check_same_parameters(self._cast, self._masters)
+            check_same_parameters(self._cast, self._masters.optimizer)
+            self._cast.forget_removed()
             self._graded = graded
+
+    def _prepare_plain_step(self) -> None:
+        self._cast.check_lowered("optimizer.step()")
+        self._notice_changes(param for param in self._masters.params() if param.grad is not None)
+
+    def _scaled_gradients(self, params: list[Tensor]) -> tuple[dict[Tensor, Tensor], Tensor]:
+        gradients = gradients_of(params)
+        self._notice_changes(gradients)
         is_joining = self._joining is not None and join_is_enabled(self._joining)
         self._engine.ranks = "alone" if is_joining else self._scaler._process_group
         scale = self._scale_of(gradients)

@@ -1,23 +1,25 @@
 """Notices that a model's parameters are no longer those that its optimizer trains."""
 
+import gc
 from collections import Counter
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from halfstep.amp._cast_model import CastModel
-from halfstep.amp.masters import Masters, params_of
+from halfstep.amp.masters import params_of, swapped_into
 
 _CURE = "Call mp.release(), then build a new optimizer and a new MixedPrecision"
 
 
-def check_same_parameters(cast: CastModel, masters: Masters) -> None:
+def check_same_parameters(cast: CastModel, optimizer: Optimizer) -> None:
     names: dict[Tensor, str] = {param: name for name, param in cast.model.named_parameters()}
-    params = masters.params()
-    for param, stepped in zip(params, params_of(masters.optimizer), strict=True):
+    params = _weights_of(optimizer)
+    for param, stepped in zip(params, params_of(optimizer), strict=True):
         old = cast.shapes.get(param)
         if old is None or old == param.shape:
             continue
-        kept = [stepped, *masters.optimizer.state.get(stepped, {}).values()]
+        kept = [stepped, *optimizer.state.get(stepped, {}).values()]
         if any(isinstance(tensor, Tensor) and tensor.shape == old for tensor in kept):
             raise RuntimeError(
                 f"{names.get(param)!r} was resized from {tuple(old)} to {tuple(param.shape)} "
@@ -26,23 +28,37 @@ def check_same_parameters(cast: CastModel, masters: Masters) -> None:
 
     # An optimizer may hold tensors from outside the model, and leave some of the model's alone.
     gone = [param for param in params if param.requires_grad and param not in names]
-    trained = {param for each in cast.masters() for param in each.params()} if gone else names
+    if not gone:
+        return
+    trained = {*params, *(param for each in cast.masters() for param in each.params())}
     untrained = [param for param in names if param.requires_grad and param not in trained]
     new = [param for param in untrained if param not in cast.given]
-    if new and any(param in cast.given for param in gone):
+    if new and any(param in cast.given for param in gone) and (new := _in_no_optimizer(new)):
         raise RuntimeError(
             f"{names[new[0]]!r} has replaced a parameter that the optimizer still holds, so it "
             "would not train. load_state_dict(assign=True), resize_token_embeddings and changes "
             f"of parametrization do that. {_CURE}"
         )
-    idle = [param for param in gone if param.grad is None]
     ignored = [param for param in untrained if param.grad is not None]
-    if ignored and len(idle) == len(gone) and _shapes(ignored) <= _shapes(idle):
+    are_copies = all(param.grad is None for param in gone) and _shapes(ignored) <= _shapes(gone)
+    if ignored and are_copies and (ignored := _in_no_optimizer(ignored)):
         raise RuntimeError(
             f"{names[ignored[0]]!r} would not train: the optimizer holds copies of the model's "
-            "parameters, as after pickling the two apart. Pickle them together with "
-            f"MixedPrecision, or save their state_dict(). {_CURE}"
+            f"parameters, as after pickling the two apart. {_CURE}"
         )
+
+
+def _weights_of(optimizer: Optimizer) -> list[Tensor]:
+    swapped = swapped_into(optimizer)
+    return swapped.params() if swapped else params_of(optimizer)
+
+
+def _in_no_optimizer(params: list[Tensor]) -> list[Tensor]:
+    """A new head may have a plain optimizer of its own. The search is slow, so it comes last."""
+    optimizers = [value for value in gc.get_objects() if issubclass(type(value), Optimizer)]
+    groups = [group for each in optimizers for group in vars(each).get("param_groups", ())]
+    held = {param for group in groups for param in group["params"]}
+    return [param for param in params if param not in held]
 
 
 def _shapes(params: list[Tensor]) -> Counter[tuple[int, ...]]:

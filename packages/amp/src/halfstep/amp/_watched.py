@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from halfstep.core.torch_private import tree_leaves, version_of
+from halfstep.core.torch_private import disable_dynamo, tree_leaves, version_of
 from halfstep.core.weight_storage import refresh_master
 
 _SETTING_DATA, _READING_DATA = Tensor.data.__set__, Tensor.data.__get__  # type: ignore[attr-defined]
@@ -23,6 +23,7 @@ _WITHOUT_VALUES = {
 }  # fmt: skip
 
 
+@disable_dynamo  # which cannot follow a change of class
 def watch(masters: Mapping[Tensor, Tensor]) -> None:
     """The keys are the weights."""
     for param, master in masters.items():
@@ -30,6 +31,7 @@ def watch(masters: Mapping[Tensor, Tensor]) -> None:
         master.__class__ = MasterWeight
 
 
+@disable_dynamo
 def unwatch(masters: Iterable[Tensor]) -> None:
     """Make these ordinary tensors again. Edits through their views then go unnoticed too."""
     for master in masters:

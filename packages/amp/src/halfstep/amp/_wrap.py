@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from halfstep.amp._cpu_mode import cpu_mode
+from halfstep.amp._cures import add_cure
 from halfstep.amp._distributed import note_running_wrapper
-from halfstep.amp._fill_values import add_cure
 from halfstep.amp._function_mode import backward_mode, forward_mode, keep_fast_paths
 from halfstep.amp._inputs import Cast, cast_nested, may_need_cast
 from halfstep.amp._large_inputs import describe_overflowing_input, forget_inputs, remember_inputs

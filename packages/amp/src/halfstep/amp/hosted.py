@@ -8,18 +8,20 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from halfstep.amp._cast_model import CastModel
+from halfstep.amp._cures import add_cure
+from halfstep.amp._guard import StepGuard
 from halfstep.amp._mixed_precision import MixedPrecision, make_scaler
 from halfstep.amp._scaler import LossScaler
 from halfstep.amp._wrap import Precision, computing_in
 from halfstep.amp.engine import GradientCheck, gradients_of
-from halfstep.amp.masters import ByParam, SwappedMasters, params_of, set_gradient, stored_masters
+from halfstep.amp.masters import ByParam, SwappedMasters, params_of, set_gradient
 from halfstep.amp.policy import Policy, device_types_of
 from halfstep.core.optimizer_kind import check_same_kind
 from halfstep.core.saved_state import check_keys, check_optimizer_layout, saved_number
@@ -27,7 +29,7 @@ from halfstep.core.tensors import HALF_DTYPES, moved
 from halfstep.core.torch_private import uncompiled
 from halfstep.core.weight_storage import STORAGE_KEYS
 
-__all__ = ["HostedRun", "Settings", "widen_to_resume"]
+__all__ = ["HostedRun", "Settings", "add_cure", "widen_to_resume"]
 
 
 class Settings:
@@ -64,10 +66,13 @@ class Settings:
         self.scaler._state.resume(loaded, self._has_own_limits)
 
 
-def widen_to_resume(model: nn.Module) -> None:
-    """A model that came in 16 bits would round the fp32 weights that it is about to load."""
-    if any(param.requires_grad and param.dtype in HALF_DTYPES for param in model.parameters()):
-        Policy(torch.float32, None).cast(model)
+def widen_to_resume(model: nn.Module) -> dict[Tensor, torch.dtype]:
+    """16-bit weights would round the fp32 ones that they are to load. Returns their dtypes."""
+    narrow = [p for p in model.parameters() if p.requires_grad and p.dtype in HALF_DTYPES]
+    given: dict[Tensor, torch.dtype] = {param: param.dtype for param in narrow}
+    for param in narrow:
+        param.data = param.data.float()
+    return given
 
 
 class HostedRun:
@@ -77,17 +82,22 @@ class HostedRun:
     """
 
     def __init__(
-        self, model: nn.Module, settings: Settings, optimizer: Optimizer | None = None
+        self, model: nn.Module, settings: Settings, cure: str, optimizer: Optimizer | None = None
     ) -> None:
-        self.settings, self._model = settings, uncompiled(model)
+        """``cure`` says how to backpropagate and step through the trainer, for errors."""
+        self.settings, self._model, self._cure = settings, uncompiled(model), cure
         self._cast = CastModel.of(self._model)
         self._wrappers: dict[Optimizer, _Hosted] = {}
         _drop_redundant_forward(self._model)
         if optimizer is not None:
-            self._wrappers[optimizer] = _Hosted(self._model, optimizer, settings, is_cast=False)
+            self._wrappers[optimizer] = _Hosted(self._model, optimizer, settings, cure, False)
             self._cast = self._wrappers[optimizer]._cast
         else:  # which weights will be frozen is not known yet
-            self._cast.apply(settings.policy, exact_frozen=True, to_train=[])
+            self._cast.apply(settings.policy, exact_frozen=True, optimizer=None)
+
+    def note_given(self, dtypes: Mapping[Tensor, torch.dtype]) -> None:
+        """Takes what ``widen_to_resume`` returned."""
+        self._cast.given |= dtypes
 
     def came_in_16_bits(self) -> bool:
         return any(p.requires_grad and was in HALF_DTYPES for p, was in self._cast.given.items())
@@ -112,11 +122,12 @@ class HostedRun:
         for optimizer in self._wrappers.keys() - set(optimizers):
             self._wrappers.pop(optimizer).retire()
         self._wrappers = {
-            each: self._wrappers.get(each) or _Hosted(self._model, each, self.settings, True)
+            each: self._wrappers.get(each)
+            or _Hosted(self._model, each, self.settings, self._cure, True)
             for each in optimizers
         }
         self._cast.exact.keeps_frozen = self.settings.exact_frozen
-        self._cast.exact.keep({}, self._model.parameters())
+        self._cast.exact.keep({})
 
     def computing(self) -> contextlib.AbstractContextManager[None]:
         """For code that calls the model's parts, or computes a loss, outside its forward."""
@@ -131,12 +142,22 @@ class HostedRun:
         first, *others = self._wrappers.values()
         for other in others:
             other._check_can_accumulate()
+        for each in self._wrappers.values():
+            each.has_scaled = True
         return first._backward_pass(loss)
 
     def unscale(self, optimizer: Optimizer) -> list[Tensor]:
         """Give the optimizer's parameters their true gradients, and return those parameters."""
         self._wrappers[optimizer].unscale_()
         return self._wrappers[optimizer]._masters.params()
+
+    def can_clip_in_step(self, optimizer: Optimizer, params: Iterable[Tensor]) -> bool:
+        """Whether ``grad_norm``, and then ``step`` with a ``max_norm``, clip just these."""
+        wrapper = self._wrappers[optimizer]
+        if not wrapper._masters.is_fused or wrapper._engine.unscaled is not None:
+            return False
+        stepped = (param for param in wrapper._masters.params() if param.grad is not None)
+        return set(params).issuperset(stepped)
 
     def grad_norm(self, optimizer: Optimizer) -> Tensor:
         """The true norm, from the pass that the step needs anyway. No gradient may change after."""
@@ -164,13 +185,13 @@ class HostedRun:
         return result.skipped
 
     def fp32_model(self, for_saving: bool = False) -> contextlib.AbstractContextManager[None]:
-        return self._cast.lifted(for_saving)
+        return self._cast.lifted("save" if for_saving else "edit")
 
     def release(self) -> None:
-        """Leave the model in fp32; or as it came, if no weight that came in 16 bits trained."""
+        """Leave the model in fp32; or as it came, if that was in 16 bits and mostly frozen."""
         if not self._cast.is_released:
             _drop_redundant_forward(self._model)
-            self._cast.release(as_given=True)
+            self._cast.release(spares_base=True)
         self._wrappers = {}
 
 
@@ -184,9 +205,10 @@ class _Hosted(MixedPrecision):
     """One optimizer of a HostedRun. Gradients that wait for a step have the present scale."""
 
     def __init__(
-        self, model: nn.Module, optimizer: Optimizer, settings: Settings, is_cast: bool
+        self, model: nn.Module, optimizer: Optimizer, settings: Settings, cure: str, is_cast: bool
     ) -> None:
         self._settings, self._is_cast, self.next_step = settings, is_cast, _Step()
+        self._cure, self.has_scaled = cure, False
         dtype = settings.policy.dtype or torch.float16
         super().__init__(
             model, optimizer, settings.opt_level, dtype=dtype, loss_scale=settings.scaler
@@ -201,10 +223,20 @@ class _Hosted(MixedPrecision):
             return {}
         return super()._cast_model(self._settings.policy, self._settings.exact_frozen, optimizer)
 
+    def _take_optimizer(self) -> None:
+        super()._take_optimizer()
+        cast(StepGuard, self._guard).cure = self._cure
+
+    def _end_step(self, params: list[Tensor]) -> None:
+        super()._end_step(params)
+        self.has_scaled &= not params  # with none, a step was abandoned for a new backward
+
     def _scale_for_backward(self, loss: Tensor) -> Tensor:
         return self._scaler._value_for(loss)
 
     def _scale_of(self, gradients: Mapping[Tensor, Tensor]) -> Tensor:
+        if gradients and not (self.has_scaled or self._scaler._state.rules.is_one):
+            raise RuntimeError(f"these gradients are of a loss that was not scaled. {self._cure}")
         return self._scaler._state.value
 
     def _update(self, params: list[Tensor]) -> GradientCheck:
@@ -225,9 +257,8 @@ class _Hosted(MixedPrecision):
     def retire(self) -> None:
         """Another optimizer takes over, and finds this one's digits on the host."""
         self._cast.exact.keeps_frozen = True
-        self._cast.exact.keep(stored_masters(self._masters.optimizer), self._model.parameters())
-        self._let_go()
         self._cast.remove(self)
+        self._let_go()
 
     def _let_go(self) -> None:
         for hook in self._hooks:

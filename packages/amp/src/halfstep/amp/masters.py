@@ -27,6 +27,11 @@ def params_of(optimizer: Optimizer) -> list[Tensor]:
     return [param for group in optimizer.param_groups for param in group["params"]]
 
 
+def with_inner(optimizer: Optimizer) -> list[Optimizer]:
+    """An optimizer, and any that it wraps, as Lookahead does. Each may have hooks and state."""
+    return [optimizer, *(each for each in vars(optimizer).values() if isinstance(each, Optimizer))]
+
+
 def set_gradient(param: Tensor, grad: Tensor | None) -> None:
     """``param.grad = grad``, also for an fp32 gradient of a 16-bit parameter."""
     if grad is None or grad.dtype == param.dtype:
@@ -42,8 +47,8 @@ def set_gradient(param: Tensor, grad: Tensor | None) -> None:
 def check_swappable(optimizer: Optimizer, lasting: bool = True) -> None:
     """Masters go into ``param_groups``, so those must be the groups that are stepped."""
     params = params_of(optimizer)
-    for inner in vars(optimizer).values():
-        if isinstance(inner, Optimizer) and inner.param_groups is not optimizer.param_groups:
+    for inner in with_inner(optimizer):
+        if inner.param_groups is not optimizer.param_groups:
             raise TypeError(
                 f"{type(optimizer).__name__} steps an inner optimizer with its own parameter "
                 'groups, which fp32 masters cannot enter; use opt_level="O1"'
@@ -107,9 +112,10 @@ def _swap_back(optimizer: Optimizer) -> None:
         earlier.stop_watching()
         for group in optimizer.param_groups:
             group["params"][:] = [earlier._params.get(tensor, tensor) for tensor in group["params"]]
-        for master, param in earlier._params.items():
-            if master in optimizer.state:
-                optimizer.state[param] = optimizer.state.pop(master)
+        for each in with_inner(optimizer):
+            for master, param in earlier._params.items():
+                if master in each.state:
+                    each.state[param] = each.state.pop(master)
 
 
 class Masters:
@@ -145,14 +151,14 @@ class Masters:
     @contextlib.contextmanager
     def unwatched(self) -> Iterator[None]:
         """For halfstep's own work on the masters, which ends by rounding them where it must."""
-        if not self._pauses:
+        if self._reachable and not self._pauses:
             unwatch(self._reachable.values())
         self._pauses += 1
         try:
             yield
         finally:
             self._pauses -= 1
-            if not self._pauses:
+            if self._reachable and not self._pauses:
                 watch(self._reachable)
 
     def detach(self, resized: Iterable[Tensor]) -> None:
@@ -338,9 +344,10 @@ class SwappedMasters(Masters):
         master = values.detach().to(param.device, torch.float32).requires_grad_()
         self._masters[param], self._params[master] = master, param
         self.watch({param: master})
-        if param in self.optimizer.state:
-            state = self.optimizer.state.pop(param)
-            self.optimizer.state[master] = {key: widened(value) for key, value in state.items()}
+        for each in with_inner(self.optimizer):
+            if param in each.state:
+                state = each.state.pop(param)
+                each.state[master] = {key: widened(value) for key, value in state.items()}
 
     @torch.no_grad()
     def master(self, param: Tensor) -> Tensor:

@@ -53,22 +53,26 @@ class HostingAccelerator(Accelerator):  # type: ignore[misc]
             super().backward(scaled, **kwargs)
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
-        if self.training is not None:
-            self.training.run.unscale(self.training.optimizer)
+        if (training := self.training) is not None:
+            unscaled = training.run.unscale(training.optimizer)
+            if training.max_norm is not None:  # it can no longer wait for the step
+                nn.utils.clip_grad_norm_(unscaled, training.max_norm)
+                training.max_norm = None
 
     def clip_grad_norm_(
-        self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2
+        self, parameters: Iterable[Tensor] | Tensor, max_norm: float, norm_type: float = 2
     ) -> Any:
-        training = self.training
-        if training is None:
+        if (training := self.training) is None:
             return super().clip_grad_norm_(parameters, max_norm, norm_type)
-        if training.shows_gradients or norm_type != 2:
-            unscaled = set(training.run.unscale(training.optimizer))
-            clipped = [param for param in parameters if param in unscaled]
-            return nn.utils.clip_grad_norm_(clipped, max_norm, norm_type)
-        if max_norm < math.inf:  # with inf, Trainer only asks for the norm
-            training.max_norm = max_norm
-        return training.run.grad_norm(training.optimizer)
+        run, optimizer = training.run, training.optimizer
+        params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        is_usual = norm_type == 2 and training.max_norm is None and not training.shows_gradients
+        if is_usual and run.can_clip_in_step(optimizer, params):
+            training.max_norm = max_norm if max_norm < math.inf else None  # inf asks for the norm
+            return run.grad_norm(optimizer)
+        self.unscale_gradients()
+        unscaled = set(run.unscale(optimizer))
+        return nn.utils.clip_grad_norm_([p for p in params if p in unscaled], max_norm, norm_type)
 
 
 class _HostedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from halfstep.amp import LossScaler
-from halfstep.amp.hosted import HostedRun, Settings
+from halfstep.amp.hosted import HostedRun, Settings, add_cure
 from halfstep.core.step_protocol import is_fused
 from halfstep.core.torch_private import uncompiled
 
@@ -29,6 +29,11 @@ _UNSERVED = {  # FSDPStrategy refuses this plugin by itself
     strategies.DeepSpeedStrategy: "DeepSpeed",
     strategies.ModelParallelStrategy: "ModelParallelStrategy (FSDP2)",
 }
+_THROUGH_LIGHTNING = "In Lightning, call self.manual_backward(loss), and step self.optimizers()"
+_OUTSIDE_STEPS = (
+    "Outside the *_step methods, call the module's parts inside "
+    "self.trainer.precision_plugin.forward_context(), or name them in keep_fp32."
+)
 # These callbacks read and write the weights in these hooks. Older Lightnings lack the first.
 _AVERAGERS = ("WeightAveraging", "StochasticWeightAveraging")
 _AVERAGING_HOOKS = (
@@ -79,6 +84,10 @@ class HalfstepPrecision(Precision):
         """How many steps have overflowed. Reading it waits for the device."""
         return self._settings.skipped_steps()
 
+    def fp32_model(self) -> contextlib.AbstractContextManager[None]:
+        """As ``MixedPrecision.fp32_model``, for a hook that averages or copies the weights."""
+        return contextlib.nullcontext() if self._run is None else self._run.fp32_model()
+
     def convert_module(self, module: nn.Module) -> nn.Module:
         self._undo.close()
         inner: Any = uncompiled(module)
@@ -89,10 +98,16 @@ class HalfstepPrecision(Precision):
             )
         trainer = inner.trainer
         _check_strategy(trainer.strategy)
-        run = HostedRun(inner, self._settings)
+        # Lightning puts a compiled module's forward on the instance. It runs in forward_context.
+        compiled = {name: vars(inner).pop(name) for name in vars(inner).keys() & {"forward"}}
+        try:
+            run = HostedRun(inner, self._settings, _THROUGH_LIGHTNING)
+        finally:
+            vars(inner).update(compiled)
         self._run, self._module = run, inner
         self._undo.callback(self._end_run)
         self._in_fp32(trainer.strategy, "lightning_module_state_dict", run, for_saving=True)
+        self._add_cures(trainer.strategy)
         averagers = tuple(
             getattr(callbacks, name) for name in _AVERAGERS if hasattr(callbacks, name)
         )
@@ -194,7 +209,21 @@ class HalfstepPrecision(Precision):
                 'where fp32 masters would be; use halfstep.optimizers.FusedAdam, or "O1"'
             )
         self._run.use(list(optimizers))
+        wrappers = self._module.optimizers()
+        for wrapper in wrappers if isinstance(wrappers, list) else [wrappers]:
+            # It inherits zero_grad, and that of the class would clear only the masters.
+            wrapper.zero_grad = functools.partial(_zero_grad, wrapper.optimizer)
         return self._run
+
+    def _add_cures(self, strategy: Any) -> None:
+        on_exception = strategy.on_exception
+
+        def with_cure(error: BaseException) -> None:
+            add_cure(error, _OUTSIDE_STEPS)
+            on_exception(error)
+
+        strategy.on_exception = with_cure
+        self._undo.callback(delattr, strategy, "on_exception")
 
     def _in_fp32(self, owner: object, name: str, run: HostedRun, for_saving: bool) -> None:
         """Until the run ends, have one object's method see the exact fp32 weights."""
@@ -216,6 +245,10 @@ def _check_strategy(strategy: object) -> None:
                 f"HalfstepPrecision cannot serve {name}, which handles the weights and their "
                 "precision itself; use DDP, or Lightning's own precision for this run"
             )
+
+
+def _zero_grad(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+    optimizer.zero_grad(*args, **kwargs)
 
 
 def _callbacks_of(module: LightningModule) -> list[Callback]:

@@ -12,9 +12,10 @@ from accelerate.utils import convert_to_fp32
 from torch import nn
 
 from halfstep.amp import LossScaler
-from halfstep.amp.hosted import HostedRun, Settings, widen_to_resume
+from halfstep.amp.hosted import HostedRun, Settings, add_cure, widen_to_resume
 from halfstep.core.tensors import HALF_DTYPES
 from halfstep.integrations._accelerator import HostingAccelerator, Training, plain_optimizer
+from halfstep.integrations._unserved import check_arguments, check_launch, check_model
 from halfstep.optimizers import FusedAdam
 
 __all__ = ["Seq2SeqTrainer", "Trainer", "TrainerMixin"]
@@ -23,6 +24,13 @@ __all__ = ["Seq2SeqTrainer", "Trainer", "TrainerMixin"]
 _SCALE_FILES = ("loss_scale.pt", "scaler.pt")
 _ADAMW_DECAY = 0.01  # torch's default, for a group that names none
 _SEE_GRADIENTS = ("on_pre_optimizer_step", "on_optimizer_step")
+_THROUGH_THE_TRAINER = (
+    "Inside a Trainer, call self.accelerator.backward(loss), and leave the step to Trainer"
+)
+_OUTSIDE_FORWARD = (
+    "Only the outputs of the whole model are fp32. Call .float() on those of a part of it, cast a "
+    'part\'s inputs to the dtype of its weights, or pass opt_level="O1" to the Trainer.'
+)
 
 _Base: Any = transformers.Trainer if TYPE_CHECKING else object
 
@@ -59,15 +67,25 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         Settings(opt_level or "O2", dtype or torch.float16, *self._options)  # bad ones raise now
         self._run: HostedRun | None = None
         self._undo = contextlib.ExitStack()
+        self._given: dict[torch.Tensor, torch.dtype] = {}  # of weights widened in order to resume
         super().__init__(*args, **kwargs)
         self.use_cpu_amp = False  # 4.57's own autocast
         if self._dtype is None:  # after training the model is fp32, and no longer says
             self._dtype = _dtype_named_by(self.args) or _dtype_of(self.model)
 
+    def fp32_model(self) -> contextlib.AbstractContextManager[None]:
+        """As ``MixedPrecision.fp32_model``, for a callback that averages or copies the weights."""
+        return contextlib.nullcontext() if self._run is None else self._run.fp32_model()
+
+    def compute_loss_context_manager(self) -> contextlib.ExitStack:
+        contexts: contextlib.ExitStack = super().compute_loss_context_manager()
+        contexts.push(_name_the_cure)
+        return contexts
+
     def create_accelerator_and_postprocess(self) -> None:
-        _check_arguments(self.args)
+        check_arguments(self.args)
         super().create_accelerator_and_postprocess()
-        _check_launch(self.accelerator)
+        check_launch(self.accelerator)
         HostingAccelerator.take_over(self.accelerator)
 
     @classmethod
@@ -107,9 +125,11 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     def _start_run(self, optimizer: torch.optim.Optimizer | None) -> None:
         level = self._opt_level or ("O2" if self._dtype else "O0")
         settings = Settings(level, self._dtype or torch.float16, *self._options)
-        _check_model(self.model, settings)
+        check_model(self.model, settings)
         self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)  # another Trainer's
-        run = self._run = HostedRun(self.model, settings, optimizer)
+        run = self._run = HostedRun(self.model, settings, _THROUGH_THE_TRAINER, optimizer)
+        run.note_given(self._given)
+        self._given = {}
         self._undo.callback(self._end_run)
         if optimizer is not None:
             self.accelerator.training = Training(run, optimizer, self._shows_gradients())
@@ -124,7 +144,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             run.release()
 
     def _shows_gradients(self) -> bool:
-        return any(
+        """Whether a user's code runs between backward and the step."""
+        return type(self).training_step is not transformers.Trainer.training_step or any(
             getattr(type(callback), event, None) is not getattr(transformers.TrainerCallback, event)
             for callback in self.callback_handler.callbacks
             for event in _SEE_GRADIENTS
@@ -164,7 +185,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             super()._load_optimizer_and_scheduler(checkpoint)
 
     def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        widen_to_resume(self.model)
+        if self._run is None:
+            self._given |= widen_to_resume(self.model)
         super()._load_from_checkpoint(*args, **kwargs)
 
     def _load_best_model(self) -> None:
@@ -208,6 +230,11 @@ def _dtype_of(model: nn.Module) -> torch.dtype | None:
     return next((param.dtype for param in model.parameters() if param.dtype in HALF_DTYPES), None)
 
 
+def _name_the_cure(kind: object, error: BaseException | None, traceback: object) -> None:
+    if error is not None:
+        add_cure(error, _OUTSIDE_FORWARD)
+
+
 def _widen_outputs(model: nn.Module, args: Any, outputs: Any) -> Any:
     """As under transformers' own mixed precision, losses and metrics are given fp32."""
     return convert_to_fp32(outputs)
@@ -216,39 +243,3 @@ def _widen_outputs(model: nn.Module, args: Any, outputs: Any) -> Any:
 def _widen_unless_training(model: nn.Module, args: Any, outputs: Any) -> Any:
     """Logits that nothing reads are not worth a copy."""
     return outputs if model.training else convert_to_fp32(outputs)
-
-
-def _refuse(what: str, reason: str) -> None:
-    raise ValueError(
-        f"halfstep's Trainer cannot serve {what}, which {reason}. "
-        "Use transformers.Trainer for this run, or leave it out"
-    )
-
-
-def _check_arguments(args: Any) -> None:
-    if args.deepspeed or getattr(args, "deepspeed_plugin", None):
-        _refuse("DeepSpeed", "has a mixed precision and an optimizer of its own")
-    if args.fsdp:
-        _refuse("FSDP", "replaces the weights with shards (see docs/distributed.md for FSDP2)")
-    if getattr(args, "half_precision_backend", None) == "apex":
-        _refuse('half_precision_backend="apex"', "casts the model itself")
-    name = getattr(args.optim, "value", args.optim)
-    if "lomo" in name or "layerwise" in name:
-        _refuse(f'optim="{name}"', "steps during backward, while gradients are still scaled")
-
-
-def _check_launch(accelerator: Any) -> None:
-    """``accelerate launch`` chooses these through the environment."""
-    kind = accelerator.distributed_type.value
-    if kind in ("DEEPSPEED", "FSDP", "MEGATRON_LM", "XLA"):
-        _refuse(kind.replace("DEEPSPEED", "DeepSpeed"), "the Accelerate configuration chooses")
-    if accelerator.mixed_precision == "fp8":
-        _refuse("fp8", "the Accelerate configuration chooses")
-    sizes = getattr(accelerator, "parallelism_config", None)
-    if sizes is not None and sizes.total_size > sizes.dp_replicate_size:
-        _refuse("tensor, context or sequence parallelism", "replaces the weights with shards")
-
-
-def _check_model(model: nn.Module, settings: Settings) -> None:
-    if settings.policy.rounds_weights and getattr(model, "is_quantized", False):
-        _refuse("a quantized model", "has weights that must not be cast")

@@ -14,7 +14,7 @@ import torch
 from torch import bfloat16, float16, float32, nn
 from torch.nn.utils.rnn import pack_sequence
 
-from halfstep.amp import MixedPrecision, find_overflow
+from halfstep.amp import MixedPrecision, _inputs, find_overflow
 from halfstep.amp._wrap import describe_overflowing_input
 from halfstep.optimizers import FusedAdam
 from tests.optimizers.reference import assert_identical
@@ -103,6 +103,15 @@ def test_writes_into_a_mapping(call, kind):
     assert list(cache) == ["kept", "replaced", "added", "moved"]
     assert cache["kept"] is kept and cache["moved"] is old
     assert_identical([cache["added"], cache["replaced"], kept], [*[kept.half() * 2] * 2, third()])
+
+
+@pytest.mark.parametrize("kind", [Subclass, batch_encoding])
+@pytest.mark.parametrize("traces_attributes", [True, False])
+def test_token_ids_pass_as_they_are(call, kind, traces_attributes, monkeypatch):
+    monkeypatch.setattr(
+        _inputs, "_TRACES_ATTRIBUTES", traces_attributes and _inputs._TRACES_ATTRIBUTES
+    )
+    assert call(lambda batch: batch["ids"] + 1, kind({"ids": torch.tensor(1)})) == 2
 
 
 @pytest.mark.parametrize("kind", [list, collections.deque, collections.UserList])

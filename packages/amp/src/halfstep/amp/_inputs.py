@@ -4,7 +4,9 @@ The caller's objects are not changed by the cast: a container that needs one is 
 forward writes into the copy is then written into the original.
 """
 
+import dataclasses
 import math
+from collections import UserDict
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,6 +35,7 @@ LABELS = "labels"  # regression targets keep their digits
 Path = tuple[Key, ...]  # an argument, then the way into it
 
 _SCALARS = (type(None), bool, int, float, str)
+_TRACES_ATTRIBUTES = torch.__version__ >= "2.13"
 
 
 def cast_nested(value: Any, dtype: torch.dtype) -> Any:
@@ -46,9 +49,20 @@ def may_need_cast(values: Sequence[Any], dtype: torch.dtype) -> bool:
         if isinstance(value, Tensor):
             if value.dtype != dtype and value.dtype.is_floating_point:
                 return True
-        elif type(value) not in _SCALARS:
+        elif type(value) not in _SCALARS and _may_hold_floats(value, dtype):
             return True
     return False
+
+
+def _may_hold_floats(value: Any, dtype: torch.dtype) -> bool:
+    """Older compilers cannot trace a cast of most containers, so spare them one of token ids."""
+    if _TRACES_ATTRIBUTES or not torch.compiler.is_compiling():
+        return True
+    if isinstance(value, (dict, UserDict)):
+        return may_need_cast(list(value.values()), dtype)
+    if dataclasses.is_dataclass(value):
+        return may_need_cast([getattr(value, f.name) for f in dataclasses.fields(value)], dtype)
+    return not isinstance(value, (list, tuple)) or may_need_cast(value, dtype)
 
 
 class Cast:

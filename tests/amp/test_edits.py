@@ -91,6 +91,11 @@ def test_an_edit_in_a_hook_of_the_step_is_kept(backend):
     assert max(param.abs().max() for param in run.train([0]).model.parameters()) == 0.125
 
 
+def halve_gradients(params):
+    for param in params:
+        param.grad = param.grad / 2
+
+
 def replace_gradients(params):
     for param in params:
         param.grad = torch.full_like(param, 0.25)
@@ -104,8 +109,9 @@ def replace_gradients(params):
         lambda params: nn.utils.clip_grad_norm_(params, 1e-3),
         lambda params: nn.utils.clip_grad_value_(params, 1e-3),
         replace_gradients,
+        halve_gradients,
     ],
-    ids=["norm", "value", "replace"],
+    ids=["norm", "value", "replace", "halve"],
 )
 def test_after_unscaling_the_model_has_the_true_gradients(backend, kind, level, change):
     runs = [Run(backend.device, level, kind) for _ in range(2)]
@@ -116,6 +122,7 @@ def test_after_unscaling_the_model_has_the_true_gradients(backend, kind, level, 
         returned = change(list(params(run.model) if params else run.mp.master_params()))
         results.append([returned, run.mp.step().grad_norm, run.train([1]).state()])
     assert_identical(*results)
+    assert {type(param) for param in runs[0].model.parameters()} == {nn.Parameter}
     unchanged = Run(backend.device, level, kind)
     unchanged.mp.backward(unchanged.loss(0))
     assert abs(results[0][1] / unchanged.mp.step().grad_norm - 1) > 0.1

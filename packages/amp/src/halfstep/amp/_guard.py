@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from halfstep.amp.masters import params_of, swapped_into, with_inner
+from halfstep.amp.masters import swapped_into, weights_of, with_inner
 from halfstep.core.torch_private import OWN_HOOK, step_pre_hooks
 
 _CURE = (
@@ -56,11 +56,9 @@ class StepGuard:
     def __call__(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if self.is_open:
             return
-        swapped = swapped_into(optimizer)
         has_closure = any(map(callable, (*args, *kwargs.values())))
-        params = swapped.params() if swapped else params_of(optimizer)
         # Some programs step once with no gradients, only to keep a scheduler from warning.
-        if has_closure or any(param.grad is not None for param in params):
+        if has_closure or any(param.grad is not None for param in weights_of(optimizer)):
             self._check_nothing_is_left_out(is_scaled=_is_inside_grad_scaler)
         self._prepare_step()
 

@@ -59,7 +59,7 @@ def _may_hold_floats(value: Any, dtype: torch.dtype) -> bool:
     if _TRACES_ATTRIBUTES or not torch.compiler.is_compiling():
         return True
     if isinstance(value, (dict, UserDict)):
-        return may_need_cast(list(value.values()), dtype)
+        return may_need_cast([item for _, item in value.items()], dtype)
     if dataclasses.is_dataclass(value):
         return may_need_cast([getattr(value, f.name) for f in dataclasses.fields(value)], dtype)
     return not isinstance(value, (list, tuple)) or may_need_cast(value, dtype)
@@ -91,6 +91,7 @@ class Cast:
             return value if is_spared else self._tensor(value, path)
         if guide is None:
             is_walked = type(value) not in _SCALARS and is_container(value)
+            is_walked = is_walked and _may_hold_floats(value, self.dtype)
             return self._container(value, path, None) if is_walked else value
         if is_part_of_batch(value):
             return self._container(value, path, guide)

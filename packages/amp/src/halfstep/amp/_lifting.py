@@ -6,8 +6,9 @@ import torch
 from torch import nn
 
 from halfstep.amp._distributed import has_process_group
+from halfstep.amp._wide_gradients import set_gradient
 from halfstep.amp._wrap import precision_of, set_precision, unwrap
-from halfstep.amp.masters import ByParam, set_gradient
+from halfstep.amp.masters import ByParam
 from halfstep.core.overlap import overlapping
 from halfstep.core.tensors import HALF_DTYPES
 

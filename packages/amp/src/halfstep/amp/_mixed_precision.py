@@ -335,10 +335,8 @@ class MixedPrecision:
                     if hands_over:
                         self._cast.exact.hand_over(self._masters)
                     yield
-                except (RuntimeError, ValueError):
-                    check_same_parameters(
-                        self._cast, self._masters.optimizer
-                    )  # it may know the cause
+                except (RuntimeError, ValueError):  # this check may know the cause
+                    check_same_parameters(self._cast, self._masters.optimizer)
                     raise
 
     def _refit(self) -> None:

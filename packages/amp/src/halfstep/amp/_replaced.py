@@ -7,14 +7,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from halfstep.amp._cast_model import CastModel
-from halfstep.amp.masters import params_of, swapped_into
+from halfstep.amp.masters import params_of, weights_of
 
 _CURE = "Call mp.release(), then build a new optimizer and a new MixedPrecision"
 
 
 def check_same_parameters(cast: CastModel, optimizer: Optimizer) -> None:
     names: dict[Tensor, str] = {param: name for name, param in cast.model.named_parameters()}
-    params = _weights_of(optimizer)
+    params = weights_of(optimizer)
     for param, stepped in zip(params, params_of(optimizer), strict=True):
         old = cast.shapes.get(param)
         if old is None or old == param.shape:
@@ -46,11 +46,6 @@ def check_same_parameters(cast: CastModel, optimizer: Optimizer) -> None:
             f"{names[ignored[0]]!r} would not train: the optimizer holds copies of the model's "
             f"parameters, as after pickling the two apart. {_CURE}"
         )
-
-
-def _weights_of(optimizer: Optimizer) -> list[Tensor]:
-    swapped = swapped_into(optimizer)
-    return swapped.params() if swapped else params_of(optimizer)
 
 
 def _in_no_optimizer(params: list[Tensor]) -> list[Tensor]:

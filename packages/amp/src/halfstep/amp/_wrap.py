@@ -90,12 +90,17 @@ def computing_in(precision: Precision, device_types: Sequence[str]) -> Iterator[
 @contextlib.contextmanager
 def backward_in(dtype: torch.dtype | None, on_cpu: bool) -> Iterator[None]:
     """The context for the backward pass of a model that computes in ``dtype``."""
+    # Inside `computing_in`, autocast would round the gradients of modules that keep fp32.
+    with autocast_off(), cpu_mode(dtype if on_cpu else None), backward_mode():
+        yield
+
+
+@contextlib.contextmanager
+def autocast_off() -> Iterator[None]:
     with contextlib.ExitStack() as contexts:
-        # Inside `computing_in`, autocast would round the gradients of modules that keep fp32.
         for device_type in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
             contexts.enter_context(torch.autocast(device_type, enabled=False))
-        with cpu_mode(dtype if on_cpu else None), backward_mode():
-            yield
+        yield
 
 
 def _run_in_precision(base: type[nn.Module]) -> dict[str, Any]:

@@ -19,9 +19,10 @@ from halfstep.amp._cures import add_cure
 from halfstep.amp._guard import StepGuard
 from halfstep.amp._mixed_precision import MixedPrecision, make_scaler
 from halfstep.amp._scaler import LossScaler
-from halfstep.amp._wrap import Precision, computing_in
+from halfstep.amp._wide_gradients import set_gradient
+from halfstep.amp._wrap import Precision, autocast_off, computing_in
 from halfstep.amp.engine import GradientCheck, gradients_of
-from halfstep.amp.masters import ByParam, SwappedMasters, params_of, set_gradient
+from halfstep.amp.masters import ByParam, SwappedMasters, weights_of
 from halfstep.amp.policy import Policy, device_types_of
 from halfstep.core.optimizer_kind import check_same_kind
 from halfstep.core.saved_state import check_keys, check_optimizer_layout, saved_number
@@ -90,7 +91,7 @@ class HostedRun:
         self._wrappers: dict[Optimizer, _Hosted] = {}
         _drop_redundant_forward(self._model)
         if optimizer is not None:
-            self._wrappers[optimizer] = _Hosted(self._model, optimizer, settings, cure, False)
+            self._wrappers[optimizer] = _Hosted(self._model, settings, cure, optimizer, False)
             self._cast = self._wrappers[optimizer]._cast
         else:  # which weights will be frozen is not known yet
             self._cast.apply(settings.policy, exact_frozen=True, optimizer=None)
@@ -106,14 +107,7 @@ class HostedRun:
         """Step these from now on, and no others."""
         if list(self._wrappers) == optimizers:
             return
-        held = [
-            set(
-                self._wrappers[each]._masters.params()
-                if each in self._wrappers
-                else params_of(each)
-            )
-            for each in optimizers
-        ]
+        held = [set(weights_of(each)) for each in optimizers]
         if sum(map(len, held)) > len(set().union(*held)):
             raise ValueError(
                 "two optimizers share a parameter, whose gradient the first step would clear; "
@@ -121,13 +115,10 @@ class HostedRun:
             )
         for optimizer in self._wrappers.keys() - set(optimizers):
             self._wrappers.pop(optimizer).retire()
-        self._wrappers = {
-            each: self._wrappers.get(each)
-            or _Hosted(self._model, each, self.settings, self._cure, True)
-            for each in optimizers
-        }
+        attach = functools.partial(_Hosted, self._model, self.settings, self._cure, is_cast=True)
+        self._wrappers = {each: self._wrappers.get(each) or attach(each) for each in optimizers}
         self._cast.exact.keeps_frozen = self.settings.exact_frozen
-        self._cast.exact.keep({})
+        self._cast.exact.keep({})  # which drops the frozen digits, if they are not wanted
 
     def computing(self) -> contextlib.AbstractContextManager[None]:
         """For code that calls the model's parts, or computes a loss, outside its forward."""
@@ -172,10 +163,7 @@ class HostedRun:
         before = scale.value.clone() if others else scale.value
         kept = gradients_of(wrapper._masters.params()) if keep_grads else {}
         wrapper.next_step = _Step(max_norm, kwargs)
-        with contextlib.ExitStack() as contexts:
-            # A step taken by hand is inside `computing`, and some optimizers multiply matrices.
-            for device_type in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
-                contexts.enter_context(torch.autocast(device_type, enabled=False))
+        with autocast_off():  # it may be inside `computing`, and some optimizers multiply matrices
             result = wrapper.step()
         self.settings.count(result.skipped)
         for param, grad in kept.items():
@@ -205,7 +193,7 @@ class _Hosted(MixedPrecision):
     """One optimizer of a HostedRun. Gradients that wait for a step have the present scale."""
 
     def __init__(
-        self, model: nn.Module, optimizer: Optimizer, settings: Settings, cure: str, is_cast: bool
+        self, model: nn.Module, settings: Settings, cure: str, optimizer: Optimizer, is_cast: bool
     ) -> None:
         self._settings, self._is_cast, self.next_step = settings, is_cast, _Step()
         self._cure, self.has_scaled = cure, False

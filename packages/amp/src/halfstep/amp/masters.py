@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from halfstep.amp._refresh import refresh
 from halfstep.amp._watched import unwatch, watch
+from halfstep.amp._wide_gradients import allow_wide_gradients, set_gradient
 from halfstep.core.overlap import overlapping
 from halfstep.core.step_protocol import TakesHandover, can_fuse, is_fused
 from halfstep.core.tensors import HALF_DTYPES, memory_order, widened
@@ -27,21 +28,15 @@ def params_of(optimizer: Optimizer) -> list[Tensor]:
     return [param for group in optimizer.param_groups for param in group["params"]]
 
 
+def weights_of(optimizer: Optimizer) -> list[Tensor]:
+    """``params_of``, with the model's weight for each master that stands in the groups."""
+    swapped = swapped_into(optimizer)
+    return swapped.params() if swapped else params_of(optimizer)
+
+
 def with_inner(optimizer: Optimizer) -> list[Optimizer]:
     """An optimizer, and any that it wraps, as Lookahead does. Each may have hooks and state."""
     return [optimizer, *(each for each in vars(optimizer).values() if isinstance(each, Optimizer))]
-
-
-def set_gradient(param: Tensor, grad: Tensor | None) -> None:
-    """``param.grad = grad``, also for an fp32 gradient of a 16-bit parameter."""
-    if grad is None or grad.dtype == param.dtype:
-        param.grad = grad
-        return
-    # torch checks a gradient's dtype only as it is assigned.
-    values = grad.data
-    grad.data = grad.to(param.dtype) if grad.is_sparse else param.data
-    param.grad = grad
-    grad.data = values
 
 
 def check_swappable(optimizer: Optimizer, lasting: bool = True) -> None:
@@ -136,6 +131,7 @@ class Masters:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"_lent": {}, "_reachable": {}, **state, "_pauses": 0})
         self.watch(self._reachable)
+        allow_wide_gradients(self._lent, True)
 
     def watch(self, masters: ByParam) -> None:
         """Pass edits of these masters on to their parameters, which are the keys."""
@@ -206,6 +202,7 @@ class Masters:
 
     def unscaled_gradients(self) -> ByParam:
         """The unscaled gradients, less any that the caller has cleared on parameter or master."""
+        allow_wide_gradients(self._lent, False)  # ordinary parameters take the quicker paths
         for param, master in self._with_grad.items():
             if param.grad is None or master.grad is None:
                 param.grad = master.grad = None
@@ -234,11 +231,13 @@ class Masters:
         for param, master in self._with_grad.items():
             self._lent[param] = cast(Tensor, master.grad)
             set_gradient(param, master.grad)
+        allow_wide_gradients(self._lent, True)
 
     def free_gradients(self) -> None:
         """Free the masters' gradients, and the masters that do not last."""
         for master in self._with_grad.values():
             master.grad = None
+        allow_wide_gradients(self._lent, False)
         self._with_grad, self._lent = {}, {}
 
 

@@ -196,18 +196,8 @@ class HalfstepPrecision(Precision):
         """Lightning's Tuner, and some programs, replace the optimizers in mid-run."""
         if self._run is None:
             raise RuntimeError("HalfstepPrecision can backpropagate and step only inside fit()")
-        is_finetuning = any(
-            isinstance(c, callbacks.BaseFinetuning) for c in _callbacks_of(self._module)
-        )
-        if (
-            is_finetuning
-            and self._settings.policy.rounds_weights
-            and not all(map(is_fused, optimizers))
-        ):
-            raise ValueError(
-                "Lightning's finetuning callbacks look for the weights in the optimizer's groups, "
-                'where fp32 masters would be; use halfstep.optimizers.FusedAdam, or "O1"'
-            )
+        if self._settings.policy.rounds_weights and not all(map(is_fused, optimizers)):
+            _check_not_finetuning(self._module)
         self._run.use(list(optimizers))
         wrappers = self._module.optimizers()
         for wrapper in wrappers if isinstance(wrappers, list) else [wrappers]:
@@ -245,6 +235,14 @@ def _check_strategy(strategy: object) -> None:
                 f"HalfstepPrecision cannot serve {name}, which handles the weights and their "
                 "precision itself; use DDP, or Lightning's own precision for this run"
             )
+
+
+def _check_not_finetuning(module: LightningModule) -> None:
+    if any(isinstance(callback, callbacks.BaseFinetuning) for callback in _callbacks_of(module)):
+        raise ValueError(
+            "Lightning's finetuning callbacks look for the weights in the optimizer's groups, "
+            'where fp32 masters would be; use halfstep.optimizers.FusedAdam, or "O1"'
+        )
 
 
 def _zero_grad(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:

@@ -67,7 +67,9 @@ def back_to_fp32(backend, kind):
     assert run.mp.fp32_state_dict()["layers.2.weight"].eq(0.25).all()
     assert run.mp.fp32_state_dict()["layers.1.weight"].eq(torch.tensor(0.3)).all()
 
+    run.model.requires_grad_(False)
     run.mp.release()
+    run.model.requires_grad_()
     with torch.no_grad():
         assert run.wrapped([1]) == run.model([1])
     run.mp = MixedPrecision(run.model, run.optimizer, "O2", loss_scale=64)

@@ -54,7 +54,7 @@ def _is_running_wrapper_stale() -> bool:
 
 def retire_wrappers(params: Sequence[Tensor]) -> None:
     """These are about to be widened, which detaches the hooks of any DDP that holds them."""
-    widened = {param for param in params if param.requires_grad}
+    widened = set(params)  # one that is frozen now may have had a hook from before
     for ddp in [ddp for ddp in _wrappers if not widened.isdisjoint(ddp.parameters())]:
         _wrappers.discard(ddp)
         ddp.register_forward_pre_hook(_refuse_training)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from halfstep.amp._containers import ATTRIBUTE
 from halfstep.amp._inputs import Cast, Path
+from halfstep.core.op import is_exporting
 from halfstep.core.tensors import HALF_DTYPES, local_shard
 
 _ATTRIBUTE = "_halfstep_latest_inputs"
@@ -25,7 +26,7 @@ class _LatestInputs:
 
 def remember_inputs(module: nn.Module, cast: Cast) -> None:
     """In place of the inputs of the forward before."""
-    if not cast.tensors or cast.dtype not in HALF_DTYPES or torch.compiler.is_exporting():
+    if not cast.tensors or cast.dtype not in HALF_DTYPES or is_exporting():
         forget_inputs(module)
         return
     is_traced = torch.compiler.is_compiling()  # a detached tensor would be an output of the graph

@@ -18,7 +18,7 @@ from halfstep.amp._distributed import broadcast_masters, check_not_replaced
 from halfstep.amp._guard import StepGuard, guard_of, remove_guard
 from halfstep.amp._join import note_ddp
 from halfstep.amp._replaced import check_same_parameters
-from halfstep.amp._scaler import LossScaler, static_scaler
+from halfstep.amp._scaler import LossScaler, make_scaler
 from halfstep.amp._wrap import backward_in
 from halfstep.amp.engine import GradientCheck, StepEngine, gradients_of
 from halfstep.amp.masters import (
@@ -30,7 +30,6 @@ from halfstep.amp.masters import (
     stored_masters,
 )
 from halfstep.amp.policy import Policy, device_types_of
-from halfstep.amp.scale_state import check_scale
 from halfstep.core.checks import check_number
 from halfstep.core.interrupts import forget_torn_step, warn_of_torn_step, whole_step
 from halfstep.core.saved_digits import restore_digits_on_load
@@ -457,15 +456,3 @@ class MixedPrecision:
 
     def _describe(self, param: Tensor) -> str:
         return self._descriptions([param])[param]
-
-
-def make_scaler(loss_scale: str | float | LossScaler, needs_scale: bool) -> LossScaler:
-    if isinstance(loss_scale, LossScaler):
-        return loss_scale
-    if loss_scale == "dynamic":
-        return LossScaler() if needs_scale else static_scaler(1.0)
-    if not isinstance(loss_scale, (int, float)):
-        error = ValueError if isinstance(loss_scale, str) else TypeError
-        raise error(f'loss_scale must be "dynamic", a number or a LossScaler, got {loss_scale!r}')
-    check_scale("loss_scale", loss_scale)
-    return static_scaler(loss_scale)

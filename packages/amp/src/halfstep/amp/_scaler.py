@@ -12,7 +12,7 @@ from halfstep.amp._guard import guard_of
 from halfstep.amp._large_inputs import describe_overflowing_input
 from halfstep.amp.engine import GradientCheck, StepEngine, gradients_of
 from halfstep.amp.masters import Masters, params_of
-from halfstep.amp.scale_state import DivergenceError, Rules, ScaleState
+from halfstep.amp.scale_state import DivergenceError, Rules, ScaleState, check_scale
 from halfstep.core.saved_state import renamed
 from halfstep.core.step_protocol import Handover, is_fused
 from halfstep.core.tensors import HALF_DTYPES, moved, sum_dtype
@@ -219,7 +219,19 @@ def _params_to_step(optimizer: Optimizer) -> list[Tensor]:
     return params
 
 
-def static_scaler(scale: float) -> LossScaler:
+def make_scaler(loss_scale: str | float | LossScaler, needs_scale: bool) -> LossScaler:
+    if isinstance(loss_scale, LossScaler):
+        return loss_scale
+    if loss_scale == "dynamic":
+        return LossScaler() if needs_scale else _static_scaler(1.0)
+    if not isinstance(loss_scale, (int, float)):
+        error = ValueError if isinstance(loss_scale, str) else TypeError
+        raise error(f'loss_scale must be "dynamic", a number or a LossScaler, got {loss_scale!r}')
+    check_scale("loss_scale", loss_scale)
+    return _static_scaler(loss_scale)
+
+
+def _static_scaler(scale: float) -> LossScaler:
     return LossScaler(scale, min_scale=scale, max_scale=scale)
 
 

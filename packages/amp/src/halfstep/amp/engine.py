@@ -87,10 +87,10 @@ class StepEngine:
 
     def measure(self, gradients: ByParam, scale: Tensor) -> GradientCheck:
         """Check the gradients ahead of ``step``, which then does not. They must not change."""
-        if self.measured is None:
-            # A fused optimizer's own pass unscales them, so then this one only reads.
-            targets = None if self.masters.is_fused else self.masters.make_targets(gradients)
-            self.measured = self._check(gradients, scale.device, scale.reciprocal(), targets)
+        if not self.masters.is_fused:
+            return self.unscaled or self.unscale(gradients, scale)
+        if self.measured is None:  # the optimizer's own pass unscales them, so this one only reads
+            self.measured = self._check(gradients, scale.device, scale.reciprocal())
         return self.measured
 
     def step(
@@ -112,7 +112,7 @@ class StepEngine:
         elif masters.is_fused:
             check, divisor = self.measure(*scaled), scaled[1]
         else:
-            check = self.unscaled = self.measure(*scaled)
+            check = self.unscale(*scaled)
             gradients = {param: masters.gradient(param) for param in scaled[0]}
         self.measured = None
         if max_norm is not None:

@@ -17,8 +17,8 @@ from torch.optim import Optimizer
 from halfstep.amp._cast_model import CastModel
 from halfstep.amp._cures import add_cure
 from halfstep.amp._guard import StepGuard
-from halfstep.amp._mixed_precision import MixedPrecision, make_scaler
-from halfstep.amp._scaler import LossScaler
+from halfstep.amp._mixed_precision import MixedPrecision
+from halfstep.amp._scaler import LossScaler, make_scaler
 from halfstep.amp._wide_gradients import set_gradient
 from halfstep.amp._wrap import Precision, autocast_off, computing_in
 from halfstep.amp.engine import GradientCheck, gradients_of

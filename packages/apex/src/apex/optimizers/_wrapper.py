@@ -13,7 +13,7 @@ from apex.amp.scaler import LossScaler
 from halfstep.amp.masters import check_swappable
 from halfstep.amp.policy import backward_in
 from halfstep.core.checks import check_float
-from halfstep.core.interrupts import forget_torn_step, whole_step
+from halfstep.core.interrupts import forget_torn_step
 from halfstep.core.optimizer_kind import check_same_kind
 from halfstep.core.saved_state import renamed
 from halfstep.core.tensors import sum_dtype
@@ -90,8 +90,7 @@ class OptimizerWrapper:
     def _step(self, *arguments: Any) -> Any:
         if self._accumulator.skips_step and self.verbose:
             print(f"Overflow: skipping the step; the loss scale is now {self.loss_scale:g}")
-        with whole_step(self.optimizer):
-            return self._accumulator.step(self.optimizer.step, *arguments)
+        return self._accumulator.step(self.optimizer.step, *arguments)
 
     def _load(self, state: dict[str, Any], name: str, saved: Any, masters: list[Tensor]) -> None:
         """Load the optimizer's own state and the masters, once those are known to fit."""

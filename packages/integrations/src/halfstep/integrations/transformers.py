@@ -61,10 +61,10 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         exact_frozen: bool = True,
         **kwargs: Any,
     ) -> None:
-        kept = (keep_fp32,) if isinstance(keep_fp32, str) else tuple(keep_fp32)
+        options = loss_scale, cast_inputs, keep_fp32, exact_frozen
+        checked = Settings(opt_level or "O2", dtype or torch.float16, *options)
         self._opt_level, self._dtype = opt_level, dtype
-        self._options = loss_scale, cast_inputs, kept, exact_frozen
-        Settings(opt_level or "O2", dtype or torch.float16, *self._options)  # bad ones raise now
+        self._options = loss_scale, cast_inputs, checked.policy.keep_fp32, exact_frozen
         self._run: HostedRun | None = None
         self._undo = contextlib.ExitStack()
         self._given: dict[torch.Tensor, torch.dtype] = {}  # of weights widened in order to resume

@@ -45,7 +45,8 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   const auto [tensor, start, size] = find_tile<kTile>(params.sizes, params.first_blocks);
   Source* source = params.sources[tensor] + start;
   Target* target = kHasTarget ? params.targets[tensor] + start : nullptr;
-  const float multiplier = params.multiplier ? *params.multiplier : 1.0f;
+  const float given = params.multiplier ? *params.multiplier : 1.0f;
+  const float multiplier = params.inverts ? 1.0f / given : given;
 
   // Whole vectors where the addresses allow it, then the rest one element at a time.
   const int vectors_end = are_aligned<kVector>(source, target) ? size / kVector * kVector : 0;

@@ -8,7 +8,7 @@
 
 #include <cmath>
 
-#include "common/simd/vector.h"
+#include "common/simd/exp.h"
 
 namespace halfstep {
 
@@ -33,6 +33,7 @@ using Real = float;
 __forceinline__ float broadcast(float a) { return a; }
 __forceinline__ float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
 __forceinline__ float square_root(float a) { return sqrtf(a); }
+__forceinline__ float exp_of(float a) { return approximate_exp2(a * 1.44269504f); }
 __forceinline__ float exp_minus_one(float a) { return expm1f(a); }
 __forceinline__ float finite_or_zero(float a) { return is_finite(a) ? a : 0.0f; }
 

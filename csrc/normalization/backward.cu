@@ -35,17 +35,47 @@ struct ColumnSums {
   }
 };
 
-// Up to 16 values a thread fit in 128 registers, which leaves room for 512 threads.
-constexpr int kLeastBlocks = kHeld * kVector <= 16 ? 512 / kThreads : 1;
+static_assert(kRowThreads <= kWarpThreads || kRowThreads % kWarpThreads == 0);
+
+// Adds up each row's threads, which may be any number of whole warps. Calls take turns between two
+// buffers, so that one barrier is enough. Every thread of the block must call it.
+template <int N>
+__forceinline__ void sum_along_row(float (&sums)[N], int turn) {
+  if constexpr (kRowThreads <= kWarpThreads) {
+    reduce<kRowThreads>(sums, Add{});
+  } else {
+    constexpr int kRowWarps = kRowThreads / kWarpThreads;
+    constexpr int kLanes = kRowWarps <= 4 ? 4 : kRowWarps <= 16 ? 16 : 32;
+    __shared__ float of_warp[2][N][kThreads / kWarpThreads];
+    reduce<kWarpThreads>(sums, Add{});
+    if (threadIdx.x % kWarpThreads == 0) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) of_warp[turn][i][threadIdx.x / kWarpThreads] = sums[i];
+    }
+    __syncthreads();
+    const int first = threadIdx.x / kRowThreads * kRowWarps, peer = threadIdx.x % kLanes;
+#pragma unroll
+    for (int i = 0; i < N; ++i) sums[i] = peer < kRowWarps ? of_warp[turn][i][first + peer] : 0.0f;
+    reduce<kLanes>(sums, Add{});
+  }
+}
+
+// With one slot a thread has 64 registers, too few to draw the mask while it holds the row.
+constexpr bool kDrawsFirst = kDropout && kSlots == 1;
+// A plain RMS norm has the least work for each byte, so it needs the most bytes in flight.
+constexpr int kTurnsAhead = kSlots == 1 && !kCentered && !kResidual ? 2 : 1;
 
 extern "C" __global__ void __launch_bounds__(kThreads, kLeastBlocks)
     norm_backward(const GRID_CONSTANT Params params) {
-  const u64 seed = kDropout ? *params.seed : 0;
+  // With one slot, holding the seed would spill. With many, reading it for each would.
+  const u64 held_seed = kDropout && !kDrawsFirst ? *params.seed : 0;
   ColumnSums weight_sums, bias_sums;
 
   const i64 first_row = i64(blockIdx.x) * kBlockRows;
   const i64 stride = i64(gridDim.x) * kBlockRows;
-  for (i64 base = first_row; base < params.rows; base += stride) {
+  for (int turn = 0;; ++turn) {
+    const i64 base = first_row + turn * stride;
+    if (base >= params.rows) break;
     // Threads past the last row repeat it without storing, because the reduction needs them.
     const i64 own_row = base + threadIdx.x / kRowThreads;
     const bool stores = own_row < params.rows;
@@ -59,13 +89,21 @@ extern "C" __global__ void __launch_bounds__(kThreads, kLeastBlocks)
       sources[slot].fetch(params, start + column);
       grads[slot] = load<kVector>(params.grad_output + start + column);
     };
+    const auto draw = [&](int slot, i64 column) {
+      sources[slot].kept = draw_kept(params, kDrawsFirst ? *params.seed : held_seed, row, column);
+    };
+    if constexpr (kDrawsFirst) for_each_vector(draw);
     // Put all loads in flight before the first use.
     if constexpr (kResident) for_each_vector(fetch);
     const float mean = kCentered ? params.stats[row] : 0.0f;
     const float rstd = params.stats[params.rows + row];
 
-    // The column sums leave room for few warps, too few to hide memory's latency on their own.
-    if (const i64 next = own_row + stride; kResident && next < params.rows) {
+    // A block's warps wait for each other, so they do not hide memory's latency on their own.
+#pragma unroll
+    for (int ahead = 1; ahead <= kTurnsAhead; ++ahead) {
+      const i64 next = own_row + ahead * stride;
+      const bool is_asked_for = turn > 0 && ahead < kTurnsAhead;
+      if (!kResident || is_asked_for || next >= params.rows) continue;
       for_each_vector([&](int, i64 column) {
         prefetch(params.input + next * kWidth + column);
         prefetch(params.grad_output + next * kWidth + column);
@@ -75,7 +113,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kLeastBlocks)
 
     const auto normalise = [&](int slot, i64 column) {
       if constexpr (!kResident) fetch(slot, column);
-      if constexpr (kDropout) sources[slot].kept = draw_kept(params, seed, row, column);
+      if constexpr (kDropout && !kDrawsFirst) draw(slot, column);
 #pragma unroll
       for (int i = 0; i < kVector; ++i) {
         normalised[slot][i] = (sources[slot].value(params, i) - mean) * rstd;
@@ -103,11 +141,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, kLeastBlocks)
         weight_terms[i] = bias_terms[i] * normalised[slot][i];
       }
       if (!stores) return;
-      const bool first = base == first_row;
+      const bool first = turn == 0;
       if (kWeightGrad) weight_sums.add(params.weight_partial, slot, column, first, weight_terms);
       if (kBiasGrad) bias_sums.add(params.bias_partial, slot, column, first, bias_terms);
     });
-    reduce<kRowThreads>(sums, Add{});
+    sum_along_row(sums, turn & 1);
     if (!stores) continue;
     const float slope = sums[0] * (1.0f / kWidth);
     const float offset = kCentered ? sums[kCentered] * (1.0f / kWidth) : 0.0f;

@@ -5,7 +5,7 @@
 // wide for that: each pass streams it through one slot again, mostly from cache.
 #pragma once
 
-#include "common/philox.cuh"
+#include "common/dropout.cuh"
 #include "common/reduce.cuh"
 #include "common/vector.cuh"
 
@@ -30,16 +30,9 @@ __forceinline__ void for_each_vector(Visit visit) {
   }
 }
 
-// One bit for each element of the vector that dropout keeps. Eight columns share one Philox call,
-// 16 bits each, so the mask depends on the seed and the position alone.
+// One bit for each element of the vector that dropout keeps.
 __forceinline__ u32 draw_kept(const Params& params, u64 seed, i64 row, i64 column) {
-  u32 words[4] = {u32(column >> 3), u32(u64(column) >> 35), u32(row), u32(row >> 32)};
-  philox(words, seed);
-  u32 kept = 0;
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    kept |= u32(short(words[i / 2] >> (i % 2 * 16)) >= params.keep_threshold) << i;
-  }
+  const u32 kept = draw_eight(seed, row, column, params.keep_threshold);
   return kVector == 8 ? kept : kept >> (column & 7);
 }
 

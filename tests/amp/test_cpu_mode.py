@@ -11,8 +11,9 @@ from torch import bfloat16, float16, nn
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves
 
-from halfstep.amp import MixedPrecision, _cpu_mode, _half_matmul
+from halfstep.amp import MixedPrecision, _cpu_mode
 from halfstep.amp._cpu_mode import cpu_mode
+from halfstep.core import half_matmul
 from halfstep.normalization import _torch as norm_backend
 from halfstep.normalization import layer_norm
 from tests.support.compare import assert_close
@@ -91,7 +92,7 @@ def test_product_of_many_tiles(layout, bias_shape):
     left, right = arrange(torch.randn(19, 17).half()), arrange(torch.randn(17, 23).half())
     bias = None if bias_shape is None else torch.randn(bias_shape).half()
     out = arrange(torch.full((19, 23), torch.nan).half())
-    with mock.patch.object(_half_matmul, "_TILE", 8), cpu_mode(float16):
+    with mock.patch.object(half_matmul, "_TILE", 8), cpu_mode(float16):
         torch.mm(left, right, out=out) if bias is None else torch.addmm(bias, left, right, out=out)
     assert_close(out, left.double() @ right.double() + (0 if bias is None else bias.double()))
 
@@ -117,7 +118,7 @@ def test_product_on_onednn(onednn_calls, layout, bias_shape, beta, alpha):
 @pytest.mark.parametrize("tile", [3072, 32])
 def test_onednn_meets_few_shapes_whatever_the_rows(onednn_calls, monkeypatch, tile):
     """It keeps code for each shape. What an earlier product left in the padding must not show."""
-    monkeypatch.setattr(_half_matmul, "_TILE", tile)
+    monkeypatch.setattr(half_matmul, "_TILE", tile)
     with cpu_mode(float16):
         poisoned = torch.full((96, 96), torch.nan).half()
         poisoned @ poisoned

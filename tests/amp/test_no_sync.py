@@ -23,15 +23,18 @@ class LateReading:
     """Stands for a copy of the count of skips, which arrives at the third step after it began."""
 
     def __init__(self, counter):
-        self.counter, self.copy, self.steps = counter, counter.clone(), 0
+        self.counter, self.copy, self.steps = counter, None, 0
 
     def after_step(self):
         self.steps += 1
-        if self.steps < 3:
+        if self.copy is None or self.steps < 3:
             return None
-        bound = self.copy.tolist() + self.steps
-        self.copy, self.steps = self.counter.clone(), 0
+        bound, self.copy = self.copy.tolist() + self.steps, None
         return bound
+
+    def request(self):
+        if self.copy is None:
+            self.copy, self.steps = self.counter.clone(), 0
 
 
 @contextlib.contextmanager

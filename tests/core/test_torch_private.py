@@ -223,3 +223,21 @@ def distributed(backend):
 
 def test_distributed():
     run_ranks(1, "torch", distributed)
+
+
+def test_listing_call_hooks():
+    layer, hooks = nn.Linear(1, 1), [lambda *args: None, lambda *args: None]
+    assert private.call_hooks(layer) == []
+    layer.register_full_backward_pre_hook(hooks[0])
+    with nn.modules.module.register_module_forward_hook(hooks[1]):
+        assert private.call_hooks(layer) == hooks
+
+
+def test_wrapper_tensors():
+    class Wrapper(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            assert func is private.converting_copy
+            return func(*private.tree_map_only(cls, lambda t: torch.ones(t.shape), args), **kwargs)
+
+    assert private.wrapper_tensor(Wrapper, (2,), dtype=torch.float32).half().tolist() == [1, 1]

@@ -4,7 +4,8 @@ import math
 
 import torch
 
-from halfstep.normalization import _dropout, dropout_add_layer_norm, layer_norm, rms_norm
+from halfstep.core import dropout
+from halfstep.normalization import dropout_add_layer_norm, layer_norm, rms_norm
 from tests.support.compare import assert_close
 from tests.support.layouts import leaves
 
@@ -12,8 +13,8 @@ from tests.support.layouts import leaves
 def mask_for(device, shape, width, p, seed):
     """The mask that the op draws after `torch.manual_seed(seed)`, by the documented rule."""
     torch.manual_seed(seed)
-    key = _dropout.draw_seed(device).cpu()
-    return _dropout.kept(key, p, slice(0, math.prod(shape) // width), width).reshape(shape)
+    key = dropout.draw_seed(device).cpu()
+    return dropout.kept(key, p, slice(0, math.prod(shape) // width), width).reshape(shape)
 
 
 def check_norm(

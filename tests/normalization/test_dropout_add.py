@@ -5,7 +5,8 @@ import torch
 from torch import bfloat16, float16, float32
 from torch.utils.checkpoint import checkpoint
 
-from halfstep.normalization import _dropout, dropout_add_layer_norm, layer_norm
+from halfstep.core import dropout
+from halfstep.normalization import dropout_add_layer_norm, layer_norm
 from tests.normalization.reference import check_norm
 from tests.support.layouts import leaves, saved_for_backward
 
@@ -49,7 +50,7 @@ def test_mask_across_chunks_and_blocks(backend):
     ],
 )
 def test_generator_gives_the_known_answers_of_random123(word, key, expected):
-    words = _dropout.philox([torch.tensor([word])] * 4, torch.tensor([key]))
+    words = dropout.philox([torch.tensor([word])] * 4, torch.tensor([key]))
     assert [int(word) & 0xFFFFFFFF for word in words] == expected
 
 

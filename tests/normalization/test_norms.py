@@ -33,6 +33,11 @@ def test_more_rows_than_the_grid_holds(backend, rows, width):
     check_norm(backend, *operands(backend, (rows, width), float16))
 
 
+def test_an_rms_norm_s_blocks_take_several_turns(backend):
+    input, weight, _ = operands(backend, (127, 760), float16)
+    check_norm(backend, input, weight, None, rms=True)
+
+
 @pytest.mark.parametrize(
     ("dtype", "weight_dtype"), [(float32, float16), (float16, float32), (bfloat16, float16)]
 )

@@ -11,4 +11,5 @@ def test_only_the_calls_that_were_made_are_counted():
     mp.backward(model(torch.ones(4)).sum())
     with use_backend("simd") as backend:
         mp.step()
-    assert backend.launches == {"amp/scaled_norms.cpp": 1, "optimizers/adam.cpp": 1}
+    kernels = "amp/scaled_norms", "amp/decide", "optimizers/adam", "amp/move_scale"
+    assert backend.launches == {f"{kernel}.cpp": 1 for kernel in kernels}

@@ -8,7 +8,9 @@ import pytest
 import torch
 from torch import bfloat16, float16, float32
 
-from halfstep.amp._simd import scaled_norms
+from halfstep.amp._simd import decide, scaled_norms
+from halfstep.amp.scale_state import Rules, ScaleState
+from halfstep.core import half_matmul
 from halfstep.core.simd._build import SOURCE_ROOT
 from halfstep.core.simd._toolchain import WIDTH_FLAGS, vector_width
 from halfstep.normalization import layer_norm
@@ -16,6 +18,7 @@ from halfstep.optimizers._simd import update
 from halfstep.optimizers.adam import Adam
 from halfstep.optimizers.formula import Columns, Settings
 from halfstep.xentropy import cross_entropy
+from tests.models import op_reference
 from tests.normalization.reference import check_norm
 from tests.simd import programs
 from tests.simd.programs import NATIVE_WIDTHS, as_shipped, portable_avx512, run_on, sanitized
@@ -62,7 +65,9 @@ def test_the_tests_below_know_every_kernel():
     assert defined == {
         *("normalization/forward", "normalization/backward", "normalization/weight_grad"),
         *("xentropy/forward", "xentropy/total", "xentropy/backward"),
-        *("amp/scaled_norms", "optimizers/adam"),
+        *("amp/scaled_norms", "amp/decide", "amp/move_scale", "optimizers/adam"),
+        *("models/attention_forward", "models/attention_backward"),
+        *("models/bias_gelu", "models/column_sums", "models/take_rows", "models/product"),
     }
 
 
@@ -125,6 +130,18 @@ def test_cross_entropy_edges(program):
     for stray in (-1, 2100, 2**40):
         with pytest.raises(IndexError, match=str(stray)):
             cross_entropy(logits, torch.tensor([0, 0, 0, stray]))
+
+
+def test_the_scalars_of_a_step(program):
+    norms, scale = program.randn(19), torch.tensor(8.0)
+    norm, skipped, _, divisor = decide(norms, None, scale, 0.5)
+    assert_close(norm, norms.double().norm())
+    assert_close(divisor, (norm.double() + 1e-6) * 16, roundings=3)
+    assert not skipped and decide(norms, torch.tensor(torch.nan), None, None)[1]
+    state = ScaleState(8.0, Rules(2.0, 0.25, 1, 1.0, 64.0, None))
+    for skips, scale in [(False, 16), (True, 4)]:
+        assert state.update(torch.tensor(skips), on_kernels=True) == scale
+    program.assert_ran("amp/decide", "amp/move_scale")
 
 
 def test_scaled_norms(program):
@@ -195,6 +212,43 @@ def check_adam(program, sizes, weight_dtype, grad_dtype, copy_dtype):
         assert_close(torch.cat(actual), expected)
     assert torch.stack(steps).tolist() == [3] * len(sizes)
     program.assert_ran("optimizers/adam")
+
+
+def test_attention(program):
+    sequences = [(1, 1), (7, 6), (17, 13), (33, 33)]
+    for size, dtype in zip((1, 7, 16, 33, 48, 65), itertools.cycle(DTYPES), strict=False):
+        op_reference.check_attention(program, sequences, 2, size, dtype, p=0.3 * (size % 2))
+    # Several blocks of queries and of keys; then several threads.
+    op_reference.check_attention(program, [(131, 70)], 1, 5, float32, p=0.1)
+    op_reference.check_attention(program, [(3, 2)] * 30, 3, 41, float16)
+    program.assert_ran("models/attention_forward", "models/attention_backward")
+
+
+def test_bias_gelu(program):
+    for (rows, width), dtype, tanh in zip(
+        [*((3, size) for size in SIZES), (64, 515)],
+        itertools.cycle(DTYPES),
+        itertools.cycle([False, True]),
+        strict=False,
+    ):
+        input, bias = program.randn(rows, width, dtype=dtype), program.randn(width, dtype=dtype)
+        op_reference.check_gelu(program, LAYOUTS["offset"](input * 3), bias, tanh)
+
+
+def test_column_sums_and_rows(program):
+    for dtype, rows in zip(DTYPES, (0, 17, 70), strict=True):
+        first, second = (program.randn(rows, width, dtype=dtype) for width in (19, 515))
+        op_reference.check_column_sums(program, first, second)
+        op_reference.check_take_rows(program, program.randn(3, 19, dtype=dtype), [2, -1, 0])
+    program.assert_ran("models/take_rows")
+
+
+def test_products(program, monkeypatch):
+    monkeypatch.setattr(half_matmul, "has_matrix_hardware", lambda dtype: False)
+    shapes = [(1, 1, [1]), (5, 17, [33, 7, 130]), (26, 401, [19]), (390, 3, [9, 8])]
+    for shape, dtype in zip(shapes, itertools.cycle([float16, bfloat16]), strict=False):
+        op_reference.check_linear(program, *shape, dtype)
+    program.assert_ran("models/product")
 
 
 def test_address_sanitizer_reports_a_write_past_the_end():

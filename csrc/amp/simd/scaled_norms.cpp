@@ -33,10 +33,12 @@ HALFSTEP_LOOPS void multiply(const Source* source, Tile tile, float factor, Targ
 }  // namespace
 
 // The L2 norm of each source * multiplier. Targets, if there are any, receive the products; a
-// target may be its source. Each list has one dtype, and no multiplier stands for 1.
+// target may be its source. Each list has one dtype, and no multiplier stands for 1. With
+// `inverts`, its reciprocal is used.
 void scaled_norms(Team team, const Arrays& sources, const Arrays& targets, Array multiplier,
-                  Array norms) {
-  const float factor = multiplier ? *multiplier.as<float>() : 1;
+                  bool inverts, Array norms) {
+  const float given = multiplier ? *multiplier.as<float>() : 1;
+  const float factor = inverts ? 1 / given : given;
   const Tiling tiling(sources, kTile);
   std::vector<double> tile_sums(tiling.tiles.size()), sums(sources.size());
   for (const Array& target : targets) prefer_huge_pages(target);

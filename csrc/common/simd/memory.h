@@ -24,6 +24,7 @@ class Scratch {
   ~Scratch() { ::operator delete(data_, kAlignment); }
 
   T* operator[](i64 row) const { return data_ + row * stride_; }
+  i64 stride() const { return stride_; }
 
  private:
   static constexpr i64 kLine = kCacheLine / sizeof(T);

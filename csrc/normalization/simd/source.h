@@ -4,9 +4,9 @@
 #include <algorithm>
 #include <type_traits>
 
+#include "common/simd/dropout.h"
 #include "common/simd/loops.h"
 #include "common/simd/memory.h"
-#include "normalization/simd/dropout.h"
 
 namespace halfstep::normalization {
 

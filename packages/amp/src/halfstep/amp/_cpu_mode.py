@@ -7,7 +7,6 @@ checkpointing relies on that, and so does a backward pass that runs outside the 
 
 import contextlib
 import functools
-import platform
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,9 +14,9 @@ import torch
 from torch import Tensor
 from torch.overrides import has_torch_function_unary
 
-from halfstep.amp import _half_matmul
-from halfstep.core import torch_private
+from halfstep.core import half_matmul, torch_private
 from halfstep.core.amp_modes import outside_function_mode
+from halfstep.core.half_matmul import has_matrix_hardware
 from halfstep.core.tensors import HALF_DTYPES, is_plain, widened
 
 Op = Callable[..., Any]
@@ -49,16 +48,6 @@ def _in_its_place(handlers: dict[Op, Handler]) -> Iterator[None]:
 def can_do_without(dtype: torch.dtype) -> bool:
     """Whether a model that computes only in this dtype is fast and finite with no mode."""
     return dtype == torch.bfloat16 and has_matrix_hardware(dtype)
-
-
-def has_matrix_hardware(dtype: torch.dtype) -> bool:
-    """Whether torch's own products in this dtype run on instructions made for it."""
-    if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
-        return False
-    if platform.machine().lower() in ("arm64", "aarch64"):
-        return dtype == torch.bfloat16 and torch_private.onednn_has_bf16()
-    feature = "amx_fp16" if dtype == torch.float16 else "avx512_bf16"
-    return bool(torch.cpu.get_capabilities().get(feature))
 
 
 class _CpuMode(torch_private.TorchDispatchMode):
@@ -196,7 +185,7 @@ def _product(op: Any, *args: Tensor, **kwargs: Any) -> Any:
     if out is None:
         out = left.new_empty(left.shape[0], right.shape[1])
     beta, alpha = kwargs.get("beta", 1), kwargs.get("alpha", 1)
-    return _half_matmul.addmm(bias, left, right, out, beta, alpha)
+    return half_matmul.addmm(bias, left, right, out, beta, alpha)
 
 
 def _nll_loss(

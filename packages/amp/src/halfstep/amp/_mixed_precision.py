@@ -175,8 +175,8 @@ class MixedPrecision:
         """Scale the loss and call its ``backward(**kwargs)``. Several calls accumulate."""
         if not isinstance(loss, Tensor):
             raise TypeError(f"loss must be a Tensor, got {type(loss).__name__}")
-        with self._backward_pass(loss) as scaled:
-            scaled.backward(**kwargs)
+        with self._backward_pass(loss) as scale:
+            self._scaler._backward(loss, scale, kwargs)
 
     def unscale_(self) -> None:
         """Make the gradients the true ones, in fp32, to clip them or look at them.
@@ -215,10 +215,10 @@ class MixedPrecision:
                 self._end_step(params)  # some of these gradients may have been applied
                 raise
             self._end_step(params)
+            result = StepResult(check.skipped, check.norm, self._scaler._move_scale([check]))
             try:
                 self._scaler._conclude([check], self._describe, self._model)
             finally:
-                result = StepResult(check.skipped, check.norm, self._scaler._state.value.clone())
                 if not self._scaler._state.is_capturing():
                     self._count_step(result)
         return result
@@ -350,16 +350,18 @@ class MixedPrecision:
 
     @contextlib.contextmanager
     def _backward_pass(self, loss: Tensor) -> Iterator[Tensor]:
-        """Gives the scaled loss, to call backward on."""
+        """The context for a backward pass. Gives the scale for the loss."""
         self._cast.check_lowered("backward()")
         with self._working():
             self._check_can_accumulate()
             with backward_in(self._cast.dtype or self._dtype, loss.is_cpu or self._spans_cpu):
-                yield self._scaler._multiply(loss, self._scale_for_backward(loss))
+                yield self._scale_for_backward(loss)
 
     def _scale_for_backward(self, loss: Tensor) -> Tensor:
         if self._scale_in_use is None:
-            self._scale_in_use = self._scaler._value_for(loss).clone()
+            scale = self._scaler._value_for(loss)
+            # Only a scaler that the user gave can be shared, and so move before the step.
+            self._scale_in_use = scale.clone() if self._has_own_limits else scale
         return self._scale_in_use
 
     def _check_can_accumulate(self) -> None:

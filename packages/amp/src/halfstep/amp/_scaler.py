@@ -140,7 +140,8 @@ class LossScaler:
             raise RuntimeError("update() needs a step() or an unscale_() before it")
         self._checks, self._stepped = {}, set()
         if new_scale is None:
-            self._conclude(list(checks.values()), functools.partial(_describe, list(checks)))
+            self._move_scale(found := list(checks.values()))
+            self._conclude(found, functools.partial(_describe, list(checks)))
 
     def after_replay(self) -> None:
         """Call after each replay of a CUDA graph that holds ``update``, to get DivergenceError."""
@@ -193,11 +194,25 @@ class LossScaler:
         self._applied = scale
         return loss.to(sum_dtype(loss)) * moved(scale, loss.device)
 
+    def _backward(self, loss: Tensor, scale: Tensor, options: dict[str, Any]) -> None:
+        """Backpropagate ``loss * scale``."""
+        is_usual = type(loss) is Tensor and loss.dtype is torch.float32 and not loss.dim()
+        if is_usual and loss.device == scale.device and "gradient" not in options:
+            # Starting from the scale saves three ops. It is copied, as a leaf may keep it.
+            self._applied = scale
+            loss.backward(scale.clone(), **options)
+        else:
+            self._multiply(loss, scale).backward(**options)
+
+    def _move_scale(self, checks: list[GradientCheck]) -> Tensor:
+        """Returns a copy of the new scale."""
+        skipped = functools.reduce(torch.logical_or, [check.skipped for check in checks])
+        return self._state.update(moved(skipped, self._state.value.device), on_kernels=True)
+
     def _conclude(
         self, checks: list[GradientCheck], describe: Describe, model: nn.Module | None = None
     ) -> None:
-        """Move the scale, and raise if training has diverged."""
-        self._state.update(functools.reduce(torch.logical_or, (check.skipped for check in checks)))
+        """Once the scale has moved: raise if training has diverged."""
         if self._state.is_capturing():
             self._captured = checks, describe, model
         else:

@@ -2,18 +2,30 @@
 
 import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from halfstep.core.chunks import Scratch, batches
 from halfstep.core.tensors import is_plain, sum_dtype
+from halfstep.core.torch_private import update_scale_
 from halfstep.core.weight_storage import refresh_master
+
+if TYPE_CHECKING:
+    from halfstep.amp.scale_state import Rules
+
+_CLIP_EPS = 1e-6  # as in torch's clip_grad_norm_
 
 
 def scaled_norms(
-    sources: Sequence[Tensor], targets: Sequence[Tensor], multiplier: Tensor | None
+    sources: Sequence[Tensor],
+    targets: Sequence[Tensor],
+    multiplier: Tensor | None,
+    inverts: bool = False,
 ) -> Tensor:
+    if inverts and multiplier is not None:
+        multiplier = multiplier.reciprocal()
     first = sources[0]
     if not all(map(is_plain, (*sources, *targets))):
         norms = _norms_of_subclasses(sources, targets, multiplier)
@@ -29,6 +41,36 @@ def refresh(masters: Sequence[Tensor], weights: Sequence[Tensor]) -> None:
     for _, (wide, narrow) in batches(masters, weights):
         for operands in zip(wide, narrow, rounded.copy_of(wide), strict=True):
             refresh_master(*operands)
+
+
+def decide(
+    norms: Tensor, earlier_norm: Tensor | None, scale: Tensor | None, max_norm: float | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    norm = (joint_norm(norms) if norms.dim() else norms).float()
+    if earlier_norm is not None:
+        norm = torch.where(earlier_norm < math.inf, norm, earlier_norm)
+    skipped, divisor = (norm < math.inf).logical_not_(), scale
+    if max_norm is not None:
+        excess = (norm + _CLIP_EPS).div_(max_norm).clamp_(min=1)
+        divisor = excess if scale is None else excess.mul_(scale)
+    return norm, skipped, skipped, divisor
+
+
+def move_scale(
+    scale: Tensor, good_steps: Tensor, stalled_steps: Tensor, skipped: Tensor, rules: "Rules"
+) -> Tensor:
+    stalled_steps.add_(scale <= rules.min_scale).mul_(skipped)
+    if not rules.is_static:
+        factors = rules.growth_factor, rules.backoff_factor, rules.growth_interval
+        update_scale_(scale, good_steps, skipped.float(), *factors)
+        scale.clamp_(rules.min_scale, rules.max_scale)
+    return scale.clone()
+
+
+def joint_norm(norms: Tensor) -> Tensor:
+    """The norm of these norms, in ``dtype_for_squares``."""
+    norm: Tensor = torch.linalg.vector_norm(norms.to(dtype_for_squares(norms.device)))
+    return norm
 
 
 def dtype_for_squares(device: torch.device) -> torch.dtype:

@@ -5,6 +5,7 @@ device. What the host keeps, such as the loss scale's rules and the count of ste
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, cast
@@ -16,12 +17,13 @@ from torch import Tensor
 from halfstep.amp._distributed import has_process_group
 from halfstep.amp._guard import past_the_guard
 from halfstep.amp._refresh import refresh
-from halfstep.amp._torch import dtype_for_squares
+from halfstep.amp._torch import joint_norm
 from halfstep.amp.masters import ByParam, Masters
-from halfstep.amp.tensor_norms import Norms, scaled_norms
+from halfstep.amp.tensor_norms import BACKENDS, Norms, scaled_norms
+from halfstep.core.backends import probe_values
 from halfstep.core.interrupts import whole_step
 from halfstep.core.step_protocol import Handover
-from halfstep.core.tensors import is_distributed, local_shard, moved, placed_like
+from halfstep.core.tensors import fp32_scalar, is_distributed, local_shard, moved, placed_like
 from halfstep.core.torch_private import mark_stepped
 
 if TYPE_CHECKING:
@@ -29,7 +31,7 @@ if TYPE_CHECKING:
 
 __all__ = ["StepEngine", "gradients_of"]
 
-_CLIP_EPS = 1e-6  # as in torch's clip_grad_norm_
+Evidence = list[tuple[list[Tensor], Norms]]  # parameters, and their norms on this rank
 
 
 class GradientCheck(NamedTuple):
@@ -37,7 +39,9 @@ class GradientCheck(NamedTuple):
 
     norm: Tensor
     skipped: Tensor
-    evidence: list[tuple[list[Tensor], Norms]]  # parameters, and their norms on this rank
+    evidence: Evidence
+    found_inf: Tensor | None = None  # `skipped` as the optimizer's kernel reads it
+    divisor: Tensor | None = None  # for the gradients: any scale still in them, and the clipping
 
     def culprits(self) -> list[Tensor]:
         """The parameters whose gradients were not finite. This waits for the device."""
@@ -78,11 +82,13 @@ class StepEngine:
         """Whether a step is under way, so that its gradients take no more backward passes."""
         return self.unscaled is not None or self.measured is not None
 
-    def unscale(self, gradients: ByParam, scale: Tensor) -> GradientCheck:
+    def unscale(
+        self, gradients: ByParam, scale: Tensor, max_norm: float | None = None
+    ) -> GradientCheck:
         """Put ``gradients / scale`` on the masters, and check them, in one pass."""
         with self.masters.unwatched():
             targets = self.masters.make_targets(gradients)
-        self.unscaled = self._check(gradients, scale.device, scale.reciprocal(), targets)
+        self.unscaled = _decide(*self._norms(gradients, scale.device, scale, targets), max_norm)
         return self.unscaled
 
     def measure(self, gradients: ByParam, scale: Tensor) -> GradientCheck:
@@ -90,7 +96,7 @@ class StepEngine:
         if not self.masters.is_fused:
             return self.unscaled or self.unscale(gradients, scale)
         if self.measured is None:  # the optimizer's own pass unscales them, so this one only reads
-            self.measured = self._check(gradients, scale.device, scale.reciprocal())
+            self.measured = _decide(*self._norms(gradients, scale.device, scale))
         return self.measured
 
     def step(
@@ -100,25 +106,24 @@ class StepEngine:
 
         ``scaled`` is the gradients and their scale, or None if they were unscaled before.
         """
-        masters, divisor, gradients = self.masters, None, {}
+        masters, gradients = self.masters, {}
         if scaled is None:
             # The caller may have changed them since. The first check still counts, because
             # clamping would hide an inf.
             first = cast(GradientCheck, self.unscaled)
             gradients = masters.unscaled_gradients()
-            norm, skipped, evidence = self._check(gradients, first.norm.device)
-            norm = torch.where(first.skipped, first.norm, norm)
-            check = GradientCheck(norm, first.skipped | skipped, first.evidence + evidence)
-        elif masters.is_fused:
-            check, divisor = self.measure(*scaled), scaled[1]
-        else:
-            check = self.unscale(*scaled)
+            norms, evidence = self._norms(gradients, first.norm.device)
+            check = _decide(norms, first.evidence + evidence, max_norm, earlier_norm=first.norm)
+        elif not masters.is_fused:
+            check = self.unscale(*scaled, max_norm)
             gradients = {param: masters.gradient(param) for param in scaled[0]}
+        elif (measured := self.measured) is not None:
+            check = _decide(measured.norm, measured.evidence, max_norm, scaled[1])
+        else:
+            grads, scale = scaled
+            check = _decide(*self._norms(grads, scale.device, scale), max_norm, scale)
         self.measured = None
-        if max_norm is not None:
-            excess = (check.norm + _CLIP_EPS).div_(max_norm).clamp_(min=1)
-            divisor = excess if divisor is None else excess.mul_(divisor)
-        handover = Handover(divisor, check.skipped, gradients)
+        handover = Handover(check.divisor, check.found_inf, gradients)
         return check, self.update(step, handover, masters.swapped(), masters.is_fused)
 
     def update(
@@ -167,14 +172,14 @@ class StepEngine:
         self.masters.free_gradients()
         self.unscaled = self.measured = None
 
-    def _check(
-        self, grads: ByParam, device: torch.device, factor: Tensor | None = None, into: Any = None
-    ) -> GradientCheck:
-        """Take the norm of ``grads * factor``, and store the products ``into`` these tensors.
+    def _norms(
+        self, grads: ByParam, device: torch.device, scale: Tensor | None = None, into: Any = None
+    ) -> tuple[Tensor, Evidence]:
+        """Norms that together are that of ``grads / scale``. Stores the quotients ``into`` these.
 
         Under torch.distributed each of the ranks must call this, with gradients or without.
         """
-        ranks, wide = self.ranks, dtype_for_squares(device)
+        ranks = self.ranks
         by_shards: dict[int, ByParam] = {1: grads}
         if ranks != "alone" and any(map(is_distributed, grads)):
             by_shards = {}
@@ -184,14 +189,34 @@ class StepEngine:
         evidence, norms = [], {}
         for shards, alike in by_shards.items() if grads else ():
             targets = [into[param] for param in alike] if into else None
-            each = scaled_norms(list(alike.values()), targets, factor)
+            each = scaled_norms(list(alike.values()), targets, scale, inverts=True)
             evidence.append((list(alike), each))
-            norms[shards] = torch.linalg.vector_norm(moved(each.values, device).to(wide))
-        norm = norms.pop(1) if 1 in norms else torch.zeros((), dtype=wide, device=device)
+            norms[shards] = moved(each.values, device)
+        whole = norms.pop(1) if 1 in norms else fp32_scalar(0, device)
         if ranks != "alone" and has_process_group() and dist.get_world_size(ranks) > 1:
-            norm = _norm_over_ranks(norm, norms, ranks)
-        norm = norm.float()
-        return GradientCheck(norm, (norm < math.inf).logical_not_(), evidence)
+            sharded = {shards: joint_norm(part) for shards, part in norms.items()}
+            whole = _norm_over_ranks(joint_norm(whole), sharded, ranks).float()
+        return whole, evidence
+
+
+def _decide(
+    norms: Tensor,
+    evidence: Evidence,
+    max_norm: float | None = None,
+    scale: Tensor | None = None,
+    earlier_norm: Tensor | None = None,
+) -> GradientCheck:
+    """``scale`` is the one still in the gradients. An ``earlier_norm`` counts if not finite."""
+    backend = BACKENDS.choose([norms], functools.partial(_probe_decide, norms.device), "decide")
+    norm, skipped, *rest = BACKENDS.run(backend, "decide", norms, earlier_norm, scale, max_norm)
+    return GradientCheck(norm, skipped, evidence, *rest)
+
+
+def _probe_decide(device: torch.device, backend: Any) -> list[Tensor]:
+    norms = probe_values(70, seed=0, device=device, dtype=torch.float32).abs()
+    norm, skipped, found_inf, divisor = backend.decide(norms, None, fp32_scalar(8, device), 0.5)
+    _, *flags, _ = backend.decide(norms, fp32_scalar(math.inf, device), None, None)
+    return [norm, divisor, *(flag.float() for flag in (skipped, found_inf, *flags))]
 
 
 def _shard_count(param: Tensor) -> int:

@@ -7,7 +7,7 @@ each optimizer by itself. Those files are kept as they would be in fp32, so any 
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, cast
 
 import torch
@@ -135,7 +135,7 @@ class HostedRun:
             other._check_can_accumulate()
         for each in self._wrappers.values():
             each.has_scaled = True
-        return first._backward_pass(loss)
+        return first.scaled(loss)
 
     def unscale(self, optimizer: Optimizer) -> list[Tensor]:
         """Give the optimizer's parameters their true gradients, and return those parameters."""
@@ -231,6 +231,11 @@ class _Hosted(MixedPrecision):
         gradients = None if self._engine.unscaled else self._scaled_gradients(params)
         step = functools.partial(self._masters.optimizer.step, **self.next_step.options)
         return self._engine.step(step, gradients, self.next_step.max_norm)[0]
+
+    @contextlib.contextmanager
+    def scaled(self, loss: Tensor) -> Iterator[Tensor]:
+        with self._backward_pass(loss) as scale:
+            yield self._scaler._multiply(loss, scale)
 
     def measure(self) -> GradientCheck:
         with self._working():

@@ -1,6 +1,7 @@
 """The loss scale and its counters, which live on the device, and the rules that move them."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -8,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfstep.amp.tensor_norms import BACKENDS
 from halfstep.core.checks import check_number
 from halfstep.core.cuda import is_capturing
 from halfstep.core.saved_state import check_keys, check_version, saved_number
-from halfstep.core.torch_private import update_scale_
 
 __all__ = ["Rules", "ScaleState", "check_scale"]
 
@@ -64,6 +65,11 @@ class Rules:
     def is_one(self) -> bool:
         return self.min_scale == self.max_scale == 1
 
+    def for_kernels(self) -> tuple[float, ...]:
+        """The fields of ScaleRules in ``csrc/amp/scalars.h``."""
+        factors = self.growth_factor, self.backoff_factor, self.growth_interval
+        return *factors, self.min_scale, self.max_scale, self.is_static
+
     def check_allows(self, name: str, scale: float) -> None:
         check_scale(name, scale)
         # A scale is kept in fp32, so one at a limit such as 1e-4 may be a rounding beyond it.
@@ -87,28 +93,31 @@ def _check_count(name: str, count: int) -> None:
 
 
 class _Reading:
-    """Keeps a copy of a counter on its way from a GPU to the host, and never waits for it."""
+    """Brings copies of a counter from a GPU to the host, and never waits for them."""
 
     def __init__(self, counter: Tensor) -> None:
         self._counter = counter
         with torch.inference_mode(False):
             self._host = torch.zeros((), dtype=counter.dtype, device="cpu", pin_memory=True)
         self._copied = torch.cuda.Event()
-        self._start_copy()
+        self._steps_since: int | None = None  # a copy began; None if none is on its way
 
     def after_step(self) -> int | None:
-        """If the copy has arrived, the most that the counter can be now."""
+        """If a copy has arrived, the most that the counter can be now."""
+        if self._steps_since is None:
+            return None
         self._steps_since += 1
         if not self._copied.query():
             return None
-        bound = int(self._host) + self._steps_since
-        self._start_copy()
+        bound, self._steps_since = int(self._host) + self._steps_since, None
         return bound
 
-    def _start_copy(self) -> None:
-        self._host.copy_(self._counter, non_blocking=True)
-        self._copied.record(torch.cuda.current_stream(self._counter.device))
-        self._steps_since = 0
+    def request(self) -> None:
+        """Start a copy, unless one is on its way."""
+        if self._steps_since is None:
+            self._host.copy_(self._counter, non_blocking=True)
+            self._copied.record(torch.cuda.current_stream(self._counter.device))
+            self._steps_since = 0
 
 
 class ScaleState:
@@ -142,14 +151,19 @@ class ScaleState:
         # The scale grows only when the count meets the interval, so it must not be past it.
         self.good_steps.clamp_(max=self.rules.growth_interval - 1)
 
-    def update(self, skipped: Tensor) -> None:
-        """Back off or grow after a step. ``skipped`` is a bool scalar on the same device."""
-        rules = self.rules
-        self.stalled_steps.add_(self.value <= rules.min_scale).mul_(skipped)
-        if not rules.is_static:
-            factors = rules.growth_factor, rules.backoff_factor, rules.growth_interval
-            update_scale_(self.value, self.good_steps, skipped.float(), *factors)
-            self.value.clamp_(rules.min_scale, rules.max_scale)
+    def update(self, skipped: Tensor, on_kernels: bool = False) -> Tensor:
+        """Back off or grow after a step, and return a copy of the new scale.
+
+        ``skipped`` is a bool scalar on the same device. Apex's scale stays on the host in a run on
+        a GPU, where it must not need a compiler, so the kernels are used only if asked for.
+        """
+        value, probe = self.value, functools.partial(_probe_move, self.value.device)
+        backend = BACKENDS.choose([value], probe, "move_scale") if on_kernels else "torch"
+        counters = self.good_steps, self.stalled_steps
+        copy: Tensor = BACKENDS.run(backend, "move_scale", value, *counters, skipped, self.rules)
+        if not self.rules.is_static:  # autograd may have saved it, and sees no kernel write
+            torch.autograd.graph.increment_version(value)
+        return copy
 
     def has_diverged(self) -> bool:
         """Whether too many steps in a row were skipped; if so, counting starts again.
@@ -158,7 +172,7 @@ class ScaleState:
         same step. The host waits for a GPU only if the count could have reached the limit.
         """
         limit = self.rules.max_skipped_steps
-        if limit is None or (self.value.is_cuda and self._bound_stalled() < limit):
+        if limit is None or (self.value.is_cuda and self._bound_stalled(limit) < limit):
             return False
         stalled = int(self.stalled_steps)
         if stalled >= limit:
@@ -170,13 +184,15 @@ class ScaleState:
         """Whether this step is being recorded into a CUDA graph, and not run."""
         return self.value.is_cuda and is_capturing(self.value.device)
 
-    def _bound_stalled(self) -> float:
+    def _bound_stalled(self, limit: int) -> float:
         """The latest count to reach the host, as if every step since had been skipped."""
         self._most_stalled += 1
         if self._reading is None:
             self._reading = _Reading(self.stalled_steps)
         elif (bound := self._reading.after_step()) is not None:
             self._most_stalled = bound
+        if self._most_stalled >= limit // 2:  # so most steps make no copy
+            self._reading.request()
         return self._most_stalled
 
     def _know_stalled(self, count: int) -> None:
@@ -231,3 +247,18 @@ class ScaleState:
         self.good_steps.fill_(loaded.good_steps.item())
         self.stalled_steps.fill_(loaded.stalled_steps.item())
         self._know_stalled(int(loaded.stalled_steps))
+
+
+def _probe_move(device: torch.device, backend: Any) -> list[Tensor]:
+    """For the first-use check: growth to the ceiling, then skips down to the floor and at it."""
+    rules = Rules(4.0, 0.25, 2, 2.0, 8.0, None)
+    results: list[Tensor] = []
+    scale = torch.full((), 4.0, dtype=torch.float32, device=device)
+    counters = [torch.zeros((), dtype=torch.int32, device=device) for _ in range(2)]
+    for skips in (False, False, True, True, False):
+        skipped = torch.full((), skips, dtype=torch.bool, device=device)
+        results += (
+            backend.move_scale(scale, *counters, skipped, rules),
+            *map(Tensor.clone, counters),
+        )
+    return results

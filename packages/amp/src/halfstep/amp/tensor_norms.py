@@ -23,7 +23,8 @@ from halfstep.core.tensors import (
 
 __all__ = ["scaled_norms", "total_norm"]
 
-# Each has `scaled_norms` and `refresh`, for lists of contiguous tensors of one device and dtype.
+# Each has `scaled_norms` and `refresh`, for lists of contiguous tensors of one device and dtype,
+# and `decide` and `move_scale`, for a step's scalars.
 BACKENDS = Backends("amp", torch=_torch, cuda=_cuda, simd=_simd)
 
 
@@ -45,12 +46,14 @@ def scaled_norms(
     sources: Sequence[Tensor],
     targets: Sequence[Tensor] | None = None,
     multiplier: Tensor | None = None,
+    inverts: bool = False,
 ) -> Norms:
     """Take the L2 norm of each ``source * multiplier``, and store the products in ``targets``.
 
     There must be at least one source. A norm is finite unless an element is not, or the norm itself
     is beyond fp32: squares do not overflow. A target may be its source; a sparse one must be, and
     be coalesced. A DTensor stands for its local shard. The norms are on the first source's device.
+    With ``inverts``, the multiplier's reciprocal is used.
     """
     kinds: dict[tuple[object, ...], tuple[list[int], list[Tensor], list[Tensor]]] = {}
     write_backs: list[tuple[Tensor, Tensor]] = []
@@ -81,7 +84,7 @@ def scaled_norms(
     for backend, (indices, inputs, outputs) in zip(backends, kinds.values(), strict=True):
         device = inputs[0].device
         factor = None if multiplier is None else in_memory(moved(multiplier, device).float())
-        norms = BACKENDS.run(backend, "scaled_norms", inputs, outputs, factor)
+        norms = BACKENDS.run(backend, "scaled_norms", inputs, outputs, factor, inverts)
         order += indices
         parts.append(moved(norms, sources[0].device))
     for destination, stand_in in write_backs:
@@ -136,7 +139,7 @@ def _probe(like: Sequence[Tensor], backend: Any) -> list[Tensor]:
     device, dtype = like[0].device, like[0].dtype
     sources = [probe_values(size, seed=size, device=device, dtype=dtype) for size in (2053, 7)]
     targets = [target.new_zeros(source.shape) for target in like[1:] for source in sources]
-    norms = backend.scaled_norms(sources, targets, fp32_scalar(0.25, device))
+    norms = backend.scaled_norms(sources, targets, fp32_scalar(4, device), True)
     results = [norms, *(target.clone() for target in targets)]
     sources[1][3:4].fill_(float("inf"))
     return [*results, backend.scaled_norms(sources, targets, None).isfinite()]

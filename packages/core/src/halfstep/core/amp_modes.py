@@ -1,15 +1,17 @@
 """Lets fused ops step outside the torch modes that amp puts around a forward pass."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import ParamSpec
 
 import torch
 from torch import Tensor
 
+from halfstep.core import torch_private
 from halfstep.core.torch_private import current_function_mode, has_function_mode, pop_function_mode
 
-__all__ = ["outside_function_mode"]
+__all__ = ["outside_function_mode", "outside_modes"]
 
 Arguments = ParamSpec("Arguments")
 
@@ -34,3 +36,14 @@ def outside_function_mode(op: Callable[Arguments, Tensor]) -> Callable[Arguments
             return op(*args, **kwargs)
 
     return wrapper
+
+
+@contextlib.contextmanager
+def outside_modes() -> Iterator[None]:
+    """Leave both of amp's modes, for a run of ops that all widen themselves."""
+    with contextlib.ExitStack() as left:
+        if has_function_mode() and is_avoidable(current_function_mode()):
+            left.enter_context(pop_function_mode())
+        if is_avoidable(torch_private.current_dispatch_mode()):
+            left.enter_context(torch_private.pop_dispatch_mode())
+        yield

@@ -11,7 +11,10 @@ from typing import Any
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
-__all__ = ["add_override", "original_class", "remove_overrides", "replace_original_class"]
+__all__ = [
+    "Override", "add_override", "forward_overrides", "original_class", "remove_overrides",
+    "replace_original_class",
+]  # fmt: skip
 
 # Gives the members that a subclass adds to its base. Pickles of whole models refer to it by name.
 Override = Callable[[type[nn.Module]], dict[str, Any]]
@@ -40,6 +43,12 @@ def remove_overrides(module: nn.Module, package: str) -> None:
 def original_class(module: nn.Module) -> type[nn.Module]:
     """The class that the module would have with no overrides and no parametrizations."""
     return _recipe_of(module)[0]
+
+
+def forward_overrides(module: nn.Module) -> list[Override]:
+    """Those of the module's overrides that change its forward."""
+    subclasses = (kind for kind in type(module).__mro__ if kind in _recipes)
+    return [_recipes[kind][1][-1] for kind in subclasses if "forward" in vars(kind)]
 
 
 def replace_original_class(module: nn.Module, replacement: type[nn.Module]) -> None:

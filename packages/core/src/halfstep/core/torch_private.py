@@ -8,7 +8,7 @@ import contextlib
 import operator
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -18,14 +18,17 @@ from torch.optim import Optimizer, optimizer
 from torch.utils import _python_dispatch, _pytree
 
 __all__ = [
-    "OWN_HOOK", "NormWithStatistics", "TorchDispatchMode", "base_of", "current_dispatch_mode",
-    "current_function_mode", "disable_dynamo", "fused_adam_", "fused_adamw_", "grad_scaler_inputs",
-    "gradient_buckets", "has_call_hooks", "has_kernel", "has_state_dict_hook", "has_step_hooks",
+    "OWN_HOOK", "NormWithStatistics", "TorchDispatchMode", "base_of", "call_hooks",
+    "converting_copy", "current_dispatch_mode", "current_function_mode", "disable_dynamo",
+    "fused_adam_", "fused_adamw_", "grad_scaler_inputs", "gradient_buckets", "has_call_hooks",
+    "has_kernel", "has_memory", "has_state_dict_hook", "has_step_hooks", "is_transforming",
     "join_is_enabled", "load_hooks", "mark_stepped", "onednn_has_bf16", "pop_dispatch_mode",
     "pop_function_mode", "run_composite_kernel", "run_while_tracing", "running_ddp",
-    "set_takes_grad_scaler", "step_pre_hooks", "stored_values", "tree_leaves", "uncompiled",
-    "update_scale_", "version_of", "without_global_step_hooks",
+    "set_takes_grad_scaler", "step_pre_hooks", "stored_values", "tree_leaves", "tree_map_only",
+    "uncompiled", "update_scale_", "version_of", "without_global_step_hooks", "wrapper_tensor",
 ]  # fmt: skip
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # Dispatch and function modes have no public stack, and dispatch modes no public base class.
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
@@ -40,7 +43,7 @@ pop_function_mode = torch.overrides._pop_mode_temporarily
 # torch.compiler.disable imports Dynamo at once, which takes seconds. This waits for the first call.
 disable_dynamo = _disable_dynamo
 # torch has no public way to walk nested containers.
-tree_leaves = _pytree.tree_leaves
+tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 # The only class that covers every norm with running statistics.
 NormWithStatistics = batchnorm._NormBase
 # The kernels inside AdamW, Adam and GradScaler, for tensors that those classes do not hold.
@@ -60,6 +63,10 @@ version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
 stored_values = Tensor._values
 # The DistributedDataParallel whose forward is under way, or None. Its module cannot tell.
 running_ddp: Callable[[], Any] = nn.parallel.DistributedDataParallel._get_active_ddp_module
+# A tensor with a shape and no memory, whose class computes its ops. No public function makes one.
+wrapper_tensor: Callable[..., Any] = Tensor._make_wrapper_subclass
+# The op that a dispatch mode or subclass is given for `to` and `float`.
+converting_copy = torch.ops.aten._to_copy.default
 # The key of halfstep's own hook among `step_pre_hooks`. torch's keys count up from 0.
 OWN_HOOK = -1
 _GLOBAL_HOOKS: Any = optimizer._global_optimizer_pre_hooks, optimizer._global_optimizer_post_hooks
@@ -111,9 +118,9 @@ def run_composite_kernel(op: Any, *args: Any, **kwargs: Any) -> Any:
     return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
-def run_while_tracing(function: Any) -> Any:
+def run_while_tracing(function: _Function) -> _Function:
     """``torch.compiler.assume_constant_result``, without its slow import of Dynamo."""
-    function._dynamo_marked_constant = True
+    vars(function)["_dynamo_marked_constant"] = True
     return function
 
 
@@ -127,6 +134,17 @@ def has_call_hooks(layer: nn.Module) -> bool:
     forward = layer._forward_hooks or layer._forward_pre_hooks
     backward = layer._backward_hooks or layer._backward_pre_hooks
     return bool(forward or backward or module._has_any_global_hook())
+
+
+def call_hooks(layer: nn.Module) -> list[Any]:
+    """The hooks around the module's forward and backward, with those that every module has."""
+    kinds = (
+        *(layer._forward_hooks, layer._forward_pre_hooks),
+        *(layer._backward_hooks, layer._backward_pre_hooks),
+        *(module._global_forward_hooks, module._global_forward_pre_hooks),
+        *(module._global_backward_hooks, module._global_backward_pre_hooks),
+    )
+    return [hook for hooks in kinds for hook in hooks.values()]
 
 
 def load_hooks(of: Optimizer) -> tuple[Iterable[Any], Iterable[Any]]:

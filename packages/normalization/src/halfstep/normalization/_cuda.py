@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from halfstep.core.cuda import Constant, Kernel, Variant, gpu_of, is_aligned
-from halfstep.normalization._dropout import keep_rule
+from halfstep.core.dropout import keep_rule
 from halfstep.normalization._operands import (
     Gradients,
     Operands,
@@ -48,6 +48,9 @@ _MOST_THREADS = 512
 # Small blocks pack an SM best, but each backward block costs a row of partial sums.
 _FORWARD_THREADS = 128
 _BACKWARD_THREADS = 256
+# Backward on 16-bit rows of the usual widths has one slot a thread, which fits in 64 registers. One
+# such block fills an SM's registers, and leaves the fewest partial sums.
+_WARP, _FULL_BLOCK = 32, 1024
 _WEIGHT_GRAD_THREADS = 256
 _WEIGHT_GRAD_COLUMNS = 32
 
@@ -126,11 +129,10 @@ def _plan_backward(
 ) -> tuple[Variant, int, Variant]:
     """The variant, the rows that a block takes at once, and the variant that sums its partials."""
     constants = _constants(signature)
-    row_threads, slots = _spread(signature, _BACKWARD_SLOTS)
-    threads = max(row_threads, _BACKWARD_THREADS)
+    row_threads, slots, threads, blocks = _backward_shape(signature)
     wanted = dict(kResidualGrad=residual_grad, kWeightGrad=weight_grad, kBiasGrad=bias_grad)
     variant = BACKWARD.variant(
-        threads, kRowThreads=row_threads, kSlots=slots, **wanted, **constants
+        threads, kRowThreads=row_threads, kSlots=slots, kLeastBlocks=blocks, **wanted, **constants
     )
     summing = WEIGHT_GRAD.variant(
         _WEIGHT_GRAD_THREADS,
@@ -138,6 +140,18 @@ def _plan_backward(
         **{name: constants[name] for name in ("Weight", "Bias", "kVector")},
     )
     return variant, threads // row_threads, summing
+
+
+def _backward_shape(signature: _Signature) -> tuple[int, int, int, int]:
+    """A row's threads, their slots, a block's threads, and the blocks that must fit on an SM."""
+    vectors = signature[4] // 8
+    if _vector(signature) == 8 and _WARP < vectors <= _FULL_BLOCK:
+        row_threads = -(-vectors // _WARP) * _WARP
+        return row_threads, 1, _FULL_BLOCK // row_threads * row_threads, 1
+    row_threads, slots = _spread(signature, _BACKWARD_SLOTS)
+    threads = max(row_threads, _BACKWARD_THREADS)
+    # Up to 16 values a thread fit in 128 registers, which leaves room for 512 threads.
+    return row_threads, slots, threads, 512 // threads if slots * _vector(signature) <= 16 else 1
 
 
 def _vector(signature: _Signature) -> int:

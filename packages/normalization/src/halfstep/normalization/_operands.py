@@ -26,7 +26,7 @@ class Operands(NamedTuple):
 
     @property
     def output_dtype(self) -> torch.dtype:
-        if self.residual is None:
+        if self.residual is None or self.residual.dtype == self.input.dtype:
             return self.input.dtype
         return torch.promote_types(self.input.dtype, self.residual.dtype)
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfstep.core.dropout import keep_rule
 from halfstep.core.simd import Library
-from halfstep.normalization._dropout import keep_rule
 from halfstep.normalization._operands import Gradients, Operands, empty_gradients, empty_outputs
 
 LIBRARY = Library("normalization")

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from halfstep.core.chunks import row_chunks
+from halfstep.core.dropout import keep_rule, kept
 from halfstep.core.tensors import sum_dtype
-from halfstep.normalization import _dropout
 from halfstep.normalization._operands import Gradients, Operands, empty_gradients, empty_outputs
 
 _FAR_DEVIATIONS = 4  # a mean this far from zero costs two bits
@@ -146,8 +146,8 @@ def _chunks(operands: Operands, dtype: torch.dtype) -> Iterator[_Chunk]:
         source.copy_(inputs[rows])
         factor = None
         if seed is not None:
-            factor = room[0].copy_(_dropout.kept(seed, p, rows, width))
-            source *= factor.mul_(_dropout.keep_rule(p)[1])
+            factor = room[0].copy_(kept(seed, p, rows, width))
+            source *= factor.mul_(keep_rule(p)[1])
         if residual is not None:
             source += spare.copy_(residual.view(-1, width)[rows])
         yield _Chunk(rows, source, factor, spare)

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from halfstep.core.backends import Backends, probe_values
 from halfstep.core.checks import check_float, check_number
+from halfstep.core.dropout import draw_seed, keep_rule, kept
 from halfstep.core.op import Tensors, define_op
 from halfstep.core.tensors import in_memory, sum_dtype
 from halfstep.normalization import _cuda, _simd, _torch
-from halfstep.normalization._dropout import draw_seed, keep_rule, kept
 from halfstep.normalization._operands import Operands, empty_gradients, empty_outputs
 
 __all__ = ["NORM", "Operands", "Shape", "checked_operands"]

@@ -10,8 +10,8 @@ from halfstep.optimizers.formula import Columns, Formula, Settings
 
 _THREADS = 256
 _TILE = 8192
-# A launch's parameters take at most 4 KB. This much of it is for what each tensor adds.
-_TABLE_BYTES = 3760
+# A launch's parameters take at most 4 KB. This much is left for the options and the tensors.
+_TABLE_BYTES = 4096 - 24
 _COUNTERS = 480
 
 
@@ -19,7 +19,7 @@ _COUNTERS = 480
 def _kernels(name: str, states: int, constants: int) -> tuple[Variant, Kernel, int]:
     """The kernel that counts, the one that updates, and how many tensors that one takes."""
     formula, options = f"optimizers/{name}.cpp", f"float options[{constants}]"
-    tensors = _TABLE_BYTES // (8 * (3 + states) + 12)
+    tensors = (_TABLE_BYTES - 4 * constants) // (8 * (3 + states) + 12)
     advance = Kernel(
         "optimizers/advance.cu",
         "advance",
@@ -57,7 +57,8 @@ def update(columns: Columns, formula: Formula, settings: Settings) -> None:
     for start in range(0, len(weights), _COUNTERS):
         count, counters = min(_COUNTERS, len(weights) - start), steps[start : start + _COUNTERS]
         padding = [None] * (_COUNTERS - len(counters))
-        tensors = (*counters, *padding, factors[start:], lr, grad_scale, settings.found_inf)
+        own_factors = factors[start:] if start else factors
+        tensors = (*counters, *padding, own_factors, lr, grad_scale, settings.found_inf)
         scalars = (count, settings.step, host_lr, host_grad_scale, *constants)
         gpu.launch(advance, -(-count // _THREADS), tensors, scalars)
 

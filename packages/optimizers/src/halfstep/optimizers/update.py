@@ -180,6 +180,9 @@ def _check_beside(
 
 def _on_device(settings: Settings, device: torch.device) -> Settings:
     def scalar(value: Tensor) -> Tensor:
+        is_usual = type(value) is Tensor and value.dtype is _FP32 and value.device == device
+        if is_usual and not (value.dim() or value.requires_grad or value.is_neg()):
+            return value  # as amp hands them over, and the calls below are not free
         value = moved(local_shard(value).detach(), device).float()
         return in_memory(value.reshape(()) if value.dim() else value)
 

@@ -1,6 +1,7 @@
 """16-bit matrix products on a CPU as tensor cores compute them: in fp32, rounded once."""
 
 import math
+import platform
 import threading
 from collections.abc import Callable
 
@@ -14,6 +15,9 @@ from halfstep.core.cpu_matmul import (
     padded_size,
     prefers_onednn,
 )
+from halfstep.core.torch_private import onednn_has_bf16
+
+__all__ = ["addmm", "has_matrix_hardware"]
 
 # Operands are widened in tiles of at most this many rows and columns. That bounds the scratch
 # memory at 108 MiB a thread, and a tile is still used thousands of times for each conversion.
@@ -51,6 +55,16 @@ class _Scratch(threading.local):
 
 
 _scratch = _Scratch()
+
+
+def has_matrix_hardware(dtype: torch.dtype) -> bool:
+    """Whether torch's own products in this dtype run on instructions made for it."""
+    if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
+        return False
+    if platform.machine().lower() in ("arm64", "aarch64"):
+        return dtype == torch.bfloat16 and onednn_has_bf16()
+    feature = "amx_fp16" if dtype == torch.float16 else "avx512_bf16"
+    return bool(torch.cpu.get_capabilities().get(feature))
 
 
 def addmm(

@@ -7,6 +7,8 @@ gives for the counter ``(k, row)`` and the seed. An element is kept if its draw 
 import torch
 from torch import Tensor
 
+__all__ = ["draw_seed", "keep_rule", "kept"]
+
 _ROUNDS = 7
 _MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 _KEY_STEPS = (0x9E3779B9, 0xBB67AE85)

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import signal
 
 import pytest
@@ -21,6 +22,10 @@ with contextlib.suppress(ImportError):  # the GPU check runs with pytest alone
     settings.load_profile("seeded")
 
 
+def pytest_configure():
+    gc.set_threshold(50_000)  # at the default, collecting takes a quarter of transformers' import
+
+
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
     parser.addoption(
@@ -41,6 +46,13 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
     items[:] = filter(is_wanted, items)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def frozen_heap():
+    """The trainers collect garbage at each run, which takes half a second on the whole heap."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(params=AVAILABLE)

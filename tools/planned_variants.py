@@ -13,6 +13,9 @@ from halfstep.amp import LossScaler, MixedPrecision
 from halfstep.core import backends
 from halfstep.core.cuda._gpu import Gpu, Loaded
 from halfstep.core.cuda._kernel import Variant
+from halfstep.models._ops.attention import ATTENTION, AttentionOperands
+from halfstep.models._ops.bias_gelu import BIAS_GELU, GeluOperands
+from halfstep.models._ops.rows import take_rows
 from halfstep.normalization import dropout_add_layer_norm, layer_norm, rms_norm
 from halfstep.optimizers import FusedAdam
 from halfstep.xentropy import cross_entropy
@@ -81,7 +84,7 @@ def record(*calls: Callable[[], object]) -> list[Variant]:
 
 def sweep() -> list[Variant]:
     """Every op, over the dtypes, sizes and options that change its plan."""
-    return record(_call_norms, _call_cross_entropy, _call_steps)
+    return record(_call_norms, _call_cross_entropy, _call_layers, _call_steps)
 
 
 def heaviest(variants: Iterable[Variant]) -> list[Variant]:
@@ -133,6 +136,14 @@ def _call_cross_entropy() -> None:
         logits = _leaf(2, classes + padding, dtype=dtype)[:, :classes]
         cross_entropy(logits, target).backward()
         cross_entropy(logits, target, torch.ones(classes), label_smoothing=0.1).backward()
+
+
+def _call_layers() -> None:
+    spans, index = torch.tensor([[0, 2, 2]]), torch.arange(2)
+    for dtype, head_size in itertools.product(_DTYPES, (64, 128, 7)):
+        input, bias = _leaf(2, 3 * head_size, dtype=dtype), _leaf(3 * head_size, dtype=dtype)
+        qkv = take_rows(BIAS_GELU(GeluOperands(input, bias, False)), index, index)
+        ATTENTION(AttentionOperands(qkv, spans, None, 1, 2, 0.0)).sum().backward()
 
 
 def _call_steps() -> None:

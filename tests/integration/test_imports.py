@@ -15,7 +15,7 @@ from halfstep._packages import PACKAGES
 TREE = Path(halfstep.__file__).parent
 EXTRAS = {name: package.extras[0] for name, package in PACKAGES.items()}
 OPTIONAL = {
-    "integrations": ["accelerate", "lightning", "transformers"],
+    "integrations": ["accelerate", "fairseq", "lightning", "transformers"],
     "core": {"ninja", "pybind11"},
 }  # imported where they are used
 
@@ -76,7 +76,8 @@ def test_each_package_imports_silently_and_starts_nothing():
         assert not loaded & {"torch", "ninja", "pybind11", "tensorboard"}, name
         if name != "apex":
             siblings = {f"halfstep.{other}" for other in EXTRAS} & set(modules)
-            assert siblings <= {name}
+            is_made_of = {"halfstep.normalization", "halfstep.xentropy"}
+            assert siblings <= {name, *(is_made_of if name == "halfstep.models" else ())}
 
 
 @pytest.mark.parametrize("statement", ["import halfstep.{}", "from halfstep import {}"])

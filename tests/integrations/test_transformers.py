@@ -10,6 +10,7 @@ import torch
 from torch import bfloat16, float16, float32
 
 from halfstep.amp import DivergenceError, LossScaler
+from halfstep.models import fuse, report
 from halfstep.optimizers import FusedAdam
 from tests.distributed.ranks import run_ranks
 from tests.integrations.compare import assert_moved_alike, weights
@@ -67,7 +68,7 @@ def test_one_import_gives_the_stock_run_at_o2_with_fused_adam(backend, dtype, tm
     ours, _, watch = against_stock(bert, tmp_path, backend.device, dtype, **evaluates)
     assert (watch.dtypes, watch.optimizer) == ({dtype}, FusedAdam)
     assert logged(ours, "loss_scale") == [256] * STEPS
-    assert type(ours.model) is type(bert())
+    assert type(ours.model) is type(fuse(bert()))
     backend.assert_ran("amp/scaled_norms", "optimizers/adam")
 
 
@@ -354,3 +355,27 @@ def on_a_rank(backend, folder):
 
 def test_ddp_follows_the_stock_run_and_resumes(tmp_path):
     assert_identical(*run_ranks(2, "torch", on_a_rank, tmp_path))
+
+
+@pytest.mark.parametrize("fuses", [True, False])
+def test_the_model_is_fused_unless_that_is_turned_off(backend, tmp_path, fuses):
+    masks = (torch.arange(6) <= index % 6 for index in range(len(DATA)))
+    data = [row | {"attention_mask": mask.long()} for row, mask in zip(DATA, masks, strict=True)]
+    keywords = NO_SKIPS | ({} if fuses else {"fuse": False})
+    ours, _, _ = against_stock(bert, tmp_path, backend.device, float16, keywords, data=data)
+    assert ("bert" in report(ours.model).fused) == fuses
+    backend.assert_ran(*["models/take_rows"] * fuses)
+
+
+def test_a_loss_that_is_not_the_models_own_may_read_padding(backend, tmp_path):
+    def tagger():
+        return transformers.BertForTokenClassification(bert().config)
+
+    masks = (torch.arange(6) <= index % 6 for index in range(len(TEXT)))
+    data = [
+        {"input_ids": row["input_ids"], "attention_mask": mask.long(), "labels": row["labels"] % 3}
+        for row, mask in zip(TEXT, masks, strict=True)
+    ]
+    arguments = {"label_smoothing_factor": 0.1, "eval_on_start": True}
+    ours, _, _ = against_stock(tagger, tmp_path, backend.device, float32, data=data, **arguments)
+    assert "bert" in report(ours.model).fused

@@ -7,8 +7,9 @@ from tools.machine_code import TARGETS, inspect
 from tools.planned_variants import heaviest, sweep
 
 # Any other kernel must load and store 128 bits at a time wherever its data is aligned.
-LOAD_A_FEW_SCALARS = {"amp/add_tile_sums.cu", "optimizers/advance.cu", "xentropy/total.cu"}
-STORE_A_FEW_SCALARS = {"amp/add_tile_sums.cu", "xentropy/forward.cu", "xentropy/total.cu"}
+_ONLY_SCALARS = {"amp/add_tile_sums.cu", "amp/decide.cu", "amp/move_scale.cu", "xentropy/total.cu"}
+LOAD_A_FEW_SCALARS = {*_ONLY_SCALARS, "optimizers/advance.cu"}
+STORE_A_FEW_SCALARS = {*_ONLY_SCALARS, "models/column_sums.cu", "xentropy/forward.cu"}
 
 # One for each generation, which keeps CI short. The slow sweep has every pair.
 TARGETS_FOR_THE_HEAVIEST = [(12, 75), (12, 80), (13, 90), (13, 120)]

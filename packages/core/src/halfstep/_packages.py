@@ -13,6 +13,7 @@ PACKAGES = {
     "amp": Package(floor=2, extras=("amp",)),
     "optimizers": Package(floor=2, extras=("adam", "optimizers")),
     "xentropy": Package(floor=2, extras=("xentropy",)),
+    "models": Package(floor=3, extras=("models",)),
     "integrations": Package(floor=4, extras=("integrations",)),
 }
 EXTRAS = {f"halfstep.{name}": package.extras[0] for name, package in PACKAGES.items()}

@@ -1,7 +1,8 @@
-"""transformers' Trainer, with halfstep's mixed precision and FusedAdam. For 4.57 and 5."""
+"""transformers' Trainer, with halfstep's fused models, mixed precision and FusedAdam."""
 
 import contextlib
 import inspect
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,6 +17,7 @@ from halfstep.amp.hosted import HostedRun, Settings, add_cure, widen_to_resume
 from halfstep.core.tensors import HALF_DTYPES
 from halfstep.integrations._accelerator import HostingAccelerator, Training, plain_optimizer
 from halfstep.integrations._unserved import check_arguments, check_launch, check_model
+from halfstep.models import fuse
 from halfstep.optimizers import FusedAdam
 
 __all__ = ["Seq2SeqTrainer", "Trainer", "TrainerMixin"]
@@ -48,6 +50,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             16 bits already. Otherwise "O0", which is fp32.
         dtype: by default the one that the arguments name, or that the model has.
         loss_scale, cast_inputs, keep_fp32, exact_frozen: as for ``halfstep.amp.MixedPrecision``.
+        fuse: whether to call ``halfstep.models.fuse`` on the model. It stays fused afterwards.
     """
 
     def __init__(
@@ -59,11 +62,12 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         cast_inputs: bool = True,
         keep_fp32: str | Iterable[str] = (),
         exact_frozen: bool = True,
+        fuse: bool = True,
         **kwargs: Any,
     ) -> None:
         options = loss_scale, cast_inputs, keep_fp32, exact_frozen
         checked = Settings(opt_level or "O2", dtype or torch.float16, *options)
-        self._opt_level, self._dtype = opt_level, dtype
+        self._opt_level, self._dtype, self._fuses = opt_level, dtype, fuse
         self._options = loss_scale, cast_inputs, checked.policy.keep_fp32, exact_frozen
         self._run: HostedRun | None = None
         self._undo = contextlib.ExitStack()
@@ -127,6 +131,10 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         settings = Settings(level, self._dtype or torch.float16, *self._options)
         check_model(self.model, settings)
         self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)  # another Trainer's
+        if self._fuses:
+            with warnings.catch_warnings():  # the user did not ask, and loses nothing
+                warnings.filterwarnings("ignore", "halfstep found nothing to fuse")
+                fuse(self.model, keep_padding=not self._reads_only_the_loss())
         run = self._run = HostedRun(self.model, settings, _THROUGH_THE_TRAINER, optimizer)
         run.note_given(self._given)
         self._given = {}

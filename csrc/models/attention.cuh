@@ -1,0 +1,136 @@
+// What both directions of attention on short sequences share. A block takes one head of one
+// sequence. Its keys and values stay in shared memory, and its queries pass through in tiles.
+// A group of adjacent threads shares a query: each has some of the keys, and a piece of the head.
+#pragma once
+
+#include "common/dropout.cuh"
+#include "common/reduce.cuh"
+#include "common/values.h"
+#include "common/vector.cuh"
+
+constexpr int kPieceSize = 16 / sizeof(Element);
+constexpr int kGroup = kMostHeadSize / kPieceSize;
+constexpr int kTile = kThreads / kGroup;
+constexpr int kOwnKeys = kMostKeys / kGroup;
+
+// Sixteen bytes of a head.
+struct __align__(16) Piece : Packed<Element, kPieceSize> {};
+
+// The padding puts the rows that are read together in different banks.
+using Head = Piece[kGroup + 1];
+using Weights = float[kMostKeys + 8];
+
+// One thread's sums for its piece of a head.
+using Sums = float[kPieceSize];
+
+struct Task {
+  const Params& params;
+  int head, rows, keys, pieces;
+  int slot, lane;  // this thread's group, and its place in that
+  i64 first_row, width;
+
+  __forceinline__ explicit Task(const Params& params) : params(params) {
+    const i64* span = params.spans + i64(blockIdx.x / params.heads) * 3;
+    first_row = span[0], rows = span[1], keys = span[2];
+    head = blockIdx.x % params.heads, width = i64(params.heads) * params.head_size;
+    pieces = (params.head_size + kPieceSize - 1) / kPieceSize;
+    slot = threadIdx.x / kGroup, lane = threadIdx.x % kGroup;
+  }
+
+  // Where this head starts in one part of a row that has `parts` parts.
+  __forceinline__ i64 offset(int row, int part = 0, int parts = 1) const {
+    return ((first_row + row) * parts + part) * width + head * params.head_size;
+  }
+
+  // Both the mask and the log-sum-exps have an entry for each head of each row.
+  __forceinline__ i64 entry(int row) const { return (first_row + row) * params.heads + head; }
+
+  // The whole block copies heads to shared memory. A last piece is filled with zeros.
+  __forceinline__ void fetch(Head* to, const Element* from, int parts, int count) const {
+    if (lane >= pieces) return;
+    const int column = lane * kPieceSize;
+    for (int row = slot; row < count; row += kTile) {
+      const Element* source = from + row * parts * width + column;
+      Piece piece = {};
+      if (params.aligned) {
+        load_constant_16_bytes(source, piece.words);
+      } else {
+#pragma unroll
+        for (int i = 0; i < kPieceSize; ++i) {
+          const u32 bits = column + i < params.head_size ? load<1>(source + i).words[0] : 0;
+          piece.words[i * 4 / kPieceSize] |= bits << (i * 128 / kPieceSize % 32);
+        }
+      }
+      to[row][lane] = piece;
+    }
+  }
+
+  __forceinline__ void write(Element* to, const Sums& sums, float factor) const {
+    if (lane >= pieces) return;
+    const int column = lane * kPieceSize;
+    float values[kPieceSize];
+#pragma unroll
+    for (int i = 0; i < kPieceSize; ++i) values[i] = sums[i] * factor;
+    if (params.aligned) return store(to + column, values);
+#pragma unroll
+    for (int i = 0; i < kPieceSize; ++i) {
+      if (column + i < params.head_size) to[column + i] = round_to<Element>(values[i]);
+    }
+  }
+
+  // Calls visit(own, key) for each of this thread's keys below `end`.
+  template <class Visit>
+  __forceinline__ void for_own_keys(int end, Visit visit) const {
+#pragma unroll
+    for (int own = 0; own < kOwnKeys; ++own) {
+      if (own * kGroup + lane < end) visit(own, own * kGroup + lane);
+    }
+  }
+
+  // Adds the products of factor * left with this thread's rows of `right`. Scaling first leaves no
+  // multiply that the compiler could fuse in one direction only, so both get the very same scores.
+  __forceinline__ void add_dots(float (&dots)[kOwnKeys], const Head& left, float factor,
+                                const Head* right) const {
+#pragma unroll 1
+    for (int at = 0; at < pieces; ++at) {
+      const Piece piece = left[at];
+      float scaled[kPieceSize];
+#pragma unroll
+      for (int i = 0; i < kPieceSize; ++i) scaled[i] = piece[i] * factor;
+      for_own_keys(keys, [&](int own, int key) {
+        const Piece other = right[key][at];
+#pragma unroll
+        for (int i = 0; i < kPieceSize; ++i) dots[own] = fmaf(scaled[i], other[i], dots[own]);
+      });
+    }
+  }
+
+  __forceinline__ void add_multiple(Sums& sums, float weight, const Head& row) const {
+    if (lane >= pieces) return;
+    const Piece piece = row[lane];
+#pragma unroll
+    for (int i = 0; i < kPieceSize; ++i) sums[i] = fmaf(weight, piece[i], sums[i]);
+  }
+
+  // Writes factor times the weighted sum of the keys' rows.
+  __forceinline__ void write_mixture(Element* to, const Weights& weights, const Head* of_keys,
+                                     float factor) const {
+    Sums sums = {};
+#pragma unroll 2
+    for (int key = 0; key < keys; ++key) add_multiple(sums, weights[key], of_keys[key]);
+    write(to, sums, factor);
+  }
+
+  // A bit for each of this thread's keys below `end`, set where dropout keeps its weight.
+  __forceinline__ u32 draw_kept(int row, int end) const {
+    if (!params.seed) return ~0u;
+    const u64 seed = *params.seed;
+    u32 kept = 0;
+#pragma unroll 1
+    for (int key = lane; key < end; key += kGroup) {
+      kept |= (draw_eight(seed, entry(row), key, params.keep_threshold) >> key % 8 & 1)
+              << key / kGroup;
+    }
+    return kept;
+  }
+};

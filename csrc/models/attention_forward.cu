@@ -1,0 +1,37 @@
+// dropout(softmax(Q K^T * scale)) V, and the log-sum-exp of each query's scores.
+#include "models/attention.cuh"
+
+extern "C" __global__ void __launch_bounds__(kThreads)
+    attention_forward(const GRID_CONSTANT Params params) {
+  __shared__ Head k[kMostKeys], v[kMostKeys], q[kTile];
+  __shared__ Weights weights[kTile];
+  const Task task(params);
+  task.fetch(k, params.qkv + task.offset(0, 1, 3), 3, task.keys);
+  task.fetch(v, params.qkv + task.offset(0, 2, 3), 3, task.keys);
+
+  for (int first = 0; first < task.rows; first += kTile) {
+    task.fetch(q, params.qkv + task.offset(first, 0, 3), 3, min(kTile, task.rows - first));
+    __syncthreads();
+
+    // A group past the last row has no keys, and only keeps the others company.
+    const int row = first + task.slot, keys = row < task.rows ? task.keys : 0;
+    float scores[kOwnKeys] = {}, largest = -infinity(), sum = 0.0f;
+    if (keys) task.add_dots(scores, q[task.slot], params.scale, k);
+    task.for_own_keys(keys, [&](int own, int) { largest = fmaxf(largest, scores[own]); });
+    largest = reduce<kGroup>(largest, Max());
+    const u32 kept = task.draw_kept(row, keys);
+    task.for_own_keys(keys, [&](int own, int key) {
+      const float weight = exp_of(scores[own] - largest);
+      sum += weight;
+      weights[task.slot][key] = kept >> own & 1 ? weight : 0.0f;
+    });
+    sum = reduce<kGroup>(sum, Add());
+    __syncthreads();
+
+    if (keys) {
+      Element* output = params.output + task.offset(row);
+      task.write_mixture(output, weights[task.slot], v, params.keep_scale / sum);
+      if (task.lane == 0) params.log_sums[task.entry(row)] = largest + logf(sum);
+    }
+  }
+}

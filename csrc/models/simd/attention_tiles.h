@@ -1,0 +1,139 @@
+// The fp32 matrices that attention works on in scratch memory: copies in and out, and products.
+// Their rows are padded to whole vectors.
+#pragma once
+
+#include <algorithm>
+
+#include "common/simd/loops.h"
+#include "common/simd/memory.h"
+#include "common/simd/transpose.h"
+
+namespace halfstep::models::attention {
+
+using Matrix = Scratch<float>;
+
+// The sums of a tile fill three quarters of the vector registers.
+constexpr int kTileRows = 6;
+constexpr int kTileVectors = kLanes == 16 || kLanes == 4 ? 4 : 2;
+
+// A head's rows lie too far apart for the CPU to fetch them ahead by itself.
+constexpr i64 kRowsAhead = 12;
+
+inline i64 vectors_in(i64 elements) { return (elements + kLanes - 1) / kLanes; }
+
+template <class T>
+HALFSTEP_LOOPS void widen_rows(const T* from, i64 stride, i64 rows, i64 width, float factor,
+                               const Matrix& to) {
+  for (i64 row = 0; row < rows; ++row) {
+    float* target = to[row];
+    for_each_vector(0, width, [&](auto lanes) {
+      prefetch(from, (row + kRowsAhead) * stride + lanes.at);
+      store(target + lanes.at, lanes.load(from + row * stride) * factor);
+    });
+  }
+}
+
+// Row i is multiplied by factors[i * factor_step].
+template <class T>
+HALFSTEP_LOOPS void round_rows(const Matrix& from, i64 rows, i64 width, const float* factors,
+                               i64 factor_step, T* to, i64 stride) {
+  for (i64 row = 0; row < rows; ++row) {
+    const float *source = from[row], factor = factors[row * factor_step];
+    for_each_vector(0, width, [&](auto lanes) {
+      prefetch(to, (row + kRowsAhead) * stride + lanes.at);
+      lanes.store(to + row * stride, load(source + lanes.at) * factor);
+    });
+  }
+}
+
+// Both matrices have room for whole squares of vectors. The rows that fill the last become zeros.
+HALFSTEP_LOOPS inline void transpose_rows(const Matrix& from, i64 rows, i64 width,
+                                          const Matrix& to) {
+  const i64 from_stride = from.stride(), to_stride = to.stride();
+  std::fill(from[rows], from[vectors_in(rows) * kLanes], 0.0f);
+  for (i64 row = 0; row < rows; row += kLanes) {
+    for (i64 column = 0; column < width; column += kLanes) {
+      const float* source = from[row] + column;
+      float* target = to[column] + row;
+      Floats square[kLanes];
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) square[i] = load(source + i * from_stride);
+      transpose(square);
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) store(target + i * to_stride, square[i]);
+    }
+  }
+}
+
+// The left factor of a product, which is read an element at a time and so may be transposed.
+struct Left {
+  const float* data;
+  i64 row_step, depth_step;
+};
+
+inline Left as_is(const Matrix& matrix) { return {matrix[0], matrix.stride(), 1}; }
+inline Left transposed(const Matrix& matrix) { return {matrix[0], 1, matrix.stride()}; }
+
+// All rows of kVectors columns of vectors, a tile at a time.
+template <int kVectors>
+HALFSTEP_LOOPS void multiply_panel(Left left, const float* right, i64 right_stride, float* result,
+                                   i64 result_stride, i64 rows, i64 depth, bool adds) {
+  for (i64 first = 0; first < rows; first += kTileRows) {
+    // Past the end, a tile works out the last row again.
+    const float* from[kTileRows];
+    Floats sums[kTileRows][kVectors];
+#pragma GCC unroll 6
+    for (int i = 0; i < kTileRows; ++i) {
+      from[i] = left.data + std::min(first + i, rows - 1) * left.row_step;
+#pragma GCC unroll 4
+      for (int j = 0; j < kVectors; ++j) sums[i][j] = Floats{};
+    }
+    const float* next = right;
+    for (i64 at = 0, end = depth * left.depth_step; at != end; at += left.depth_step) {
+      Floats columns[kVectors];
+#pragma GCC unroll 4
+      for (int j = 0; j < kVectors; ++j) columns[j] = load(next + j * kLanes);
+      next += right_stride;
+#pragma GCC unroll 6
+      for (int i = 0; i < kTileRows; ++i) {
+        const Floats factor = broadcast(from[i][at]);
+#pragma GCC unroll 4
+        for (int j = 0; j < kVectors; ++j)
+          sums[i][j] = multiply_add(factor, columns[j], sums[i][j]);
+      }
+    }
+#pragma GCC unroll 6
+    for (int i = 0; i < kTileRows; ++i) {
+      if (first + i >= rows) break;
+      float* to = result + (first + i) * result_stride;
+#pragma GCC unroll 4
+      for (int j = 0; j < kVectors; ++j) {
+        store(to + j * kLanes, adds ? load(to + j * kLanes) + sums[i][j] : sums[i][j]);
+      }
+    }
+  }
+}
+
+struct Sizes {
+  i64 rows, depth, columns;
+};
+
+// result = left @ right, or result += left @ right.
+inline void multiply(Left left, const Matrix& right, const Matrix& result, Sizes sizes,
+                     bool adds = false) {
+  constexpr i64 kDepth = 64;  // so that a panel of `right` stays in the first cache
+  constexpr decltype(&multiply_panel<1>) kPanels[] = {multiply_panel<1>, multiply_panel<2>,
+                                                      multiply_panel<std::min(3, kTileVectors)>,
+                                                      multiply_panel<kTileVectors>};
+  for (i64 at = 0; at < sizes.depth; at += kDepth) {
+    const Left part = {left.data + at * left.depth_step, left.row_step, left.depth_step};
+    for (i64 column = 0; column < sizes.columns; column += kTileVectors * kLanes) {
+      const i64 vectors = std::min<i64>(kTileVectors, vectors_in(sizes.columns - column));
+      kPanels[vectors - 1](part, right[at] + column, right.stride(), result[0] + column,
+                           result.stride(), sizes.rows, std::min(kDepth, sizes.depth - at),
+                           adds || at > 0);
+    }
+  }
+}
+
+}  // namespace halfstep::models::attention

@@ -1,0 +1,195 @@
+// A product of 16-bit matrices, summed in fp32 and rounded once, for CPUs that have no instructions
+// for it. Any fast product first copies its operands into panels that suit the caches. This one
+// widens them as it does so, and rounds from registers, so no fp32 matrix ever exists.
+#include <memory>
+
+#include "common/simd/kernel.h"
+#include "models/simd/product_panels.h"
+
+namespace halfstep::models {
+namespace {
+
+// A tile of the result fills the registers: AVX2 has 16, and AVX-512 and NEON have 32.
+constexpr int kTileRows = kLanes == 8 ? 6 : 12;
+constexpr int kTileColumns = 2 * kLanes;
+// A task keeps this block of the right operand in the second-level cache, and one panel of the left
+// operand in the first.
+constexpr i64 kBlockDepth = 384;
+constexpr i64 kBlockColumns = 96;
+// The left operand is widened for all tasks, this many floats at a time.
+constexpr i64 kLeftFloats = 4 << 20;
+constexpr i64 kRowsWidenedTogether = 16 * kTileRows;
+constexpr i64 kMostRows = 16 * kRowsWidenedTogether;
+
+constexpr i64 pieces(i64 size, i64 piece) { return (size + piece - 1) / piece; }
+
+// Newly allocated memory costs a page fault for every page, so each thread keeps its own.
+class Buffer {
+ public:
+  float* of(i64 floats) {
+    if (floats > size_) memory_ = std::make_unique<Scratch<float>>(1, floats), size_ = floats;
+    return (*memory_)[0];
+  }
+
+ private:
+  std::unique_ptr<Scratch<float>> memory_;
+  i64 size_ = 0;
+};
+
+using Tile = Floats[kTileRows][2];
+
+// Adds the product of two panels to the first kRows of a tile, or starts the tile with it.
+template <int kRows>
+HALFSTEP_LOOPS void multiply_panels(const float* left, const float* right, i64 depth,
+                                    const float* upcoming, bool adds, Tile& tile) {
+  Floats sums[kRows][2] = {};
+#pragma GCC unroll 2
+  for (i64 step = 0; step < depth; ++step, left += kTileRows, right += kTileColumns) {
+    const Floats first = load(right), second = load(right + kLanes);
+    prefetch(right, 8 * kTileColumns);
+    if constexpr (kLanes == 16) prefetch(right, 8 * kTileColumns + kLanes);
+    __builtin_prefetch(upcoming + step * (kTileRows * kTileColumns / kBlockColumns), 0, 2);
+#pragma GCC unroll 12
+    for (int row = 0; row < kRows; ++row) {
+      const Floats factor = broadcast(left[row]);
+      sums[row][0] = multiply_add(factor, first, sums[row][0]);
+      sums[row][1] = multiply_add(factor, second, sums[row][1]);
+    }
+  }
+#pragma GCC unroll 12
+  for (int row = 0; row < kRows; ++row) {
+    tile[row][0] = adds ? tile[row][0] + sums[row][0] : sums[row][0];
+    tile[row][1] = adds ? tile[row][1] + sums[row][1] : sums[row][1];
+  }
+}
+
+template <class T>
+struct Product {
+  Stack<T> left, right;
+  bool left_transposed, right_transposed;
+  std::vector<T> bias;  // empty if there is none
+  T* out;
+  bool adds_to_out;
+  i64 rows, depth, columns;
+
+  i64 blocks() const { return pieces(depth, kBlockDepth); }
+  // The blocks of the sum are nearly equal, and whole vectors long.
+  i64 block_depth() const { return pieces(pieces(depth, blocks()), 16) * 16; }
+  Range steps_of(i64 block) const {
+    return {block * block_depth(), std::min(depth, (block + 1) * block_depth())};
+  }
+
+  void run(Team team) const {
+    static thread_local Buffer left_buffer;
+    const i64 most = std::clamp(kLeftFloats / depth, kRowsWidenedTogether, kMostRows);
+    const i64 together = pieces(pieces(rows, pieces(rows, most)), kTileRows) * kTileRows;
+    const i64 block_size = together / kTileRows * panel_size(kTileRows, block_depth());
+    float* const panels = left_buffer.of(blocks() * block_size);
+
+    for (i64 first = 0; first < rows; first += together) {
+      const i64 count = std::min(together, rows - first);
+      const auto panels_at = [&](i64 block, i64 row) {
+        const Range steps = steps_of(block);
+        const i64 size = panel_size(kTileRows, steps.end - steps.begin);
+        return panels + block * block_size + (row - first) / kTileRows * size;
+      };
+      team.run(blocks() * pieces(count, kRowsWidenedTogether), [&](i64 task) {
+        const i64 block = task % blocks(), row = first + task / blocks() * kRowsWidenedTogether;
+        const Range lines = {row, std::min(first + count, row + kRowsWidenedTogether)};
+        const auto fill =
+            left_transposed ? fill_panels<kTileRows, T> : fill_panels_transposing<kTileRows, T>;
+        fill(left, lines, steps_of(block), panels_at(block, row));
+      });
+
+      // Rows are shared out only if the columns leave threads idle: each share widens them anew.
+      const i64 across = pieces(columns, kBlockColumns), tiles = pieces(count, kTileRows);
+      const i64 shares = std::min(pieces(3 * team.threads(), across), pieces(tiles, 4));
+      team.run(across * shares, [&](i64 task) {
+        const Range share = part_of(tiles, shares, task % shares);
+        const i64 column = task / shares * kBlockColumns;
+        multiply({first + share.begin * kTileRows, first + std::min(count, share.end * kTileRows)},
+                 {column, std::min(columns, column + kBlockColumns)}, panels_at);
+      });
+    }
+  }
+
+  template <class PanelsAt>
+  void multiply(Range some_rows, Range some_columns, PanelsAt panels_at) const {
+    constexpr i64 kTilesAcross = kBlockColumns / kTileColumns;
+    static thread_local Buffer right_buffer, sums_buffer;
+    float* const panels = right_buffer.of(kTilesAcross * panel_size(kTileColumns, kBlockDepth));
+    const i64 down = blocks() > 1 ? pieces(some_rows.end - some_rows.begin, kTileRows) : 1;
+    Tile* const sums = reinterpret_cast<Tile*>(sums_buffer.of(down * kTileRows * kBlockColumns));
+
+    for (i64 block = 0; block < blocks(); ++block) {
+      const Range steps = steps_of(block);
+      const i64 length = steps.end - steps.begin;
+      const bool is_last = block + 1 == blocks();
+      const auto fill = right_transposed ? fill_panels_transposing<kTileColumns, T>
+                                         : fill_panels<kTileColumns, T>;
+      fill(right, some_columns, steps, panels);
+
+      Tile* tile = sums;
+      for (i64 row = some_rows.begin; row < some_rows.end; row += kTileRows) {
+        const int count = int(std::min<i64>(kTileRows, some_rows.end - row));
+        const auto inner_loop = count <= kTileRows / 3       ? multiply_panels<kTileRows / 3>
+                                : count <= kTileRows * 2 / 3 ? multiply_panels<kTileRows * 2 / 3>
+                                                             : multiply_panels<kTileRows>;
+        const float *from_left = panels_at(block, row), *from_right = panels;
+        // Each tile of this row fetches a part of the next row's panel.
+        const float* upcoming = from_left + panel_size(kTileRows, length);
+        if (blocks() == 1) tile = sums;
+        for (i64 column = some_columns.begin; column < some_columns.end; column += kTileColumns) {
+          for (int i = 0; is_last && i < count; ++i) prefetch(out, (row + i) * columns + column);
+          inner_loop(from_left, from_right, length, upcoming, block > 0, *tile);
+          if (is_last) round_tile(*tile, row, count, column);
+          ++tile;
+          from_right += panel_size(kTileColumns, length);
+          upcoming += length * kTileRows / kTilesAcross;
+        }
+      }
+    }
+  }
+
+  HALFSTEP_LOOPS void round_tile(const Tile& tile, i64 row, int count, i64 column) const {
+    for_each_vector(column, std::min(columns, column + kTileColumns), [&](auto lanes) {
+      const Floats shift = bias.empty() ? Floats{} : lanes.load(bias.data());
+      for (int i = 0; i < count; ++i) {
+        T* const to = out + (row + i) * columns;
+        const Floats sum = tile[i][lanes.at != column] + shift;
+        lanes.store(to, adds_to_out ? sum + lanes.load(to) : sum);
+      }
+    });
+  }
+};
+
+// out = left @ right + bias, or that is added to out. Each operand is a list of contiguous pieces,
+// stacked before any transposing. No side is empty.
+void product(Team team, const Arrays& left, bool left_transposed, const Arrays& right,
+             bool right_transposed, const Arrays& biases, Array out, bool adds_to_out, i64 depth,
+             i64 columns) {
+  const auto run = [&](auto type) {
+    using T = decltype(type);
+    const i64 rows = out.size / columns;
+    std::vector<T> bias;
+    for (const Array& part : biases)
+      bias.insert(bias.end(), part.as<T>(), part.as<T>() + part.size);
+    Product<T>{{left, left_transposed ? rows : depth},
+               {right, right_transposed ? depth : columns},
+               left_transposed,
+               right_transposed,
+               std::move(bias),
+               out.as<T>(),
+               adds_to_out,
+               rows,
+               depth,
+               columns}
+        .run(team.sized_for(out.size * depth / 32));
+  };
+  if (!adds_to_out) prefer_huge_pages(out);
+  out.dtype == Dtype::kHalf ? run(half{}) : run(bfloat16{});
+}
+HALFSTEP_KERNEL(models, product);
+
+}  // namespace
+}  // namespace halfstep::models

@@ -1,0 +1,215 @@
+"""Half of an encoder's layer: ``norm(x + dropout(outward(mix(inward(x)))))``.
+
+``mix`` is attention in the first half and an activation in the second. Where every part is plain,
+the whole half is one node of autograd's graph. That spares the sum of the two gradients of ``x``,
+a launch for the biases, and the memory of the activation's output.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from halfstep.core.amp_modes import outside_modes
+from halfstep.core.tensors import in_memory
+from halfstep.models._encoders.packing import Packing
+from halfstep.models._encoders.padded_attention import padded_attention
+from halfstep.models._ops.attention import ATTENTION, AttentionOperands, serves
+from halfstep.models._ops.bias_gelu import BIAS_GELU, GeluOperands, gelu_backward
+from halfstep.models._ops.column_sums import column_sums
+from halfstep.models._ops.linear import Dense, needs_torch_ops, split_like
+from halfstep.models._ops.product import (
+    input_gradient,
+    output_of,
+    product_dtype,
+    stack,
+    weight_gradient,
+)
+from halfstep.normalization.op import NORM, Operands
+
+
+class Called(NamedTuple):
+    """Modules that work row by row and must be called, such as LoRA's. Outputs lie side by side."""
+
+    modules: Sequence[nn.Module]
+
+    def __call__(self, input: Tensor) -> Tensor:
+        outputs: list[Tensor] = [module(input) for module in self.modules]
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
+
+
+class Attention(NamedTuple):
+    heads: int
+    p: float
+    is_eager: bool  # whether the model was set to the library's attention of that name
+    seed: Tensor | None
+    packing: Packing
+
+    def __call__(self, qkv: Tensor) -> Tensor:
+        if serves(qkv, self.heads, self.packing.longest):
+            return ATTENTION(self.operands(in_memory(qkv)))
+        return padded_attention(qkv, self.packing, self.heads, self.p, self.is_eager)
+
+    def operands(self, qkv: Tensor) -> AttentionOperands:
+        packing = self.packing
+        return AttentionOperands(qkv, packing.spans, self.seed, self.heads, packing.longest, self.p)
+
+
+class Gelu(NamedTuple):
+    tanh: bool
+
+    def __call__(self, input: Tensor) -> Tensor:
+        return BIAS_GELU(GeluOperands(in_memory(input), None, self.tanh))
+
+
+class Norm(NamedTuple):
+    weight: Tensor
+    bias: Tensor
+    eps: float
+    p: float = 0.0  # of the dropout before the sum
+    seed: Tensor | None = None
+
+    def __call__(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
+        return NORM(self.operands(input, residual))
+
+    def operands(self, input: Tensor, residual: Tensor | None) -> Operands:
+        width = input.shape[1]
+        is_other = residual is not None and residual.shape != input.shape
+        if is_other or not self.weight.shape == self.bias.shape == (width,):
+            raise ValueError(f"a layer's output has {width} features, which its norm does not")
+        input, weight, bias = map(in_memory, (input, self.weight, self.bias))
+        residual = None if residual is None else in_memory(residual)
+        return Operands(input, residual, weight, bias, self.seed, width, self.eps, self.p, True)
+
+
+class Sublayer(NamedTuple):
+    inward: Dense | Called
+    mix: Any  # Attention, Gelu or Called
+    outward: Dense | Called
+    norm: Norm
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if not self._is_one_node(x):
+            return self.finish(self.mixed(x), x)
+        with outside_modes():
+            return _Whole.apply(x, self, *tensors_of(self))  # type: ignore[no-any-return,no-untyped-call]
+
+    def mixed(self, x: Tensor) -> Tensor:
+        mixed: Tensor = self.mix(self.inward(x))
+        return mixed
+
+    def finish(self, mixed: Tensor, x: Tensor) -> Tensor:
+        """What follows ``mix``, which works row by row."""
+        return self.norm(self.outward(mixed), x)
+
+    def _is_one_node(self, x: Tensor) -> bool:
+        inward, mix, outward, _ = self
+        if not (isinstance(inward, Dense) and isinstance(outward, Dense) and inward.takes(x)):
+            return False
+        width = sum(weight.shape[0] for weight in inward.weights)
+        if isinstance(mix, Attention):
+            if not serves(x[:1, :1].expand(1, width), mix.heads, mix.packing.longest):
+                return False
+            width //= 3
+        elif not isinstance(mix, Gelu):
+            return False
+        return bool(inward.biases and outward.biases) and outward.takes(x, width)
+
+
+def tensors_of(part: Any) -> Iterator[Tensor]:
+    """The parameters in a nest of parts."""
+    if isinstance(part, Dense):
+        yield from (*part.weights, *part.biases)
+    elif isinstance(part, Norm):
+        yield from (part.weight, part.bias)
+    elif isinstance(part, tuple) and not isinstance(part, (Attention, Called)):
+        for each in part:
+            yield from tensors_of(each)
+
+
+def with_tensors(part: Any, tensors: Iterator[Tensor]) -> Any:
+    """The same nest on other parameters, which come in the order of ``tensors_of``."""
+    if isinstance(part, Dense):
+        return Dense(*([next(tensors) for _ in some] for some in part))
+    if isinstance(part, Norm):
+        return part._replace(weight=next(tensors), bias=next(tensors))
+    if isinstance(part, tuple) and not isinstance(part, (Attention, Called)):
+        return part._make([with_tensors(each, tensors) for each in part])  # type: ignore[attr-defined]
+    return part
+
+
+class _Whole(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, layer: Any, *parameters: Tensor) -> Tensor:
+        dtype = product_dtype(x)
+        inward, outward = (stack(d.weights, d.biases, dtype) for d in (layer.inward, layer.outward))
+        inner = output_of(in_memory(x.to(dtype)), inward)
+        kept: Sequence[Tensor | None] = None, None
+        if isinstance(layer.mix, Attention):
+            mixed, _ = kept = ATTENTION.run(layer.mix.operands(inner))
+        else:
+            (mixed,) = BIAS_GELU.run(GeluOperands(inner, None, layer.mix.tanh))
+        outer = output_of(mixed, outward)
+        output, stats = NORM.run(layer.norm.operands(outer, x))
+        ctx.layer, ctx.count = layer, len(parameters)
+        weights = *outward.weights, *inward.weights
+        ctx.save_for_backward(x, inner, *kept, outer, stats, *parameters, *weights)
+        return output  # type: ignore[no-any-return]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, inner, mixed, log_sums, outer, stats, *saved = ctx.saved_tensors
+        parameters, (outward_weight, *inward_weights) = saved[: ctx.count], saved[ctx.count :]
+        if needs_torch_ops(grad):
+            return _differentiate_parts(ctx.layer, x, parameters, inner.dtype, grad)
+        layer = with_tensors(ctx.layer, iter(parameters))
+        wants_x, _, *wanted = ctx.needs_input_grad
+        wants = with_tensors(layer, iter(wanted))
+
+        with outside_modes():
+            norm, norm_wants = layer.norm.operands(outer, x), [True, True, *wants.norm[:2]]
+            grad_outer, grad_x, *norm_grads = NORM.run(norm, [stats], grad, norm_wants)
+            grad_mixed = input_gradient(grad_outer, [outward_weight])
+            if isinstance(layer.mix, Attention):
+                (grad_inner,) = ATTENTION.run(
+                    layer.mix.operands(inner), [log_sums], grad_mixed, [True]
+                )
+            else:
+                gelu = GeluOperands(inner, None, layer.mix.tanh)
+                grad_inner, mixed = gelu_backward(gelu, grad_mixed)
+
+            inward_grad = outward_grad = inward_sums = outward_sums = None
+            if any(wants.outward.weights):
+                outward_grad = weight_gradient(grad_outer, mixed)
+            if any(wants.inward.weights):
+                inward_grad = weight_gradient(grad_inner, in_memory(x.to(inner.dtype)))
+            if any((*wants.inward.biases, *wants.outward.biases)):
+                inward_sums, outward_sums = column_sums(grad_inner, grad_outer)
+            # Last, because without dropout `grad_x` is `grad_outer` itself.
+            grad_x = input_gradient(grad_inner, inward_weights, grad_x) if wants_x else None
+        inward = map(split_like, (inward_grad, inward_sums), layer.inward)
+        return (
+            grad_x,
+            None,
+            *(g for some in inward for g in some),
+            outward_grad,
+            outward_sums,
+            *norm_grads,
+        )
+
+
+def _differentiate_parts(
+    layer: Sublayer, x: Tensor, parameters: Sequence[Tensor], dtype: torch.dtype, grad: Tensor
+) -> tuple[Tensor | None, ...]:
+    """Backward in ops that have derivatives of their own."""
+    create_graph = torch.is_grad_enabled()
+    is_cast = any(tensor.dtype != dtype for tensor in (x, parameters[0]))
+    with torch.enable_grad(), torch.autocast(x.device.type, dtype if is_cast else None, is_cast):
+        x, *views = inputs = [tensor.view_as(tensor) for tensor in (x, *parameters)]
+        layer = with_tensors(layer, iter(views))
+        output = layer.finish(layer.mixed(x), x)
+    wanted = [tensor for tensor in inputs if tensor.requires_grad]
+    grads = iter(torch.autograd.grad(output, wanted, grad, create_graph=create_graph))
+    grad_x, *others = (next(grads) if tensor.requires_grad else None for tensor in inputs)
+    return grad_x, None, *others

@@ -1,0 +1,111 @@
+"""``fuse`` changes a model, and ``report`` tells what came of it."""
+
+import dataclasses
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from typing import TypeVar
+
+from torch import nn
+
+from halfstep.core.subclass import add_override, forward_overrides, original_class
+from halfstep.models import _decoders, _encoders
+from halfstep.models._bypass import Obstacle
+from halfstep.models._known_code import IN_RELEASE, qualified_name, why_unknown
+from halfstep.normalization import FusedLayerNorm, FusedRMSNorm, fuse_norms
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_FUSIONS = _encoders.FUSIONS | _decoders.FUSIONS
+
+
+def fuse(model: Model, *, keep_padding: bool = False) -> Model:
+    """Put a model on the fused ops, in place. With dropout off, its results stay the same.
+
+    BERT, RoBERTa, XLM-RoBERTa, ELECTRA and DistilBERT get fused layers that skip padding. Llama,
+    Qwen, T5 and GPT-2 get fused norms and a fused loss. Any other model gets fused norms. Only the
+    modules' classes change, so Parameter objects, hooks and state_dict keys stay::
+
+        model = fuse(AutoModelForSequenceClassification.from_pretrained("bert-base-cased"))
+
+    It warns if nothing was fused, or if it does not know this version of a model's code.
+
+    Args:
+        keep_padding: also compute the padding of any output that has a row for each token, for
+            code of yours that reads it. It lasts for the model's life.
+    """
+    fuse_norms(model)
+    unknown = []
+    for module in model.modules():
+        kind = original_class(module)
+        if fusion := _FUSIONS.get(qualified_name(kind)):
+            if reason := why_unknown(kind):
+                unknown.append(reason)
+            else:
+                add_override(module, fusion.override, innermost=True)
+    _encoders.decide_on_padding(model, keep_padding)
+
+    result = report(model)
+    unknown += [reason for reason in result.left.values() if IN_RELEASE in reason]
+    if not result.fused:
+        reasons = "".join(f"; {reason}" for reason in dict.fromkeys(result.left.values()))
+        message = f"halfstep found nothing to fuse in {type(model).__name__}{reasons}"
+        warnings.warn(message, stacklevel=2)
+    elif unknown:
+        message = f"{unknown[0]}, so it is left unfused; halfstep.models.report has the rest"
+        warnings.warn(message, stacklevel=2)
+    return model
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """Both map a module's name, which is "" for the whole model, to a phrase."""
+
+    fused: dict[str, str]  # what it gained
+    left: dict[str, str]  # why it runs its own code
+
+    def __str__(self) -> str:
+        lines = [*_grouped("fused", self.fused), *_grouped("left", self.left)]
+        return "\n".join(lines) or "nothing to fuse"
+
+
+def report(model: nn.Module) -> Report:
+    """What is fused in the model as it stands now, what is left, and why. Print it."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    result = Report({}, {})
+    for name, module in model.named_modules():
+        try:
+            if gain := _gain_of(module):
+                result.fused[name] = gain
+        except Obstacle as obstacle:
+            result.left[name] = str(obstacle)
+    return result
+
+
+def _gain_of(module: nn.Module) -> str | None:
+    """None if there is nothing to say of this module."""
+    kind = original_class(module)
+    if issubclass(kind, (FusedLayerNorm, FusedRMSNorm)):
+        return "norm"
+    if fusion := _FUSIONS.get(qualified_name(kind)):
+        if fusion.override not in forward_overrides(module) or why_unknown(kind):
+            raise Obstacle(why_unknown(kind) or "fuse has not been called on it")
+        fusion.check(module)
+        return fusion.gain
+    if kind in (nn.LayerNorm, nn.RMSNorm):
+        raise Obstacle("fuse has not been called on it")
+    for base in kind.__mro__:
+        if qualified_name(base) in _FUSIONS or base in (nn.LayerNorm, nn.RMSNorm):
+            raise Obstacle(f"{kind.__name__} is a subclass, which may compute something else")
+    is_model = any(base.__name__ == "PreTrainedModel" for base in kind.__mro__)
+    if is_model or kind.__name__.endswith(("LayerNorm", "RMSNorm")):
+        raise Obstacle(f"halfstep has no fused code for {kind.__name__}")
+    return None
+
+
+def _grouped(verdict: str, phrases: dict[str, str]) -> Iterator[str]:
+    first = {phrase: name or "the model" for name, phrase in reversed(phrases.items())}
+    for phrase, count in Counter(phrases.values()).items():
+        others = f" and {count - 1} more" if count > 1 else ""
+        yield f"{verdict}: {first[phrase]}{others}: {phrase}"

@@ -1,0 +1,144 @@
+"""Tells whether a class or function of transformers is one that the fused code was written from.
+
+A version number would not do: most releases leave a model's code as it was, and other libraries
+patch it. So ``known_code.json`` lists a hash of each form that the code has had, and
+``tools/known_code.py`` adds those of a new release.
+"""
+
+import ast
+import functools
+import hashlib
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from halfstep.core.torch_private import run_while_tracing
+
+TABLE = Path(__file__).with_name("known_code.json")
+IN_RELEASE = "as it is in transformers"  # marks the reasons that are worth a warning
+_MAJOR_VERSIONS = ("4", "5")
+
+
+def qualified_name(definition: Any) -> str:
+    """Classes go by name, so that transformers is never imported."""
+    return f"{definition.__module__}.{definition.__qualname__}"
+
+
+@run_while_tracing
+def why_unknown(definition: Any) -> str | None:
+    """Why we cannot tell what this module class or function computes. None if we can."""
+    name = qualified_name(definition)
+    if name not in _known_hashes():
+        return f"{definition.__name__} is not code that halfstep knows"
+    version = sys.modules["transformers"].__version__
+    module = sys.modules[definition.__module__]
+    found = _definitions(module.__file__).get(definition.__name__)
+    if found is None:
+        return f"the source of {definition.__name__} cannot be read"
+    if version.split(".")[0] not in _MAJOR_VERSIONS or found[0] not in _known_hashes()[name]:
+        return f"halfstep does not know {definition.__name__} {IN_RELEASE} {version}"
+    for path in found[1]:
+        if not _comes_from(functools.reduce(getattr, path, module), module):
+            return f"{'.'.join(path)} has been patched"
+    return None
+
+
+@functools.cache
+def methods_run_by(kind: type) -> tuple[str, ...]:
+    """A module class's ``forward``, and if we know the class, the methods which that calls."""
+    is_listed = qualified_name(kind) in _known_hashes()
+    found = is_listed and _definitions(sys.modules[kind.__module__].__file__).get(kind.__name__)
+    return tuple(path[1] for path in found[1] if len(path) == 2) if found else ("forward",)
+
+
+def is_the_librarys(function: Any) -> bool:
+    file = getattr(getattr(function, "__code__", None), "co_filename", "")
+    return file.startswith(sys.modules["transformers"].__path__[0])
+
+
+def _comes_from(function: Any, module: Any) -> bool:
+    """Whether a function is the module's own, with none but transformers' wrappers around it."""
+    file = getattr(getattr(function, "__code__", None), "co_filename", "")
+    if not hasattr(function, "__wrapped__"):
+        return bool(file == module.__file__)
+    folders = [sys.modules[name].__path__[0] for name in ("transformers", "torch")]
+    return file.startswith(tuple(folders)) and _comes_from(function.__wrapped__, module)
+
+
+@functools.cache
+def _known_hashes() -> dict[str, list[str]]:
+    return json.loads(TABLE.read_bytes())  # type: ignore[no-any-return]
+
+
+@functools.cache
+def _definitions(file: str) -> dict[str, tuple[str, list[tuple[str, ...]]]]:
+    """For each name in a file: its hash, and the paths of the functions that went into that."""
+    try:
+        found = functions_run_by(ast.parse(Path(file).read_bytes()))
+    except (OSError, SyntaxError, ValueError):  # a frozen program has no sources
+        return {}
+    return {name: (hash_of(functions), list(functions)) for name, functions in found.items()}
+
+
+def functions_run_by(module: ast.Module) -> dict[str, dict[tuple[str, ...], ast.FunctionDef]]:
+    """For each function, and each class with a forward: what a call of it runs in this file."""
+    functions: dict[tuple[str, ...], ast.FunctionDef] = {}
+    for node in module.body:
+        if isinstance(node, ast.FunctionDef):
+            functions[node.name,] = node
+        elif isinstance(node, ast.ClassDef):
+            methods = (each for each in node.body if isinstance(each, ast.FunctionDef))
+            functions |= {(node.name, method.name): method for method in methods}
+
+    def reached(start: tuple[str, ...]) -> dict[tuple[str, ...], ast.FunctionDef]:
+        paths = [start]
+        for path in paths:
+            for node in _code_of(functions[path]):
+                is_method = isinstance(node, ast.Attribute) and _is_self(node.value)
+                callee = (path[0], node.attr) if is_method else (getattr(node, "id", ""),)  # type: ignore[attr-defined]
+                if callee in functions and callee not in paths:
+                    paths.append(callee)
+        return {path: functions[path] for path in paths}
+
+    return {path[0]: reached(path) for path in functions if path[1:] in ((), ("forward",))}
+
+
+def hash_of(functions: dict[tuple[str, ...], ast.FunctionDef]) -> str:
+    """The same on every Python, and whatever the comments, docstrings and annotations are."""
+    words = [
+        (type(node).__name__, *(v for _, v in ast.iter_fields(node) if _is_literal(v)))
+        for function in functions.values()
+        for node in _code_of(function)
+    ]
+    return hashlib.sha256(ascii(words).encode()).hexdigest()[:10]
+
+
+def _code_of(node: ast.AST) -> Iterator[ast.AST]:
+    """The nodes in order, with a mark at the end of each block and call, to show the nesting."""
+    yield node
+    for field, value in ast.iter_fields(node):
+        for child in value if isinstance(value, list) else [value]:
+            is_note = field in ("annotation", "returns", "ctx") or _documents(child)
+            if isinstance(child, ast.AST) and not is_note:
+                yield from _code_of(child)
+        if field in ("body", "args"):
+            yield _END
+
+
+_END = ast.Pass()
+
+
+def _documents(node: object) -> bool:
+    if isinstance(node, ast.Expr):
+        return isinstance(node.value, ast.Constant)
+    return getattr(getattr(node, "func", node), "id", "") == "auto_docstring"
+
+
+def _is_self(node: ast.AST) -> bool:
+    return isinstance(node, ast.Name) and node.id == "self"
+
+
+def _is_literal(value: object) -> bool:
+    return isinstance(value, (str, int, float))

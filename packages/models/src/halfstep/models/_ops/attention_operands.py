@@ -1,0 +1,30 @@
+"""What every backend of attention takes and returns."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from halfstep.core.tensors import sum_dtype
+
+
+class AttentionOperands(NamedTuple):
+    """Sequences lie end to end. Each row is a query, and a sequence's first rows are its keys."""
+
+    qkv: Tensor  # [rows, 3 * width]: a query, a key and a value, each of `heads` heads
+    spans: Tensor  # int64 [sequences, 3]: the first row, the rows, and the keys (at least 1)
+    seed: Tensor | None  # None without dropout
+    heads: int
+    longest: int  # the most rows in a sequence
+    p: float
+
+    @property
+    def head_size(self) -> int:
+        return self.qkv.shape[1] // (3 * self.heads)
+
+
+def empty_outputs(operands: AttentionOperands) -> tuple[Tensor, Tensor]:
+    """The output, and the log-sum-exp of each row's scores in each head."""
+    qkv = operands.qkv
+    rows, columns = qkv.shape
+    output = qkv.new_empty(rows, columns // 3)
+    return output, qkv.new_empty(rows, operands.heads, dtype=sum_dtype(qkv))

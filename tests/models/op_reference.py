@@ -1,0 +1,137 @@
+"""The ops of fused layers in float64, and the checks that every case goes through."""
+
+import itertools
+import math
+
+import torch
+import torch.nn.functional as F
+
+from halfstep.core import dropout
+from halfstep.models._ops.attention import ATTENTION, AttentionOperands
+from halfstep.models._ops.bias_gelu import BIAS_GELU, GeluOperands, gelu_backward
+from halfstep.models._ops.column_sums import column_sums
+from halfstep.models._ops.linear import Dense
+from halfstep.models._ops.rows import take_rows
+from tests.support.compare import assert_close
+from tests.support.layouts import leaves
+
+SEED = 0x7123456789ABCDEF
+
+
+def attention_operands(qkv, sequences, heads, p=0.0):
+    """`sequences` has the number of rows and of keys of each."""
+    lengths = [rows for rows, _ in sequences]
+    firsts = itertools.accumulate(lengths, initial=0)
+    spans = [(first, *sequence) for first, sequence in zip(firsts, sequences, strict=False)]
+    spans = torch.tensor(spans, dtype=torch.int64, device=qkv.device).reshape(-1, 3)
+    seed = torch.tensor([SEED], device=qkv.device) if p else None
+    return AttentionOperands(qkv, spans, seed, heads, max(lengths, default=0), p)
+
+
+def exact_attention(qkv, sequences, heads, p):
+    mask = dropout.kept(torch.tensor([SEED]), p, slice(0, len(qkv) * heads), max(sequences)[0])
+    factors = mask.unflatten(0, (-1, heads)).double() * dropout.keep_rule(p)[1]
+    lengths = [rows for rows, _ in sequences]
+    parts = zip(qkv.split(lengths), factors.split(lengths), sequences, strict=True)
+    outputs = []
+    for rows, factor, (_, keys) in parts:
+        q, k, v = rows.unflatten(1, (3, heads, -1)).unbind(1)
+        scores = torch.einsum("qhd,khd->qhk", q, k[:keys]) / math.sqrt(q.shape[-1])
+        weights = scores.softmax(-1) * factor[..., :keys]
+        outputs.append(torch.einsum("qhk,khd->qhd", weights, v[:keys]).flatten(1))
+    return torch.cat(outputs)
+
+
+def check_attention(backend, sequences, heads, size, dtype, p=0.0, layout=lambda t: t):
+    rows = sum(rows for rows, _ in sequences)
+    (qkv,) = leaves(layout(backend.randn(rows, 3 * heads * size, dtype=dtype)))
+    grad = layout(backend.randn(rows, heads * size, dtype=dtype))
+    output = ATTENTION(attention_operands(qkv, sequences, heads, p))
+    output.backward(grad)
+
+    (exact,) = leaves(qkv, dtype=torch.float64)
+    expected = exact_attention(exact, sequences, heads, p)
+    expected.backward(grad.cpu().double())
+    assert output.dtype == dtype
+    assert_close(output, expected)
+    assert_close(qkv.grad, exact.grad)
+    is_key = torch.cat([torch.arange(rows) < keys for rows, keys in sequences])
+    assert not qkv.grad.cpu()[~is_key, heads * size :].any()
+
+
+def exact_gelu(x, tanh):
+    """In forms that keep their digits where x is negative."""
+    if tanh:
+        return x * torch.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
+    return x * torch.erfc(-x / math.sqrt(2)) / 2
+
+
+def check_gelu(backend, input, bias, tanh):
+    grad = backend.randn(*input.shape, dtype=input.dtype)
+    x, b = leaves(input, bias)
+    output = BIAS_GELU(GeluOperands(x, b, tanh))
+    output.backward(grad)
+    grad_input, again = gelu_backward(GeluOperands(input, bias, tanh), grad.clone())
+
+    exact, exact_bias = leaves(input, bias, dtype=torch.float64)
+    source = exact if bias is None else exact + exact_bias
+    if not backend.has_kernels:  # the PyTorch path stores the sum
+        source = source + (source.to(input.dtype) - source).detach()
+    expected = exact_gelu(source, tanh)
+    expected.backward(grad.cpu().double())
+    assert_close(output, expected, terms=source.abs())
+    assert_close(x.grad, exact.grad, terms=grad.abs())
+    assert torch.equal(again, output)
+    assert torch.equal(grad_input, x.grad)
+    if bias is not None:  # it sums the input's gradient as that is stored
+        assert_close(b.grad, x.grad.cpu().double().sum(0), terms=x.grad.double().abs().sum(0))
+    backend.assert_ran("models/bias_gelu")
+
+
+def check_column_sums(backend, first, second):
+    for matrix, sums in zip((first, second), column_sums(first, second), strict=True):
+        if matrix is None:
+            assert sums is None
+        else:
+            assert sums.dtype == matrix.dtype
+            exact = matrix.cpu().double()
+            assert_close(sums, exact.sum(0), terms=exact.abs().sum(0))
+    backend.assert_ran("models/column_sums")
+
+
+def check_take_rows(backend, input, index):
+    inverse = [index.index(row) if row in index else -1 for row in range(len(input))]
+    maps = [torch.tensor(m, dtype=torch.int64, device=input.device) for m in (index, inverse)]
+    (leaf,) = leaves(input)
+    grad = backend.randn(len(index), input.shape[1], dtype=input.dtype)
+    output = take_rows(leaf, *maps)
+    output.backward(grad)
+
+    for actual, source, rows in [(output, input, index), (leaf.grad, grad, inverse)]:
+        expected = source.new_zeros(len(rows), source.shape[1])
+        for row, source_row in enumerate(rows):
+            if source_row >= 0:
+                expected[row] = source[source_row]
+        assert actual.dtype == input.dtype
+        assert torch.equal(actual, expected)
+
+
+def assert_rounded_once(actual, expected):
+    eps = torch.finfo(actual.dtype).eps
+    floor = 1e-5 * expected.abs().max().item() if expected.numel() else 0
+    torch.testing.assert_close(actual.cpu().double(), expected, rtol=eps, atol=floor)
+
+
+def check_linear(backend, rows, features, outputs, dtype):
+    shapes = [(features, rows), *((n, features) for n in outputs), *((n,) for n in outputs)]
+    leaves = [backend.randn(*shape, dtype=dtype).requires_grad_() for shape in shapes]
+    exact = [leaf.detach().cpu().double().requires_grad_() for leaf in leaves]
+    grad, count = backend.randn(rows, sum(outputs), dtype=dtype), len(outputs)
+    output = Dense(leaves[1 : count + 1], leaves[count + 1 :])(leaves[0].t())
+    expected = F.linear(
+        exact[0].t(), torch.cat(exact[1 : count + 1]), torch.cat(exact[count + 1 :])
+    )
+    results = output, *torch.autograd.grad(output, leaves, grad)
+    references = expected, *torch.autograd.grad(expected, exact, grad.cpu().double())
+    for result, reference in zip(results, references, strict=True):
+        assert_rounded_once(result.detach(), reference.detach())

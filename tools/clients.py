@@ -4,17 +4,19 @@
     python tools/clients.py --quick     those that need no compiler
     python tools/clients.py fairseq     one; arguments after -- go to pytest
 
-Each client's tests run on the CPU, and then its cuda cases on the simulated device.
+The clients run side by side: each one's tests on the CPU, and then on the simulated device.
 The environments are kept under build/clients, and borrow torch and pytest from the calling one.
 """
 
 import argparse
+import functools
 import os
 import subprocess
 import sys
 import sysconfig
 import time
 import venv
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,6 +27,7 @@ from tools.simulated_cuda import simulating_environment
 ROOT = Path(__file__).resolve().parents[1]
 ENVIRONMENTS = ROOT / "build/clients"
 _NO_TESTS = 5  # pytest's exit status
+_MODEL_TESTS = ("encoders", "encoder_features", "padding", "unknown_code", "decoders")
 
 
 class Client(NamedTuple):
@@ -38,7 +41,11 @@ CLIENTS = {
     "old_bert": Client(["pytorch-pretrained-bert==0.6.2 pytorch-transformers==1.2.0 six"]),
     "transformers4": Client(
         ["transformers==4.57.6 accelerate peft"],
-        more_tests=("tests/integrations/test_transformers.py", "tests/amp/test_fp32_hints.py"),
+        more_tests=(
+            "tests/integrations/test_transformers.py",
+            "tests/amp/test_fp32_hints.py",
+            *(f"tests/models/test_{name}.py" for name in _MODEL_TESTS),
+        ),
     ),
     # fairseq's last release does not import on Python 3.11; this fork does.
     "fairseq": Client(
@@ -48,6 +55,7 @@ CLIENTS = {
             "hydra-core==1.3.2 omegaconf==2.3.0 bitarray sacrebleu cffi scikit-learn regex tqdm",
         ],
         is_quick=False,
+        more_tests=("tests/clients/test_fairseq_user_dir.py",),
     ),
 }
 
@@ -91,6 +99,28 @@ def install_shim() -> Path:
     return environment_path("shim", "purelib")
 
 
+def passes(
+    arguments: list[str], variables: dict[str, str], simulating: dict[str, str], name: str
+) -> bool:
+    """Test one client. Each run's output is printed at its end, so that no two are mixed."""
+    start = time.monotonic()
+    build_environment(name, CLIENTS[name].installs)
+    print(f"== {name}: environment ready in {time.monotonic() - start:.0f} s", flush=True)
+    files = [f"tests/clients/test_{name}.py", *CLIENTS[name].more_tests]
+
+    def status_on(device: str, environment: dict[str, str], *backends: str) -> int:
+        command = [python_of(name), "-m", "pytest", "-q", *files, *arguments, *backends]
+        run = subprocess.run(
+            command, cwd=ROOT, env=environment, capture_output=True, errors="replace"
+        )
+        print(f"== {name} on {device}\n{run.stdout}{run.stderr}", flush=True)
+        return run.returncode
+
+    on_cpu = status_on("the CPU", variables)
+    on_cuda = status_on("simulated cuda", simulating, "--backend=cuda", "--backend=cuda-torch")
+    return on_cpu == 0 and on_cuda in (0, _NO_TESTS)  # the caller's selection may have no cuda case
+
+
 def main() -> int:
     arguments = sys.argv[1:]
     split = arguments.index("--") if "--" in arguments else len(arguments)
@@ -109,26 +139,19 @@ def main() -> int:
     variables = os.environ | {
         "PYTHONPATH": str(install_shim()),
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+        "OMP_NUM_THREADS": "1",  # pools that share cores slow each other tenfold
     }
-    simulating, failed = simulating_environment(variables), []
-    for name in options.names or CLIENTS:
-        if options.quick and not CLIENTS[name].is_quick:
-            print(f"== {name}: left out by --quick", flush=True)
-            continue
-        print(f"== {name}", flush=True)
-        start = time.monotonic()
-        build_environment(name, CLIENTS[name].installs)
-        print(f"environment ready in {time.monotonic() - start:.0f} s", flush=True)
-        files = [f"tests/clients/test_{name}.py", *CLIENTS[name].more_tests]
-        pytest = ["-m", "pytest", "-q", *files, *arguments[split + 1 :]]
-        on_cuda = [*pytest, "--backend=cuda", "--backend=cuda-torch"]
-        for command, environment in ((pytest, variables), (on_cuda, simulating)):
-            status = subprocess.run([python_of(name), *command], cwd=ROOT, env=environment)
-            # A selection by the caller may leave one of the two runs with no test.
-            if status.returncode and (status.returncode, command) != (_NO_TESTS, on_cuda):
-                failed.append(name)
+    names = list(dict.fromkeys(options.names or CLIENTS))
+    if options.quick:
+        names = [name for name in names if CLIENTS[name].is_quick]
+        print(f"left out by --quick: {', '.join(CLIENTS.keys() - names)}", flush=True)
+    names.sort(key=lambda name: CLIENTS[name].is_quick)  # the slowest starts first
+    simulating = simulating_environment(variables)
+    run = functools.partial(passes, arguments[split + 1 :], variables, simulating)
+    with ThreadPoolExecutor(2) as pool:
+        failed = [name for name, ok in zip(names, pool.map(run, names), strict=True) if not ok]
     if failed:
-        print(f"failed: {', '.join(dict.fromkeys(failed))}", file=sys.stderr)
+        print(f"failed: {', '.join(failed)}", file=sys.stderr)
     return 1 if failed else 0
 
 

@@ -1,0 +1,5 @@
+"""What fairseq imports for ``--user-dir``."""
+
+from halfstep.integrations.fairseq import enable
+
+enable()

@@ -1,15 +1,17 @@
-"""What finetune_bert.py loads and saves. A kill at any moment leaves every file whole."""
+"""What finetune_bert.py saves. A kill or a failed write at any moment leaves every file whole."""
 
 import argparse
+import contextlib
 import os
 import shutil
+import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
-from bert_data import InputError
-from torch import Tensor, nn
+from bert_lines import InputError
+from torch import nn
 
 from halfstep.amp import MixedPrecision
 
@@ -17,87 +19,113 @@ from halfstep.amp import MixedPrecision
 _BINDING_OPTIONS = ("model", "opt_level", "dtype", "batch_size", "length", "seed")
 
 
-def load_pretrained(options: argparse.Namespace) -> tuple[Any, Any]:
-    """The tokenizer and an fp32 model with the task's head."""
-    name = options.model
-    try:
-        config = transformers.AutoConfig.from_pretrained(name)
-        if config.model_type != "bert":
-            raise ValueError(f"it is a {config.model_type}, not a BERT")
-        if options.length > config.max_position_embeddings:
-            raise ValueError(f"it takes a --length of at most {config.max_position_embeddings}")
-        head = "BertForSequenceClassification" if options.cola else "BertForMaskedLM"
-        # On a GPU, transformers would otherwise download kernels, and fail where it cannot.
-        load = getattr(transformers, head).from_pretrained
-        bert = load(name, dtype=torch.float32, use_kernels=False)
-        return transformers.AutoTokenizer.from_pretrained(name), bert
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot use the model {name}: {error}") from error
-
-
-def save_pretrained(folder: Path, tokenizer: Any, bert: Any, weights: dict[str, Tensor]) -> None:
+def save_pretrained(folder: Path, tokenizer: Any, model: Any, mp: MixedPrecision) -> None:
     """Save the fp32 master weights in the form that ``from_pretrained`` opens."""
-    bert.float().load_state_dict(weights)
-    staging = folder / ".partial"
-    shutil.rmtree(staging, ignore_errors=True)
-    bert.save_pretrained(staging)
-    tokenizer.save_pretrained(staging)
-    for file in list(staging.iterdir()):
-        _publish(file, folder / file.name)
-    staging.rmdir()
+    with _staged(folder, "the model") as staging, mp.fp32_model():
+        model.save_pretrained(staging)
+        tokenizer.save_pretrained(staging)
 
 
 class Checkpoint:
     """``checkpoint.pt`` in the output folder: the model, the trainer and the step."""
 
-    def __init__(
-        self, options: argparse.Namespace, run: dict[str, Any], model: nn.Module, mp: MixedPrecision
-    ) -> None:
+    def __init__(self, options: argparse.Namespace) -> None:
         self.path: Path = options.output / "checkpoint.pt"
-        self.run = {name: getattr(options, name) for name in _BINDING_OPTIONS} | run
-        self.resuming, self.model, self.mp = options.resume, model, mp
-        try:  # now, not after the training
-            options.output.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(
-                f"cannot make the folder {options.output}: {error.strerror}"
-            ) from error
-        if not os.access(options.output, os.W_OK):
-            raise InputError(f"cannot write in {options.output}")
+        self.run = {name: getattr(options, name) for name in _BINDING_OPTIONS}
+        self._saved = self._read(options.resume) if self.path.is_file() else None
+        # A run that began on the whole of a large text must go on with it.
+        self.may_sample: bool = self._saved is None or self._saved.get("may_sample", False)
 
-    def save(self, done: int) -> None:
-        state = {"model": self.model.state_dict(), "trainer": self.mp.state_dict()}
-        partial = self.path.with_suffix(".partial")
-        torch.save({"run": self.run, "done": done, **state}, partial)
-        _publish(partial, self.path)
-
-    def resume(self) -> int:
-        """Load the checkpoint if asked to, and return the steps that it has done."""
-        if not self.path.exists():
-            return 0
+    def _read(self, resuming: bool) -> dict[str, Any] | None:
         try:
-            saved = torch.load(self.path, map_location="cpu", weights_only=True)
-            run, done = saved["run"], int(saved["done"])
+            with zipfile.ZipFile(self.path) as archive:  # torch writes checksums, but reads none
+                if damaged := archive.testzip():
+                    raise ValueError(f"{damaged} fails its checksum")
+            saved: dict[str, Any] = torch.load(self.path, map_location="cpu", weights_only=True)
+            steps, done = int(saved["run"]["steps"]), int(saved["done"])
         except Exception as error:  # torch.load raises many kinds
-            raise InputError(f"{self.path} is not a checkpoint of this script: {error}") from error
-        if not self.resuming:
-            if done < run["steps"]:
-                raise InputError(
-                    f"{self.path} holds an unfinished run, at step {done} of {run['steps']}; "
-                    "add --resume, choose another --output, or delete it"
-                )
+            raise InputError(
+                f"{self.path} is not a checkpoint of this script, or is damaged ({error}); "
+                "restore it, delete it, or choose another --output"
+            ) from error
+        if done < steps and not resuming:
+            raise InputError(
+                f"{self.path} holds an unfinished run, at step {done} of {steps}; "
+                "add --resume, choose another --output, or delete it"
+            )
+        return saved if resuming else None
+
+    def start(self, run: dict[str, Any], model: nn.Module, mp: MixedPrecision) -> int:
+        """Load the checkpoint if asked to, and return the steps that it has done."""
+        self.run |= run
+        _make_writable_folder(self.path.parent)  # now, not after the training
+        saved, self._saved = self._saved, None
+        if saved is None:
             return 0
         for name, value in self.run.items():
-            if run[name] != value:
-                raise InputError(
-                    f"cannot resume {self.path}: its {name} is {run[name]}, not {value}"
-                )
-        self.model.load_state_dict(saved["model"])
-        self.mp.load_state_dict(saved["trainer"])
-        return done
+            if (was := saved["run"].get(name)) != value:
+                raise InputError(f"cannot resume {self.path}: its {name} is {was}, not {value}")
+        weights = saved["model"]
+        if "version" not in saved:  # the first format held the model as a member named `bert`
+            weights = {key.removeprefix("bert."): value for key, value in weights.items()}
+        try:
+            model.load_state_dict(weights)
+            mp.load_state_dict(saved["trainer"])
+        except (RuntimeError, ValueError) as error:
+            raise InputError(f"cannot resume {self.path} with this model: {error}") from error
+        return int(saved["done"])
+
+    def save(self, done: int, model: nn.Module, mp: MixedPrecision) -> None:
+        state = {"version": 2, "run": self.run, "done": done, "may_sample": self.may_sample}
+        state |= {"model": model.state_dict(), "trainer": mp.state_dict()}
+        with (
+            _staged(self.path.parent, "the checkpoint") as staging,
+            (staging / self.path.name).open("wb") as file,  # given a path, torch hides the OSError
+        ):
+            torch.save(state, file)
 
 
-def _publish(written: Path, path: Path) -> None:
-    with written.open("r+b") as file:
-        os.fsync(file.fileno())
-    written.replace(path)
+def _make_writable_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot make the folder {folder}: {error.strerror}") from error
+    if not os.access(folder, os.W_OK):
+        raise InputError(f"cannot write in {folder}")
+
+
+@contextlib.contextmanager
+def _staged(folder: Path, what: str) -> Iterator[Path]:
+    """A folder to write in. Its files replace those of ``folder`` once all are on the disk."""
+    staging = folder / ".partial"
+    shutil.rmtree(staging, ignore_errors=True)  # what a killed run left
+    try:
+        staging.mkdir()
+        yield staging
+        files = sorted(file for file in staging.rglob("*") if file.is_file())
+        targets = [folder / file.relative_to(staging) for file in files]
+        for file, target in zip(files, targets, strict=True):
+            if target.is_dir():
+                raise IsADirectoryError(f"{target} is a folder")
+            target.parent.mkdir(exist_ok=True)
+            with file.open("r+b") as written:
+                os.fsync(written.fileno())
+        for file, target in zip(files, targets, strict=True):
+            file.replace(target)
+    except Exception as error:  # torch, safetensors and tokenizers each raise their own kinds
+        raise InputError(
+            f"cannot write {what} in {folder}: {_reason(error)}. "
+            "Once that is put right, --resume goes on from the last checkpoint"
+        ) from error
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _reason(error: BaseException) -> str:
+    """The system's own words, if they are anywhere in the chain of errors."""
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, OSError) and cause.strerror:
+            return cause.strerror
+        cause = cause.__context__
+    return str(error)

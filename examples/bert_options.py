@@ -5,6 +5,7 @@ import math
 from pathlib import Path
 
 import torch
+import webencodings  # type: ignore[import-untyped]
 
 DTYPES = {
     "float16": torch.float16,
@@ -17,16 +18,23 @@ DTYPES = {
 def parse_options(description: str | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
     add = parser.add_argument
-    add("--model", default="google/bert_uncased_L-2_H-128_A-2", help="a BERT's name or folder")
+    add("--model", default="google/bert_uncased_L-2_H-128_A-2", help="a model's name or folder")
     add("--opt-level", default="O2", choices=["O0", "O1", "O2", "O3"], help="default: O2")
     add("--dtype", default="float16", choices=DTYPES, help="default: float16")
 
     data = parser.add_mutually_exclusive_group().add_argument
-    data("--text", type=Path, metavar="FILE", help="masked-LM on your own text")
+    data("--text", type=Path, metavar="FILE", help="predict masked or next tokens of your text")
+    data("--labelled", type=Path, metavar="FILE", help="classify the rows of a CSV, TSV or JSONL")
     data("--cola", type=Path, metavar="DIR", help="classify GLUE's CoLA: train.tsv and dev.tsv")
+    # Scripts may use these abbreviations and --e, which argparse would find ambiguous.
+    data("--t", "--te", "--tex", dest="text", type=Path, help=argparse.SUPPRESS)
+    add("--text-column", default="text", metavar="NAME", help="of a table; default: text")
+    add("--label-column", default="label", metavar="NAME", help="of a table; default: label")
+    add("--encoding", default="utf-8", help="of a file with no byte-order mark; default: utf-8")
     duration = parser.add_mutually_exclusive_group().add_argument
     duration("--steps", type=positive_int, help="default: 300")
     duration("--epochs", type=positive_int, help="passes over the data, instead of --steps")
+    duration("--e", dest="epochs", type=positive_int, help=argparse.SUPPRESS)
 
     add("--batch-size", type=positive_int, default=16, help="for each process; default: 16")
     add("--length", type=positive_int, default=64, help="the most tokens in a row; default: 64")
@@ -38,6 +46,10 @@ def parse_options(description: str | None) -> argparse.Namespace:
     add("--resume", action="store_true", help="go on from the checkpoint in --output, if any")
 
     options = parser.parse_args()
+    if webencodings.lookup(options.encoding) is None:
+        parser.error(f"--encoding {options.encoding} is unknown; try windows-1252 or shift_jis")
+    if options.text_column == options.label_column:
+        parser.error("--text-column and --label-column must differ")
     if options.length < 3:
         parser.error("--length must leave room for a token between [CLS] and [SEP]")
     if not 0 <= options.seed < 2**32:

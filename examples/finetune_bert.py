@@ -1,118 +1,139 @@
-"""Fine-tune a Hugging Face BERT in mixed precision, on a GPU or a laptop, alone or under torchrun.
+"""Fine-tune a Hugging Face model in mixed precision, on a GPU or a laptop, alone or under torchrun.
 
-The default is masked-LM on the English text that ships with Python.
+The default is a small BERT, as a masked language model of the English text that ships with Python.
 """
 
 import argparse
+import contextlib
+import io
+import math
 import os
 import sys
 from typing import Any
 
-import bert_files
 import torch
 import torch.distributed as dist
 import transformers
-from bert_data import IGNORED, Batch, Examples, InputError, load_cola, load_text
+from bert_batches import IGNORED, Examples
+from bert_data import load_task
+from bert_files import Checkpoint, save_pretrained
+from bert_lines import InputError
 from bert_options import parse_options
-from torch import Tensor, nn
+from torch import nn
 from tqdm import tqdm
 
-from halfstep.amp import MixedPrecision
-from halfstep.normalization import fuse_norms
+from halfstep.amp import DivergenceError, MixedPrecision
+from halfstep.models import fuse, report
 from halfstep.optimizers import FusedAdam
-from halfstep.xentropy import cross_entropy, linear_cross_entropy
 
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-
-
-class Task(nn.Module):
-    """BERT with its loss inside forward, where MixedPrecision and DDP see it."""
-
-    def __init__(self, bert: Any) -> None:
-        super().__init__()
-        self.bert = bert
-
-    def forward(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
-        """Return the loss and, when classifying, the predicted classes."""
-        tokens, attention_mask, labels = (tensor.to(self.bert.device) for tensor in batch)
-        if labels.dim() == 1:
-            logits = self.bert(tokens, attention_mask).logits
-            return cross_entropy(logits, labels), logits.argmax(1)
-        head = self.bert.cls.predictions
-        hidden = head.transform(self.bert.bert(tokens, attention_mask).last_hidden_state)
-        weight, bias = head.decoder.weight, head.decoder.bias
-        return linear_cross_entropy(hidden, weight, labels, linear_bias=bias), None
+NOT_SAVED = "no model was saved. Try a lower --lr, or --dtype bf16"
 
 
 @torch.no_grad()
-def evaluate(task: Task, examples: Examples) -> str:
-    task.eval()
+def evaluate(model: Any, examples: Examples, when: str) -> float:
+    """Print how well the model does, and return its loss. Stop the run if that is not finite."""
+    model.eval()
     total, count, pairs = 0.0, 0, []
     for batch in examples.evaluation_batches():
-        loss, predicted = task(batch)
-        targets = int((batch.labels != IGNORED).sum())
-        total, count = total + loss.item() * targets, count + targets
-        if predicted is not None:
-            pairs.append(torch.stack([predicted.cpu(), batch.labels]))
-    task.train()
-    report = f"{total / max(1, count):.4f}"
-    if pairs:  # for two classes, Matthews' correlation is Pearson's
-        report += f", Matthews correlation {torch.cat(pairs, 1).corrcoef()[0, 1].nan_to_num():.4f}"
-    return report
+        if targets := int((batch.labels != IGNORED).sum()):
+            output = model(**batch.on(model.device))
+            total, count = total + output.loss.item() * targets, count + targets
+            if examples.classes is not None:
+                pairs.append(torch.stack([output.logits.argmax(1).cpu(), batch.labels]))
+    model.train()
+    if not count:
+        raise InputError("the held-out text has no token to predict that the tokenizer knows")
+    if not math.isfinite(loss := total / count):
+        raise InputError(f"the held-out loss is {loss} {when}; {NOT_SAVED}")
+    line = f"held-out loss {when}: {loss:.4f}"
+    if pairs:
+        both = torch.cat(pairs, 1)
+        line += f", accuracy {(both[0] == both[1]).double().mean():.4f}"
+        if model.config.num_labels == 2:  # then Matthews' correlation is Pearson's
+            line += f", Matthews correlation {both.corrcoef()[0, 1].nan_to_num():.4f}"
+    print(line, flush=True)
+    return loss
+
+
+def check_weights(model: nn.Module, done: int) -> None:
+    """The held-out text may never touch a bad weight, such as a rare word's."""
+    for name, weight in model.named_parameters():
+        if not weight.isfinite().all():
+            raise InputError(f"{name} is not finite after {done} steps; {NOT_SAVED}")
 
 
 def train(options: argparse.Namespace, device: torch.device) -> None:
+    checkpoint = Checkpoint(options)
+    rows_a_step = options.batch_size * RANKS
+    rows_needed = options.steps * rows_a_step if options.steps and checkpoint.may_sample else None
     torch.manual_seed(options.seed)
-    tokenizer, bert = bert_files.load_pretrained(options)
-    if options.cola:
-        training, held_out = load_cola(options.cola, tokenizer, options.length)
-    else:
-        training, held_out = load_text(options.text, tokenizer, options.length)
-    steps = options.steps or -(-options.epochs * len(training) // (options.batch_size * RANKS))
-    peak_lr = options.lr or 0.04 / bert.config.hidden_size
+    tokenizer, model, training, held_out, checksum = load_task(options, rows_needed)
+    steps = options.steps or -(-options.epochs * len(training) // rows_a_step)
+    peak_lr = options.lr or 0.04 / model.config.hidden_size
 
-    task = fuse_norms(Task(bert)).to(device).train()
+    fuse(model)
+    print(report(model))
+    model.to(device).train()
     groups: list[dict[str, Any]] = [
-        {"params": [p for p in task.parameters() if p.dim() > 1], "weight_decay": 0.01},
-        {"params": [p for p in task.parameters() if p.dim() <= 1]},
+        {"params": [p for p in model.parameters() if p.dim() > 1], "weight_decay": 0.01},
+        {"params": [p for p in model.parameters() if p.dim() <= 1]},
     ]
     optimizer = FusedAdam(groups, lr=peak_lr)
-    mp = MixedPrecision(task, optimizer, options.opt_level, dtype=options.dtype, max_grad_norm=1.0)
+    mp = MixedPrecision(model, optimizer, options.opt_level, dtype=options.dtype, max_grad_norm=1.0)
 
-    run = {"steps": steps, "lr": peak_lr, "processes": RANKS, "data": training.checksum()}
-    checkpoint = bert_files.Checkpoint(options, run, task, mp)
-    done = checkpoint.resume()
-    model = nn.parallel.DistributedDataParallel(task) if RANKS > 1 else task
+    run = {"steps": steps, "lr": peak_lr, "processes": RANKS, "data": checksum}
+    done = checkpoint.start(run, model, mp)
+    replica = nn.parallel.DistributedDataParallel(model) if RANKS > 1 else model
     if RANK == 0:
-        when = f"after {done} steps" if done else "before"
-        print(f"held-out loss {when}: {evaluate(task, held_out)}", flush=True)
+        before = evaluate(model, held_out, f"after {done} steps" if done else "before")
 
-    progress = tqdm(range(done, steps), initial=done, total=steps, unit="step", disable=RANK > 0)
-    for step in progress:
-        # Data, dropout and learning rate follow from the step, so resuming needs nothing else.
-        number = step * RANKS + RANK
-        torch.manual_seed(hash((options.seed, number)))
-        for group in optimizer.param_groups:  # warm up for a tenth of the run, then decay
-            group["lr"] = peak_lr * min(10 * (step + 1) / steps, (steps - step) / (0.9 * steps), 1)
+    skipped = torch.zeros((), dtype=torch.long, device=device)
+    with tqdm(range(done, steps), initial=done, total=steps, unit="step", disable=RANK > 0) as bar:
+        for step in bar:
+            # Data, dropout and learning rate follow from the step, so resuming needs nothing else.
+            number = step * RANKS + RANK
+            torch.manual_seed(hash((options.seed, number)))
+            share = min(10 * (step + 1) / steps, (steps - step) / (0.9 * steps), 1)
+            for group in optimizer.param_groups:  # warm up for a tenth of the run, then decay
+                group["lr"] = peak_lr * share
 
-        loss, _ = model(training.training_batch(number, options.batch_size))
-        mp.backward(loss)
-        result = mp.step()
+            batch = training.training_batch(number, options.batch_size).on(device)
+            loss = replica(**batch).loss
+            mp.backward(loss)
+            result = mp.step()
+            skipped += result.skipped
 
-        if step % options.log_every == 0:  # reading a value waits for the device
-            progress.set_postfix(loss=f"{loss.item():.4f}", scale=f"{result.loss_scale.item():g}")
-        if RANK == 0 and ((step + 1) % options.save_every == 0 or step + 1 == steps):
-            checkpoint.save(step + 1)
+            if step % options.log_every == 0:  # reading a value waits for the device
+                scale = f"{result.loss_scale.item():g}"
+                bar.set_postfix(loss=f"{loss.item():.4f}", scale=scale, skipped=int(skipped))
+            if RANK == 0 and (step + 1) % options.save_every == 0 and step + 1 < steps:
+                check_weights(model, step + 1)
+                checkpoint.save(step + 1, model, mp)
 
     if RANK == 0:
-        print(f"held-out loss after: {evaluate(task, held_out)}")
-        weights = {key.removeprefix("bert."): value for key, value in mp.fp32_state_dict().items()}
-        bert_files.save_pretrained(options.output, tokenizer, bert, weights)
+        print(describe_skips(int(skipped), done, steps))
+        check_weights(model, steps)
+        if evaluate(model, held_out, "after") > before:
+            print("warning: the held-out loss rose; try a lower --lr, or more data")
+        checkpoint.save(steps, model, mp)
+        save_pretrained(options.output, tokenizer, model, mp)
         print(f"saved the model in {options.output}")
+
+
+def describe_skips(skipped: int, done: int, steps: int) -> str:
+    line = f"skipped {skipped} of {steps - done} steps{' since resuming' if done else ''}"
+    if not skipped:
+        return line
+    if 2 * skipped > steps - done:
+        return f"warning: {line}, so it learnt little; try more --steps, or --dtype bf16"
+    return f"{line}, whose gradients overflowed; in fp16 a few are normal"
 
 
 def main() -> None:
     options = parse_options(__doc__)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a label may not exist in its encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     device = torch.device("cpu")
@@ -122,9 +143,12 @@ def main() -> None:
     if RANKS > 1:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
-        train(options, device)
+        with contextlib.redirect_stdout(io.StringIO() if RANK else sys.stdout):  # one rank reports
+            train(options, device)
     except InputError as error:
         sys.exit(f"error: {error}")
+    except DivergenceError as error:
+        sys.exit(f"error: the run diverged, and {NOT_SAVED}.\n{error}")
     finally:
         if RANKS > 1:
             dist.destroy_process_group()

@@ -2,7 +2,7 @@
 
     python tools/demo_cuda.py [OPTIONS OF examples/finetune_bert.py]
 
-It takes a GPU if there is one, else the simulated device. It fails if one of the four packages
+It takes a GPU if there is one, else the simulated device. It fails if one of the five packages
 launched no kernel, or if the two runs' losses differ by over 0.5%.
 """
 
@@ -31,7 +31,7 @@ from tools.simulated_cuda import is_simulated, simulating_environment
 
 EXAMPLE = Path(__file__).resolve().parents[1] / "examples/finetune_bert.py"
 # The packages whose ops the example calls. This is not the list of all packages.
-MUST_LAUNCH = ("amp", "normalization", "optimizers", "xentropy")
+MUST_LAUNCH = ("amp", "models", "normalization", "optimizers", "xentropy")
 MOST_GAP = 0.005
 _STEPS = 20  # emulated kernels are slow
 _TRAINING_ROWS_SHOWN = 5
@@ -57,6 +57,8 @@ def fine_tune(mode: str, options: Sequence[str]) -> Losses:
             mock.patch.object(sys, "argv", [str(EXAMPLE), *length, *options, "--output", output]),
             mock.patch.object(sys, "path", [str(EXAMPLE.parent), *sys.path]),
             mock.patch.object(MixedPrecision, "backward", noting_backward),
+            # torch's own attention would draw other masks, so take the kernel's PyTorch twin.
+            mock.patch("halfstep.models._ops.attention.backend_for", lambda qkv: "cuda"),
         ):
             stack.enter_context(patch)
         printed = stack.enter_context(contextlib.redirect_stdout(io.StringIO()))

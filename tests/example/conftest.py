@@ -1,6 +1,7 @@
 """A tiny BERT on disk, and ways to run examples/finetune_bert.py on it with no network."""
 
 import dataclasses
+import importlib
 import random
 import re
 import runpy
@@ -13,6 +14,7 @@ import transformers
 
 SCRIPT = Path(__file__).parents[2] / "examples/finetune_bert.py"
 WORDS = [f"w{index}" for index in range(120)]
+LABELS = ["sport", "art", "world news"]
 
 
 def sentence(generator):
@@ -25,8 +27,8 @@ def sentence(generator):
 def inputs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("inputs")
     vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS]
-    tokenizer = transformers.BertTokenizer(vocab={word: i for i, word in enumerate(vocabulary)})
-    tokenizer.save_pretrained(folder / "bert")
+    (folder / "vocab.txt").write_text("\n".join(vocabulary))
+    transformers.BertTokenizerFast.from_pretrained(folder).save_pretrained(folder / "bert")
     torch.manual_seed(0)
     sizes = {"hidden_size": 40, "intermediate_size": 72, "max_position_embeddings": 64}
     config = transformers.BertConfig(
@@ -39,7 +41,22 @@ def inputs(tmp_path_factory):
     for name, count in (("train", 200), ("dev", 40)):
         rows = [f"x\t{i % 2}\t\tw{i % 2} w{i % 2} {sentence(generator)}\n" for i in range(count)]
         (folder / f"{name}.tsv").write_text("".join(rows))
+    # The first word gives the class away.
+    rows = [f"w{i % 3} {sentence(generator)},{LABELS[i % 3]}\n" for i in range(120)]
+    (folder / "labelled.csv").write_text("".join(["text,label\n", *rows]))
     return folder
+
+
+@pytest.fixture
+def tokenizer(inputs):
+    return transformers.AutoTokenizer.from_pretrained(inputs / "bert")
+
+
+@pytest.fixture
+def module(monkeypatch):
+    """Imports one of the example's files."""
+    monkeypatch.syspath_prepend(SCRIPT.parent)
+    return importlib.import_module
 
 
 @dataclasses.dataclass
@@ -49,7 +66,7 @@ class Example:
     capsys: pytest.CaptureFixture
 
     def arguments(self, *options, output="out"):
-        own_data = {"--cola", "--text"} & set(options)
+        own_data = {"--cola", "--text", "--labelled"} & set(options)
         data = [] if own_data else ["--text", self.inputs / "text.txt"]
         sizes = ["--length", 16, "--batch-size", 8, "--lr", 3e-3]
         paths = ["--model", self.inputs / "bert", "--output", self.folder / output]
@@ -67,6 +84,11 @@ class Example:
     @staticmethod
     def losses(printed):
         return [float(loss) for loss in re.findall(r"held-out loss .*?: ([\d.]+)", printed)]
+
+    def files(self):
+        """Everything in the output folder, hidden or not."""
+        paths = (self.folder / "out").rglob("*")
+        return {path.name: path.is_file() and path.read_bytes() for path in paths}
 
     def weights(self, output="out"):
         return transformers.BertForMaskedLM.from_pretrained(self.folder / output).state_dict()

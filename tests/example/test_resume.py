@@ -1,9 +1,14 @@
+import gzip
+import shutil
 import signal
 import subprocess
 import sys
+import zipfile
+from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
 # Runs the script again and again in forks, which spares each the imports. Each is killed at the
 # next of the given moments: a function's nth call, after `torch.save` has written half its file.
@@ -19,7 +24,7 @@ MOMENTS = [
     (MixedPrecision, "step", 4),
     (pathlib.Path, "replace", 1),
     (MixedPrecision, "load_state_dict", 1),
-    (MixedPrecision, "fp32_state_dict", 1),
+    (MixedPrecision, "fp32_model", 1),
     (pathlib.Path, "replace", 2),
 ]
 
@@ -31,7 +36,7 @@ def kill_at(owner, name, count):
             return original(*args, **kwargs)
         if name == "save":
             original(*args, **kwargs)
-            os.truncate(args[1], os.path.getsize(args[1]) // 2)
+            args[1].truncate(args[1].tell() // 2)
         os.kill(os.getpid(), signal.SIGKILL)
     setattr(owner, name, call)
 
@@ -59,6 +64,7 @@ def test_killed_again_and_again_it_ends_with_an_unbroken_runs_weights(example, m
     example.run("--steps", 14, output="unbroken")
     killed, unbroken = example.weights("killed"), example.weights("unbroken")
     assert all(torch.equal(killed[key], unbroken[key]) for key in unbroken)
+    assert not (example.folder / "killed/.partial").exists()
 
 
 @pytest.fixture
@@ -93,3 +99,61 @@ def test_a_file_that_is_no_checkpoint_is_named_and_kept(example):
     with pytest.raises(SystemExit, match=r"checkpoint\.pt is not a checkpoint"):
         example.run("--steps", 2, "--resume")
     assert path.read_text() == "mine"
+
+
+@pytest.mark.parametrize("damage", ["zeroed", "one bit", "cut short"])
+def test_a_damaged_checkpoint_is_refused_and_kept(example, unfinished, damage):
+    with zipfile.ZipFile(unfinished) as archive:
+        tensors = [entry for entry in archive.infolist() if "/data/" in entry.filename]
+    inside = max(tensors, key=lambda entry: entry.file_size).header_offset + 1000
+    contents = bytearray(unfinished.read_bytes())
+    if damage == "zeroed":
+        contents[inside : inside + 4096] = bytes(4096)
+    elif damage == "one bit":
+        contents[inside] ^= 1
+    else:
+        del contents[inside:]
+    unfinished.write_bytes(contents)
+    with pytest.raises(SystemExit, match=r"checkpoint\.pt .* is damaged"):
+        example.run("--steps", 2, "--resume")
+    assert unfinished.read_bytes() == contents
+
+
+def test_other_labels_do_not_resume(example):
+    table, original = example.folder / "table.csv", (example.inputs / "labelled.csv").read_text()
+    table.write_text(original)
+    example.run("--labelled", table, "--steps", 1)
+    table.write_text(original.replace(",art", ",weather"))
+    with pytest.raises(SystemExit, match="its data is"):
+        example.run("--labelled", table, "--steps", 1, "--resume")
+
+
+# Commit 145c38e wrote these at step 20 of 40, and went on to print these held-out losses.
+@pytest.mark.parametrize(
+    ("task", "level", "losses"),
+    [
+        ("text", "O0", [4.3946, 4.3278]),
+        ("cola", "O0", [0.6955, 0.6707]),
+        ("text", "O2", [4.4267, 4.3357]),
+    ],
+)
+def test_a_checkpoint_of_the_first_release_resumes(
+    example, module, monkeypatch, task, level, losses
+):
+    monkeypatch.chdir(example.folder)  # it holds the model's name
+    monkeypatch.setattr(module("bert_text"), "SMALLEST_SAMPLE", 1)  # that release took no sample
+    monkeypatch.setattr(module("bert_text"), "_BYTES_FOR_A_TOKEN", 1)
+    shutil.copytree(example.inputs / "bert", "bert")
+    config = transformers.BertConfig.from_pretrained("bert", hidden_size=8, intermediate_size=8)
+    config.hidden_dropout_prob = config.attention_probs_dropout_prob = 0.0
+    transformers.BertForMaskedLM(config).save_pretrained("bert")
+    saved = Path(__file__).parent / f"fixtures/145c38e_{task}_{level}.pt.gz"
+    Path("out").mkdir()
+    Path("out/checkpoint.pt").write_bytes(gzip.decompress(saved.read_bytes()))
+    data = ["--cola", example.inputs] if task == "cola" else []
+    options = [*data, "--model", "bert", "--steps", 40, "--batch-size", 4, "--lr", 0.02, "--resume"]
+    options += ["--opt-level", level]
+    first, last = example.run(*options)
+    assert "after 20 steps" in example.printed.out
+    assert [first, last] == pytest.approx(losses, abs=2e-4 if level == "O0" else 3e-3)
+    assert example.run(*options) == [last, last]  # and so does the one that it saves in turn

@@ -1,4 +1,5 @@
 import re
+import shutil
 import subprocess
 import sys
 
@@ -17,6 +18,7 @@ KERNELS = (
 def test_it_learns_and_saves_an_fp32_model_that_opens(example):
     before, after = example.run("--steps", 40)
     assert after < 0.95 * before
+    assert "fused: bert: " in example.printed.out
     assert "40/40" in example.printed.err
     weight = example.weights()["bert.encoder.layer.0.output.dense.weight"]
     assert weight.dtype == torch.float32
@@ -55,6 +57,22 @@ def test_it_classifies_colas_layout(example):
     classifier = transformers.AutoModelForSequenceClassification
     _, notes = classifier.from_pretrained(example.folder / "out", output_loading_info=True)
     assert not notes["missing_keys"]
+
+
+def test_it_classifies_a_table_and_a_pipeline_answers_with_the_labels(example):
+    # With larger weights, the first word reaches [CLS] from the start.
+    model = shutil.copytree(example.inputs / "bert", example.folder / "bert")
+    torch.manual_seed(0)
+    config = transformers.BertConfig.from_pretrained(model, initializer_range=0.2)
+    transformers.BertModel(config).save_pretrained(model)
+    quick = ["--model", model, "--length", 3, "--batch-size", 32]
+    example.run("--labelled", example.inputs / "labelled.csv", "--steps", 20, *quick)
+    assert re.search(r"3 classes: art .+, sport .+, world news", example.printed.out)
+    before, after = map(float, re.findall(r"accuracy (\S+)", example.printed.out))
+    assert before < after == 1
+    classify = transformers.pipeline("text-classification", str(example.folder / "out"))
+    answers = [answer["label"] for answer in classify(["w0", "w1", "w2"])]
+    assert answers == ["sport", "art", "world news"]
 
 
 def test_it_runs_under_torchrun(example):

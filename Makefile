@@ -15,6 +15,8 @@ demo-cuda: $(VENV)/dev.installed
 
 # One thread for each worker: pools that share cores slow each other tenfold.
 test test-cuda: export OMP_NUM_THREADS = 1
+# The tests start many Pythons, each of which would compile its imports anew.
+unexport PYTHONDONTWRITEBYTECODE
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 test: $(VENV)/dev.installed

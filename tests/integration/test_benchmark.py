@@ -40,12 +40,8 @@ def test_the_launch_plans_are_counted(run, tmp_path):
     run("--plans")
     rows = {row["name"]: row for row in json.loads((tmp_path / "plans.json").read_text())["rows"]}
     assert (rows["layer norm"]["launches"], rows["layer norm"]["torch_launches"]) == (3, 0)
-    assert rows["O2 step"]["occupancy"].keys() == {
-        "scaled_norms",
-        "add_tile_sums",
-        "advance",
-        "update",
-    }
+    of_amp = {"scaled_norms", "add_tile_sums", "decide", "move_scale"}
+    assert rows["O2 step"]["occupancy"].keys() == {*of_amp, "advance", "update"}
 
 
 def giving(value):

@@ -64,8 +64,9 @@ def test_a_bert_step_is_set_against_its_peers(tmp_path):
     process, report = check(os.environ, tmp_path, "--simulated", "bert")
     assert process.returncode == 0, json.dumps(report, indent=2)
     rows = report["sections"]["bert"]["data"]["rows"]
-    peers = {peer for row in rows for peer in row["contenders"]["native"]["speedup"]}
-    assert peers == {"eager", "autocast", "compiled autocast"}
+    peers = {peer for row in rows for peer in row["contenders"]["native"].get("speedup", ())}
+    assert peers == {"norms only", "eager", "autocast", "compiled autocast"}
+    assert len({(row["name"], row["size"]) for row in rows}) == 5
 
 
 def test_rows_are_saved_as_they_are_measured(monkeypatch, tmp_path):

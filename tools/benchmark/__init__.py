@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 import torch
 
 from tools.benchmark import ops, steps
-from tools.benchmark.case import OURS, Case, Row, Setup
+from tools.benchmark.case import NORMS_ONLY, OURS, Case, Row, Setup
 from tools.benchmark.runner import run_case
 
 __all__ = ["bandwidth_rows", "bert_rows"]
@@ -26,7 +26,7 @@ def bert_rows(device: torch.device, quick: bool) -> Iterator[Row]:
 
     setup = Setup(device, torch.float16, quick, rounds=2 if quick else 7)
     cases = list(bert.cases(setup))
-    yield from _rows(cases, setup._replace(only=(*OURS, "eager", "autocast")))
+    yield from _rows(cases, setup._replace(only=(*OURS, NORMS_ONLY, "eager", "autocast")))
     compiled = "compiled autocast" if device.type == "cuda" else "compiled"
     yield from _rows(cases[:1], setup._replace(only=("native", compiled)))
 

@@ -1,116 +1,141 @@
-"""Whole training steps of Hugging Face BERTs with random weights."""
+"""Whole training steps of Hugging Face's BERT-base with random weights, and dropout on."""
 
+import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import transformers
-from torch import Tensor, nn
+from torch import Tensor
 
 from halfstep.amp import MixedPrecision
+from halfstep.core.half_matmul import has_matrix_hardware
+from halfstep.models import fuse
 from halfstep.normalization import fuse_norms
 from halfstep.optimizers import FusedAdam
-from halfstep.xentropy import cross_entropy, linear_cross_entropy
-from tools.benchmark.case import OURS, Case, Contender, Setup
+from tools.benchmark.batches import Batch, cola_batches, full_batch
+from tools.benchmark.case import NORMS_ONLY, OURS, Case, Contender, Setup
 
 _LR = 1e-5
 _LOSS_SCALE = 1024.0  # static, so that no timed step is a skipped one
 
 
-class Bert(nn.Module):
-    """A model and its batch. ``fused`` takes halfstep's norms and losses, else the model's own."""
+@dataclasses.dataclass
+class Work:
+    """A model, its batches, and the contenders that train it. All meet the batches in one order."""
 
-    def __init__(self, setup: Setup, masked_lm: bool, fused: bool) -> None:
-        super().__init__()
+    setup: Setup
+    dtype: torch.dtype
+    batches: list[Batch]
+    head: str = "BertForSequenceClassification"
+    forward_only: bool = False  # at the end of which all activations are alive
+
+    def case(self, name: str, size: str, with_norms_only: bool = False) -> Case:
+        contenders = {name: functools.partial(self.ours, fuse) for name in OURS}
+        if with_norms_only:
+            contenders[NORMS_ONLY] = functools.partial(self.ours, fuse_norms)
+        # With no instructions for its dtype, a step under autocast takes minutes.
+        casts = self.setup.device.type == "cuda" or has_matrix_hardware(self.dtype)
+        peers = {"eager": (False, False), "compiled": (True, False)}
+        if self.forward_only:
+            peers = {"eager": (False, False), "autocast": (False, True)}
+        elif casts:
+            peers |= {"autocast": (False, True), "compiled autocast": (True, True)}
+        contenders |= {name: functools.partial(self.plain, *how) for name, how in peers.items()}
+        timed, varies = not self.forward_only, len(self.batches) > 1
+        return Case(name, size, dict(contenders), self.plain, 0, timed, varies, self.dtype)
+
+    def model(self) -> Any:
         torch.manual_seed(0)
-        layers, width, shape = (12, 768, (8, 128)) if masked_lm else (6, 384, (12, 32))
-        if setup.quick:
-            layers, width, shape = 1, 64, (2, 16)
+        layers, width = (1, 64) if self.setup.quick else (12, 768)
         config = transformers.BertConfig(
-            vocab_size=setup.pick(101, 30522, 30522),
+            vocab_size=_words(self.setup),
             num_hidden_layers=layers,
             hidden_size=width,
             intermediate_size=4 * width,
             num_attention_heads=width // 64,
         )
-        head = "BertForMaskedLM" if masked_lm else "BertForSequenceClassification"
-        self.model: Any = getattr(transformers, head)(config).to(setup.device)
-        self.masked_lm, self.fused = masked_lm, fused
-        tokens = torch.randint(config.vocab_size, shape)
-        labels = tokens.where(torch.rand(shape) < 0.15, -100) if masked_lm else tokens[:, 0] % 2
-        self.tokens, self.labels = tokens.to(setup.device), labels.to(setup.device)
-        if fused:
-            fuse_norms(self)
+        return getattr(transformers, self.head)(config).to(self.setup.device)
 
-    def forward(self) -> Tensor:
-        if not self.fused:
-            loss: Tensor = self.model(self.tokens, labels=self.labels).loss
-            return loss
-        if not self.masked_lm:
-            return cross_entropy(self.model(self.tokens).logits, self.labels)
-        head = self.model.cls.predictions
-        hidden = head.transform(self.model.bert(self.tokens).last_hidden_state)
-        weight, bias = head.decoder.weight, head.decoder.bias
-        return linear_cross_entropy(hidden, weight, self.labels, linear_bias=bias)
+    def ours(self, change: Callable[[Any], Any]) -> Contender:
+        model = change(self.model())
+        optimizer = FusedAdam(model.parameters(), lr=_LR, weight_decay=0.01)
+        mp = MixedPrecision(model, optimizer, "O2", dtype=self.dtype, loss_scale=_LOSS_SCALE)
+
+        def update(loss: Tensor) -> None:
+            mp.backward(loss)
+            mp.step()
+
+        return self._contender(model, lambda batch: model(**batch).loss, update)
+
+    def plain(self, compiled: bool = False, autocast: bool = False) -> Contender:
+        model, kind = self.model(), self.setup.device.type
+        call = torch.compile(model) if compiled else model
+        optimizer = torch.optim.AdamW(model.parameters(), lr=_LR, weight_decay=0.01, fused=True)
+        scales = autocast and self.dtype == torch.float16
+        scaler = torch.amp.GradScaler(kind, _LOSS_SCALE, enabled=scales)
+
+        def forward(batch: Batch) -> Any:
+            if compiled and len(self.batches) > 1:  # or the second length would be compiled anew
+                batch = {name: tensor.clone() for name, tensor in batch.items()}
+                for name in ("input_ids", "attention_mask"):
+                    torch._dynamo.maybe_mark_dynamic(batch[name], 1)
+            with torch.autocast(kind, self.dtype, enabled=autocast):
+                return call(**batch).loss
+
+        def update(loss: Tensor) -> None:
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+
+        return self._contender(model, forward, update)
+
+    def _contender(
+        self, model: Any, forward: Callable[[Batch], Tensor], update: Callable[[Tensor], None]
+    ) -> Contender:
+        batches = [{k: v.to(self.setup.device) for k, v in each.items()} for each in self.batches]
+        upcoming = itertools.cycle(batches)
+
+        def run() -> None:
+            loss = forward(next(upcoming))
+            if not self.forward_only:
+                update(loss)
+
+        def results() -> list[Tensor]:
+            """Return the loss without dropout. Also run, to allocate the optimizer's state."""
+            with torch.no_grad():
+                loss = model.eval()(**batches[0]).loss
+            model.train()
+            run()
+            return [loss]
+
+        return Contender(run, results)
 
 
 def cases(setup: Setup) -> Iterator[Case]:
-    for masked_lm in (True, False):
-        plain = functools.partial(_plain, setup, masked_lm)
-        contenders: dict[str, Callable[[], Contender]] = {
-            name: functools.partial(_ours, setup, masked_lm) for name in OURS
-        }
-        contenders["eager"] = plain
-        if masked_lm:
-            contenders["compiled"] = functools.partial(plain, compiled=True)
-        if setup.device.type == "cuda" or not masked_lm:  # minutes a step for BERT-base on a CPU
-            contenders["autocast"] = functools.partial(plain, autocast=True)
-        if setup.device.type == "cuda":
-            contenders["compiled autocast"] = functools.partial(plain, compiled=True, autocast=True)
-        name = "BERT-base masked-LM step" if masked_lm else "6-layer BERT classifier step"
-        yield Case(name, "8 x 128" if masked_lm else "width 384, 12 x 32", contenders, plain)
+    cola = cola_batches(_words(setup), setup.pick(4, 32, 32))
+    yield Work(setup, setup.dtype, cola).case("BERT-base step", "CoLA, 32", with_norms_only=True)
+    has_bf16 = setup.device.type == "cuda" or has_matrix_hardware(torch.bfloat16)
+    if has_bf16 and setup.dtype != torch.bfloat16:
+        yield Work(setup, torch.bfloat16, cola).case("BERT-base step in bf16", "CoLA, 32")
+
+    batches = full_batch(_words(setup), (2, 16) if setup.quick else (8, 256), masked_lm=False)
+    yield Work(setup, setup.dtype, batches).case("BERT-base step", "8 x 256")
+    batches = full_batch(_words(setup), (2, 16) if setup.quick else (8, 128), masked_lm=True)
+    work = Work(setup, setup.dtype, batches, "BertForMaskedLM")
+    yield work.case("BERT-base masked-LM step", "8 x 128")
+
+    # The batch that is the least padded of all, where skipping padding saves the least. On a CPU,
+    # autocast takes far longer in fp16 than in bf16, for the same bytes.
+    tightest = max(cola, key=lambda batch: batch["attention_mask"].float().mean().item())
+    dtype = setup.dtype if setup.device.type == "cuda" else torch.bfloat16
+    yield Work(setup, dtype, [tightest], forward_only=True).case(
+        "BERT-base activations", "CoLA, 32"
+    )
 
 
-def _ours(setup: Setup, masked_lm: bool) -> Contender:
-    model = Bert(setup, masked_lm, fused=True)
-    optimizer = FusedAdam(model.parameters(), lr=_LR, weight_decay=0.01)
-    mp = MixedPrecision(model, optimizer, "O2", dtype=setup.dtype, loss_scale=_LOSS_SCALE)
-
-    def step() -> None:
-        mp.backward(model())
-        mp.step()
-
-    return _contender(model, step)
-
-
-def _plain(
-    setup: Setup, masked_lm: bool, compiled: bool = False, autocast: bool = False
-) -> Contender:
-    model = Bert(setup, masked_lm, fused=False)
-    forward = torch.compile(model) if compiled else model
-    optimizer = torch.optim.AdamW(model.parameters(), lr=_LR, weight_decay=0.01, fused=True)
-    kind = setup.device.type
-    scaler = torch.amp.GradScaler(kind, _LOSS_SCALE, enabled=autocast)
-
-    def step() -> None:
-        with torch.autocast(kind, setup.dtype, enabled=autocast):
-            loss = forward()
-        scaler.scale(loss).backward()
-        scaler.step(optimizer)
-        scaler.update()
-        optimizer.zero_grad()
-
-    return _contender(model, step)
-
-
-def _contender(model: Bert, step: Callable[[], None]) -> Contender:
-    def results() -> list[Tensor]:
-        """Return the loss without dropout. Also take a step, to allocate the optimizer's state."""
-        with torch.no_grad():
-            loss = model.eval()()
-        model.train()
-        step()
-        return [loss]
-
-    return Contender(step, results)
+def _words(setup: Setup) -> int:
+    return setup.pick(101, 28996, 28996)

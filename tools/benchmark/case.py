@@ -8,6 +8,8 @@ from torch import Tensor
 
 # Our contenders, and the backend mode that each runs in. Every other name is a peer.
 OURS = {"native": "native", "torch path": "torch"}
+# A model with `fuse_norms` in place of `fuse`, on the kernels. It is never called the fastest peer.
+NORMS_ONLY = "norms only"
 
 Row = dict[str, Any]  # one case's figures, as they go into the report
 
@@ -41,3 +43,6 @@ class Case(NamedTuple):
     # The bytes moved if each input is read once and each output written once; 0 if compute-bound.
     least_bytes: int = 0
     timed: bool = True
+    # Each run has another batch, so contenders must make as many runs, and need twice the rounds.
+    varies: bool = False
+    dtype: torch.dtype | None = None  # if it is not the setup's

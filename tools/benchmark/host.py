@@ -17,7 +17,7 @@ import halfstep
 from halfstep.core.cuda._gpu import Gpu, Loaded
 from halfstep.core.cuda._kernel import Variant
 from halfstep.normalization import layer_norm
-from tools.benchmark import bert, ops, steps
+from tools.benchmark import ops, steps
 from tools.benchmark.case import Case, Row, Setup
 from tools.emulator import emulate, pointer_names
 from tools.machine_code import inspect
@@ -92,7 +92,7 @@ def launch_plans(setup: Setup) -> list[Row]:
     for case in (*ops.cases(setup), *steps.optimizer_cases(setup)):
         if case.least_bytes:
             firsts.setdefault(case.name, case)
-    return [_count(case) for case in (*firsts.values(), next(bert.cases(setup)))]
+    return [_count(case) for case in firsts.values()]
 
 
 def _count(case: Case) -> Row:
@@ -101,10 +101,9 @@ def _count(case: Case) -> Row:
         run = case.contenders["native"]().run
         run()
         gpu.launches, gpu.bytes = Counter(), 0
-        with torch_ops if least_bytes else contextlib.nullcontext():
+        with torch_ops:
             run()
     row: Row = {"name": case.name, "size": case.size, "launches": gpu.launches.total()}
-    if least_bytes:
-        row |= {"torch_launches": torch_ops.count, "bytes_over_least": gpu.bytes / least_bytes}
+    row |= {"torch_launches": torch_ops.count, "bytes_over_least": gpu.bytes / least_bytes}
     row["occupancy"] = {variant.kernel.name: gpu.occupancy[variant] for variant in +gpu.launches}
     return row

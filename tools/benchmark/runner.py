@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import halfstep
-from tools.benchmark.case import OURS, Case, Contender, Row, Setup
+from tools.benchmark.case import NORMS_ONLY, OURS, Case, Contender, Row, Setup
 
 _LEAST_SAMPLE_SECONDS = 0.05
 _SECONDS_PER_CASE = 40  # past this, a case stops once it has _LEAST_ROUNDS
@@ -27,7 +27,8 @@ class WrongResultError(AssertionError):
 def run_case(case: Case, setup: Setup) -> Row:
     """Return the case's row of the report."""
     gc.collect()
-    if any(name == "compiled" for name in setup.only or case.contenders):
+    setup = setup._replace(dtype=case.dtype or setup.dtype)
+    if any(name.startswith("compiled") for name in setup.only or case.contenders):
         torch.compiler.reset()  # or a new size would be compiled for dynamic shapes
     expected = case.reference().results() if case.reference else None
     entries: dict[str, dict[str, Any]] = {}
@@ -52,7 +53,7 @@ def run_case(case: Case, setup: Setup) -> Row:
     if case.timed:
         if case.least_bytes:
             runs[_COPY] = _copier(case.least_bytes, setup.device)
-        _summarise(row, case.least_bytes, _time_interleaved(runs, setup))
+        _summarise(row, case.least_bytes, _time_interleaved(runs, setup, case))
     return row
 
 
@@ -102,7 +103,7 @@ def _copier(moved_bytes: int, device: torch.device) -> Callable[[], object]:
 
 
 def _time_interleaved(
-    runs: dict[str, Callable[[], object]], setup: Setup
+    runs: dict[str, Callable[[], object]], setup: Setup, case: Case
 ) -> dict[str, list[float]]:
     """Seconds per call. Contenders take turns, so a noisy machine slows them alike."""
 
@@ -117,10 +118,12 @@ def _time_interleaved(
 
     least = 0 if setup.quick else _LEAST_SAMPLE_SECONDS
     calls = {name: 1 + int(least / sample(name, 1)) for name in runs}
+    if case.varies:
+        calls = dict.fromkeys(runs, max(calls.values()))
     samples: dict[str, list[float]] = {name: [] for name in runs}
     deadline = time.perf_counter() + _SECONDS_PER_CASE
     for done in range(setup.rounds):
-        if done >= _LEAST_ROUNDS and time.perf_counter() > deadline:
+        if done >= _LEAST_ROUNDS * (1 + case.varies) and time.perf_counter() > deadline:
             break
         for name in runs:
             samples[name].append(sample(name, calls[name]))
@@ -132,7 +135,7 @@ def _summarise(row: Row, least_bytes: int, samples: dict[str, list[float]]) -> N
     if _COPY in samples:
         row["copy_gb_per_s"] = min(least_bytes, 2**31) / medians[_COPY] / 1e9
     peers = {name: time for name, time in medians.items() if name not in (*OURS, _COPY)}
-    row["fastest_peer"] = min(peers, key=peers.__getitem__, default=None)
+    row["fastest_peer"] = min(peers.keys() - {NORMS_ONLY}, key=peers.__getitem__, default=None)
     for name, entry in row["contenders"].items():
         if name not in samples:
             continue
@@ -149,7 +152,7 @@ def _summarise(row: Row, least_bytes: int, samples: dict[str, list[float]]) -> N
 
 @contextlib.contextmanager
 def _mode(contender: str) -> Iterator[None]:
-    previous = halfstep.set_backend(OURS.get(contender, "torch"))
+    previous = halfstep.set_backend({**OURS, NORMS_ONLY: "native"}.get(contender, "torch"))
     try:
         yield
     finally:

@@ -6,10 +6,13 @@ import pytest
 import torch
 from torch import nn
 
+from halfstep.core import half_matmul
 from halfstep.models import fuse, report
+from halfstep.models._encoders import base
 from tests.models.encoders import (
     assert_near,
     assert_same_gradients,
+    assert_trains_alike,
     batch_for,
     exact_twin,
     loss_of,
@@ -98,3 +101,48 @@ def test_padding_is_skipped_through_lora():
     model = peft.get_peft_model(tiny("BertModel"), peft.LoraConfig(target_modules=["query"]))
     batch = batch_for("BertModel")
     assert not fuse(model)(**batch)[0][batch["attention_mask"] == 0].any()
+
+
+@pytest.fixture
+def packings(monkeypatch):
+    """Lists the plan of each fused forward."""
+    made, plan = [], base.plan
+    monkeypatch.setattr(base, "plan", lambda *args: made.append(plan(*args)) or made[-1])
+    return made
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "lengths", "options", "counts"),
+    [
+        ("BertForSequenceClassification", torch.bfloat16, [9, 1, 3], {}, [9, 4, 3]),
+        ("BertForSequenceClassification", torch.bfloat16, [9, 2, 5], {}, [9, 2, 5]),
+        ("BertForSequenceClassification", torch.bfloat16, [9, 9, 8], {}, [9, 9, 8]),  # too little
+        ("BertForSequenceClassification", torch.float32, [9, 1, 3], {}, [9, 1, 3]),
+        ("BertModel", torch.bfloat16, [9, 1, 3], {}, [9, 1, 3]),
+        (
+            "BertForSequenceClassification",
+            torch.bfloat16,
+            [9, 1, 3],
+            {"output_hidden_states": True},
+            [9, 1, 3],
+        ),
+    ],
+)
+def test_rows_are_filled_up_for_onednn_where_no_output_shows_it(
+    name, dtype, lengths, options, counts, packings, monkeypatch
+):
+    monkeypatch.setattr(half_matmul, "has_matrix_hardware", lambda dtype: True)
+    mask = (torch.arange(9) < torch.tensor(lengths)[:, None]).long()
+    fuse(tiny(name).to(dtype))(**batch_for(name, mask), **options)
+    assert [packing.counts for packing in packings] == [counts]
+
+
+@pytest.mark.parametrize("mask", ["right", "ragged"])
+@pytest.mark.parametrize("p", [0.0, 1e-12])  # neither drops anything, but their code differs
+def test_rows_that_fill_up_change_no_result(backend, mask, p, packings, monkeypatch):
+    monkeypatch.setattr(base, "best_row_multiple", lambda weight: 21)
+    model = tiny(attention_probs_dropout_prob=p)
+    twin, batch = exact_twin(model), batch_for("BertFor", mask, backend.device)
+    assert_trains_alike(fuse(model.to(backend.device)), twin, batch)
+    assert [len(packing.places) for packing in packings] == [21]
+    backend.assert_ran("models/attention_backward")

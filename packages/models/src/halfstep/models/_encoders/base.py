@@ -24,9 +24,11 @@ from halfstep.models._encoders.packing import EVERYTHING, Packing, Reads, Select
 from halfstep.models._encoders.padding_watch import PaddingWatch, may_skip_padding
 from halfstep.models._encoders.parts import LayerParts, read_layer
 from halfstep.models._encoders.stack import Encoded, encode
+from halfstep.models._encoders.sublayer import tensors_of
 from halfstep.models._families import ENCODERS
 from halfstep.models._fusion import Fusion
 from halfstep.models._known_code import is_the_librarys, qualified_name, why_unknown
+from halfstep.models._ops.product import best_row_multiple
 
 FAMILIES = {family.qualified(family.model): family for family in ENCODERS}
 
@@ -164,7 +166,9 @@ def prepare(
         reads, is_certain = reads._replace(tokens=True), False
     if not is_certain and not may_skip_padding(model):
         reads = reads._replace(tokens=True, padding=True)
-    packing = plan(mask, reads, (shape[0], shape[1]), device)
+    # Rows that only fill up must not show, since the outputs promise zeros at padding.
+    multiple = best_row_multiple(next(tensors_of(layers[0].layer))) if is_certain else 1
+    packing = plan(mask, reads, (shape[0], shape[1]), device, multiple)
     watch = PaddingWatch(None if is_certain else model)
     return Call(model, arguments, layers, packing, bool(wants_hidden_states), watch)
 

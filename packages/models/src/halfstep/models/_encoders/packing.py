@@ -62,7 +62,7 @@ class Grid(NamedTuple):
 
 @dataclasses.dataclass
 class Packing:
-    """Sequences lie end to end. Each has its real tokens, and then any padding that is read."""
+    """Sequences lie end to end. Each has its real tokens, then any padding that is computed."""
 
     shape: tuple[int, int]  # of the batch
     device: torch.device
@@ -125,9 +125,12 @@ class Packing:
 
 
 def plan(
-    mask: Tensor | None, reads: Reads, shape: tuple[int, int], device: torch.device
+    mask: Tensor | None, reads: Reads, shape: tuple[int, int], device: torch.device, multiple: int
 ) -> Packing:
-    """Raises an Obstacle for a mask that the library's own versions disagree about."""
+    """Raises an Obstacle for a mask that the library's own versions disagree about.
+
+    Padding that nobody reads fills the rows up to a ``multiple``, if there is enough of it.
+    """
     (sequences, length), size = shape, shape[0] * shape[1]
     is_real, has_label = _on_host(mask, reads.labels, size)
     wanted = [(reads.padding, reads.tokens)[real] for real in is_real]
@@ -135,8 +138,16 @@ def plan(
         wanted = list(map(operator.or_, wanted, has_label))
     if reads.first or not any(wanted):
         wanted[::length] = [True] * sequences
-    skipped = size - sum(map(operator.or_, wanted, is_real))
+    is_computed = list(map(operator.or_, wanted, is_real))
+    skipped = size - sum(is_computed)
     skips = device.type == "cpu" or skipped >= _LEAST_SAVING * size
+    if not skips:
+        is_computed = [True] * size
+    elif (missing := (skipped - size) % multiple) <= skipped:
+        # By columns, so that the shortest sequences grow: the longest sets attention's cost.
+        by_column = (at for column in range(length) for at in range(column, size, length))
+        for at in itertools.islice((at for at in by_column if not is_computed[at]), missing):
+            is_computed[at] = True
 
     places: list[int] = []
     counts, keys = [], []
@@ -145,7 +156,7 @@ def plan(
         places += itertools.compress(row, is_real[start : start + length])
         keys.append(len(places) - before)
         if keys[-1] < length:
-            places += [at for at in row if not is_real[at] and (wanted[at] or not skips)]
+            places += [at for at in row if is_computed[at] and not is_real[at]]
         counts.append(len(places) - before)
     if not min(keys):
         raise Obstacle("a sequence has no real token")

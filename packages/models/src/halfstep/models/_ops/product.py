@@ -31,6 +31,17 @@ def product_dtype(input: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(kind) if is_cast else input.dtype
 
 
+def best_row_multiple(weight: Tensor) -> int:
+    """What the input's rows should be a multiple of, for products with weights like this one.
+
+    oneDNN generates code for each new count of rows, which takes a BERT-base step about 30 ms, and
+    its code for some odd counts is a fifth slower.
+    """
+    dtype = product_dtype(weight)
+    is_onednn = weight.is_cpu and dtype in HALF_DTYPES and half_matmul.has_matrix_hardware(dtype)
+    return 16 if is_onednn else 1
+
+
 def stack(weights: Sequence[Tensor], biases: Sequence[Tensor], dtype: torch.dtype) -> Stacked:
     if len(weights) == 1 or _takes_kernel(weights[0], dtype):
         return Stacked(*([in_memory(t.to(dtype)) for t in some] for some in (weights, biases)))

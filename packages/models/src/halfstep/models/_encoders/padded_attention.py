@@ -9,13 +9,17 @@ from torch import Tensor
 from halfstep.core.amp_modes import outside_modes
 from halfstep.core.dropout import keep_rule
 from halfstep.core.tensors import needs_grad, widened, without_autocast
+from halfstep.models._encoders.cpu_draws import cpu_draws
 from halfstep.models._encoders.packing import Packing
 
 
-def padded_attention(qkv: Tensor, packing: Packing, heads: int, p: float, is_eager: bool) -> Tensor:
+def padded_attention(
+    qkv: Tensor, packing: Packing, heads: int, p: float, is_eager: bool, dropped: Tensor | None
+) -> Tensor:
     """The operands are those of ``ATTENTION``. Dropout draws from torch's generator.
 
     ``is_eager`` keeps to ops with a second derivative, like the library's attention of that name.
+    On a CPU, ``dropped`` repeats the dropout of an earlier pass.
     """
     # With dropout the model is training, where one sequence's NaN spoils the whole step anyway.
     drops_on_cpu = qkv.is_cpu and p > 0
@@ -27,7 +31,7 @@ def padded_attention(qkv: Tensor, packing: Packing, heads: int, p: float, is_eag
             parts = [widened(part.contiguous()) for part in parts]
         # On a CPU, torch's own is several times as slow with dropout.
         if drops_on_cpu or (is_eager and needs_grad(qkv)):
-            output = _spelled_out(parts, grid.mask, p)
+            output = _spelled_out(parts, grid.mask, p, dropped)
         else:
             query, key, value = parts
             output = F.scaled_dot_product_attention(query, key, value, grid.mask, p)
@@ -35,7 +39,9 @@ def padded_attention(qkv: Tensor, packing: Packing, heads: int, p: float, is_eag
         return grid.packed.take(rows.reshape(-1, qkv.shape[1] // 3))
 
 
-def _spelled_out(parts: Sequence[Tensor], mask: Tensor | None, p: float) -> Tensor:
+def _spelled_out(
+    parts: Sequence[Tensor], mask: Tensor | None, p: float, dropped: Tensor | None
+) -> Tensor:
     query, key, value = parts
     scores = (query * query.shape[-1] ** -0.5) @ key.mT
     if mask is not None:
@@ -43,8 +49,6 @@ def _spelled_out(parts: Sequence[Tensor], mask: Tensor | None, p: float) -> Tens
     weights = scores.softmax(-1)
     if not (p and weights.is_cpu):
         return F.dropout(weights, p) @ value
-    # One draw of 64 bits serves four elements.
-    bits = torch.empty(-(-scores.numel() // 4), dtype=torch.int64, device="cpu")
-    draws = bits.random_(-(2**63), None).view(torch.int16)[: scores.numel()].view(scores.shape)
     least, scale = keep_rule(p)
-    return torch.matmul(weights.masked_fill(draws < least, 0), value).mul_(scale)
+    dropped = cpu_draws(scores.shape) < least if dropped is None else dropped
+    return torch.matmul(weights.masked_fill(dropped, 0), value).mul_(scale)

@@ -12,8 +12,10 @@ from torch import Tensor, nn
 from halfstep.core.subclass import original_class
 from halfstep.core.tensors import ORDINARY_TYPES
 from halfstep.models._bypass import LORA_LINEAR, Obstacle, part_at
+from halfstep.models._encoders.attention import Attention
+from halfstep.models._encoders.norm import Norm
 from halfstep.models._encoders.packing import Packing
-from halfstep.models._encoders.sublayer import Attention, Called, Gelu, Norm, Sublayer
+from halfstep.models._encoders.sublayer import Called, Gelu, Sublayer
 from halfstep.models._families._shared import ACTIVATIONS, LayerPaths
 from halfstep.models._known_code import qualified_name
 from halfstep.models._ops.linear import Dense

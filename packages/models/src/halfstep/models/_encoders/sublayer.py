@@ -13,9 +13,8 @@ from torch import Tensor, nn
 
 from halfstep.core.amp_modes import outside_modes
 from halfstep.core.tensors import in_memory
-from halfstep.models._encoders.packing import Packing
-from halfstep.models._encoders.padded_attention import padded_attention
-from halfstep.models._ops.attention import ATTENTION, AttentionOperands, serves
+from halfstep.models._encoders.attention import Attention
+from halfstep.models._encoders.norm import Norm, Saved
 from halfstep.models._ops.bias_gelu import BIAS_GELU, GeluOperands, gelu_backward
 from halfstep.models._ops.column_sums import column_sums
 from halfstep.models._ops.linear import Dense, needs_torch_ops, split_like
@@ -26,7 +25,6 @@ from halfstep.models._ops.product import (
     stack,
     weight_gradient,
 )
-from halfstep.normalization.op import NORM, Operands
 
 
 class Called(NamedTuple):
@@ -39,48 +37,11 @@ class Called(NamedTuple):
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
 
 
-class Attention(NamedTuple):
-    heads: int
-    p: float
-    is_eager: bool  # whether the model was set to the library's attention of that name
-    seed: Tensor | None
-    packing: Packing
-
-    def __call__(self, qkv: Tensor) -> Tensor:
-        if serves(qkv, self.heads, self.packing.longest):
-            return ATTENTION(self.operands(in_memory(qkv)))
-        return padded_attention(qkv, self.packing, self.heads, self.p, self.is_eager)
-
-    def operands(self, qkv: Tensor) -> AttentionOperands:
-        packing = self.packing
-        return AttentionOperands(qkv, packing.spans, self.seed, self.heads, packing.longest, self.p)
-
-
 class Gelu(NamedTuple):
     tanh: bool
 
     def __call__(self, input: Tensor) -> Tensor:
         return BIAS_GELU(GeluOperands(in_memory(input), None, self.tanh))
-
-
-class Norm(NamedTuple):
-    weight: Tensor
-    bias: Tensor
-    eps: float
-    p: float = 0.0  # of the dropout before the sum
-    seed: Tensor | None = None
-
-    def __call__(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
-        return NORM(self.operands(input, residual))
-
-    def operands(self, input: Tensor, residual: Tensor | None) -> Operands:
-        width = input.shape[1]
-        is_other = residual is not None and residual.shape != input.shape
-        if is_other or not self.weight.shape == self.bias.shape == (width,):
-            raise ValueError(f"a layer's output has {width} features, which its norm does not")
-        input, weight, bias = map(in_memory, (input, self.weight, self.bias))
-        residual = None if residual is None else in_memory(residual)
-        return Operands(input, residual, weight, bias, self.seed, width, self.eps, self.p, True)
 
 
 class Sublayer(NamedTuple):
@@ -109,7 +70,7 @@ class Sublayer(NamedTuple):
             return False
         width = sum(weight.shape[0] for weight in inward.weights)
         if isinstance(mix, Attention):
-            if not serves(x[:1, :1].expand(1, width), mix.heads, mix.packing.longest):
+            if not mix.has_own_backward(x[:1, :1].expand(1, width)):
                 return False
             width //= 3
         elif not isinstance(mix, Gelu):
@@ -145,36 +106,36 @@ class _Whole(torch.autograd.Function):
         dtype = product_dtype(x)
         inward, outward = (stack(d.weights, d.biases, dtype) for d in (layer.inward, layer.outward))
         inner = output_of(in_memory(x.to(dtype)), inward)
-        kept: Sequence[Tensor | None] = None, None
+        kept: Sequence[Tensor | None] = None, None, None
         if isinstance(layer.mix, Attention):
-            mixed, _ = kept = ATTENTION.run(layer.mix.operands(inner))
+            mixed, *_ = kept = layer.mix.forward(inner)
         else:
             (mixed,) = BIAS_GELU.run(GeluOperands(inner, None, layer.mix.tanh))
-        outer = output_of(mixed, outward)
-        output, stats = NORM.run(layer.norm.operands(outer, x))
+        output, for_norm = layer.norm.forward(output_of(mixed, outward), x)
         ctx.layer, ctx.count = layer, len(parameters)
         weights = *outward.weights, *inward.weights
-        ctx.save_for_backward(x, inner, *kept, outer, stats, *parameters, *weights)
+        ctx.save_for_backward(x, inner, *kept, *for_norm, *parameters, *weights)
         return output  # type: ignore[no-any-return]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, inner, mixed, log_sums, outer, stats, *saved = ctx.saved_tensors
+        x, inner, mixed, softmax, dropped, outer, stats, mask, *saved = ctx.saved_tensors
         parameters, (outward_weight, *inward_weights) = saved[: ctx.count], saved[ctx.count :]
         if needs_torch_ops(grad):
-            return _differentiate_parts(ctx.layer, x, parameters, inner.dtype, grad)
+            layer = ctx.layer._replace(norm=ctx.layer.norm._replace(mask=mask))
+            if dropped is not None:
+                layer = layer._replace(mix=layer.mix._replace(dropped=dropped))
+            return _differentiate_parts(layer, x, parameters, inner.dtype, grad)
         layer = with_tensors(ctx.layer, iter(parameters))
         wants_x, _, *wanted = ctx.needs_input_grad
         wants = with_tensors(layer, iter(wanted))
 
         with outside_modes():
-            norm, norm_wants = layer.norm.operands(outer, x), [True, True, *wants.norm[:2]]
-            grad_outer, grad_x, *norm_grads = NORM.run(norm, [stats], grad, norm_wants)
+            for_norm = Saved(outer, stats, mask)
+            grad_outer, grad_x, *norm_grads = layer.norm.backward(for_norm, x, grad, wants.norm[:2])
             grad_mixed = input_gradient(grad_outer, [outward_weight])
             if isinstance(layer.mix, Attention):
-                (grad_inner,) = ATTENTION.run(
-                    layer.mix.operands(inner), [log_sums], grad_mixed, [True]
-                )
+                grad_inner = layer.mix.backward(inner, softmax, dropped, grad_mixed)
             else:
                 gelu = GeluOperands(inner, None, layer.mix.tanh)
                 grad_inner, mixed = gelu_backward(gelu, grad_mixed)

@@ -21,6 +21,7 @@ from halfstep.models._bypass import (
 )
 from halfstep.models._deferred import deferred
 from halfstep.models._encoders import base
+from halfstep.models._encoders.norm import Norm
 from halfstep.models._encoders.packing import IGNORED, Reads
 from halfstep.models._encoders.parts import (
     Layer,
@@ -30,7 +31,7 @@ from halfstep.models._encoders.parts import (
     read_norm,
 )
 from halfstep.models._encoders.stack import Encoded, LastLayer
-from halfstep.models._encoders.sublayer import Called, Gelu, Norm, tensors_of, with_tensors
+from halfstep.models._encoders.sublayer import Called, Gelu, tensors_of, with_tensors
 from halfstep.models._families._shared import WordHead
 from halfstep.models._ops.linear import Dense
 from halfstep.models._ops.product import product_dtype

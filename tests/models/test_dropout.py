@@ -1,0 +1,109 @@
+"""Dropout in fused layers: its rate, its scale, and that backward meets the mask of forward."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from halfstep.amp import MixedPrecision
+from halfstep.models import fuse
+from halfstep.models._encoders.cpu_attention import CpuAttention
+from halfstep.models._encoders.cpu_draws import cpu_draws
+from halfstep.models._encoders.norm import Norm
+from halfstep.models._encoders.packing import Reads, plan
+from halfstep.optimizers import FusedAdam
+from tests.models.encoders import MASKS, assert_near, assert_same_gradients, batch_for, tiny
+
+P = 0.25  # which 16-bit draws give exactly
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+
+
+def tolerance_of(dtype):
+    return max(1e-5, 2 * torch.finfo(dtype).eps)
+
+
+def assert_share(events, expected):
+    """Within 5 standard errors."""
+    error = (expected * (1 - expected) / events.numel()) ** 0.5
+    assert abs(events.double().mean().item() - expected) < 5 * error
+
+
+def test_draws_follow_their_seed_alone():
+    def draws(rows, seed):
+        return cpu_draws(torch.Size([rows, 7]), torch.tensor([seed]))
+
+    state = torch.get_rng_state()
+    assert torch.equal(draws(3, 2**62 + 5), draws(9, 2**62 + 5)[:3])
+    assert_share((draws(3000, 1) < 0) == (draws(3000, 2) < 0), 0.5)
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_norm_on_a_cpu(dtype):
+    *leaves, grad = (torch.randn(s).to(dtype) for s in [(90, 35), (90, 35), 35, 35, (90, 35)])
+    input, residual, weight, bias = leaves
+    norm = Norm(weight, bias, 1e-5, P, torch.tensor([7]))
+    output, saved = norm.forward(input, residual)
+    assert_share(saved.mask, 1 - P)
+    assert torch.equal(norm(input, residual), output)
+
+    exact = [leaf.double().requires_grad_() for leaf in leaves]
+    expected = F.layer_norm(exact[0] * saved.mask / (1 - P) + exact[1], (35,), *exact[2:])
+    grads = norm.backward(saved, residual, grad, [True, True])
+    expected_grads = torch.autograd.grad(expected, exact, grad.double())
+    for ours, theirs in zip([output, *grads], [expected, *expected_grads], strict=True):
+        assert ours.dtype == dtype
+        assert_near(ours, theirs, tolerance_of(dtype))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("mask", [*MASKS.values(), [[1]], [[1, 1, 0], [1, 1, 1]]])
+def test_attention_on_a_cpu(mask, dtype):
+    mask, heads, size = torch.tensor(mask), 3, 5
+    packing = plan(mask, Reads(tokens=True, first=True), mask.shape, mask.device, 1)
+    grid, rows = packing.shared_grid, len(packing.places)
+    qkv, grad = (torch.randn(rows, parts * heads * size).to(dtype) for parts in (3, 1))
+    attention = CpuAttention(grid, heads, P)
+    output, weights, dropped = attention.forward(qkv)
+    assert_share(dropped, P)
+
+    exact, outputs = qkv.double().requires_grad_(), []
+    for first, count, keys in packing.spans.tolist():
+        place = first if grid.packed.taken is None else int(grid.packed.taken[first])
+        line, start = divmod(place, packing.longest)
+        kept = ~dropped[line, :, start : start + count, start : start + keys]
+        q, k, v = exact[first : first + count].view(count, 3, heads, size).permute(1, 2, 0, 3)
+        shares = (q @ k[:, :keys].mT / size**0.5).softmax(-1) * kept / (1 - P)
+        outputs.append((shares @ v[:, :keys]).transpose(0, 1).flatten(1))
+    expected = torch.cat(outputs)
+    expected.backward(grad.double())
+    assert_near(output, expected, tolerance_of(dtype))
+    assert_near(attention.backward(qkv, weights, dropped, grad), exact.grad, tolerance_of(dtype))
+
+
+@pytest.mark.parametrize("how", ["create_graph", "is_grads_batched"])
+def test_a_backward_in_torchs_ops_drops_the_same(backend, how):
+    model = fuse(tiny(dropout=P).to(backend.device))
+    loss = model(**batch_for("BertFor", "ragged", backend.device)).loss
+    params = list(model.parameters())
+    expected = torch.autograd.grad(loss, params, retain_graph=True)
+    seed = loss.new_ones([1] * (how == "is_grads_batched"))
+    actual = torch.autograd.grad(loss, params, seed, **{how: True})
+    ours, theirs = (torch.cat([g.flatten() for g in grads]).cpu() for grads in (actual, expected))
+    assert_near(ours, theirs)
+    backend.assert_ran("models/attention_backward", "normalization/backward")
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_mixed_precision_drops_what_fp32_does(backend, level):
+    model = fuse(tiny(dropout=P).half().to(backend.device, torch.float32))
+    model.bert.embeddings.dropout.p = model.dropout.p = 0.0  # torch's masks depend on the dtype
+    twin, batch = copy.deepcopy(model), batch_for("BertFor", "full", backend.device)
+    mp = MixedPrecision(model, FusedAdam(model.parameters()), level, loss_scale=64.0)
+    torch.manual_seed(1)
+    mp.backward(model(**batch).loss)
+    torch.manual_seed(1)
+    twin(**batch).loss.backward()
+    assert_same_gradients(model, twin.cpu(), 16 * torch.finfo(torch.float16).eps, loss_scale=64)
+    backend.assert_ran("models/attention_backward", "normalization/backward")

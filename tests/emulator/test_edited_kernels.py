@@ -42,7 +42,8 @@ class EditingGpu(EmulatedGpu):
 
 
 def train_on(gpu):
-    input = torch.randn(5, 1048, dtype=torch.float16, requires_grad=True)
+    # A fault is blamed on the nearest tensor, so spare rows keep the others away from this one.
+    input = torch.randn(8, 1048, dtype=torch.float16)[:5].requires_grad_()
     weight, bias = (torch.randn(1048, dtype=torch.float16, requires_grad=True) for _ in range(2))
     with plug_in(lambda: gpu):
         layer_norm(input, (1048,), weight, bias).backward(torch.randn_like(input))

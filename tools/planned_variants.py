@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from unittest import mock
 
 import torch
@@ -17,7 +18,7 @@ from halfstep.models._ops.attention import ATTENTION, AttentionOperands
 from halfstep.models._ops.bias_gelu import BIAS_GELU, GeluOperands
 from halfstep.models._ops.rows import take_rows
 from halfstep.normalization import dropout_add_layer_norm, layer_norm, rms_norm
-from halfstep.optimizers import FusedAdam
+from halfstep.optimizers import FusedAdam, FusedLAMB, FusedSGD
 from halfstep.xentropy import cross_entropy
 from tools.emulator import plug_in
 
@@ -84,7 +85,7 @@ def record(*calls: Callable[[], object]) -> list[Variant]:
 
 def sweep() -> list[Variant]:
     """Every op, over the dtypes, sizes and options that change its plan."""
-    return record(_call_norms, _call_cross_entropy, _call_layers, _call_steps)
+    return record(_call_norms, _call_cross_entropy, _call_layers, _call_steps, _call_optimizers)
 
 
 def heaviest(variants: Iterable[Variant]) -> list[Variant]:
@@ -166,3 +167,12 @@ def _call_steps() -> None:
     scaler.scale(parameter.sum()).backward()
     scaler.step(torch.optim.SGD([parameter]))
     scaler.update()
+
+
+def _call_optimizers() -> None:
+    kinds: list[Callable[..., torch.optim.Optimizer]] = [FusedLAMB, FusedSGD]
+    kinds += [partial(FusedAdam, compact=True), partial(FusedSGD, momentum=0.9)]
+    for optimizer, dtype in itertools.product(kinds, _DTYPES):
+        parameter = _leaf(4096, dtype=dtype)
+        parameter.grad = torch.ones_like(parameter)
+        optimizer([parameter]).step()

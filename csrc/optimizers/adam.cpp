@@ -42,3 +42,4 @@ struct Adam {
 };
 
 HALFSTEP_FORMULA(adam, Adam);
+HALFSTEP_COMPACT_FORMULA(compact_adam, Adam);

@@ -7,12 +7,14 @@ extern "C" __global__ void __launch_bounds__(kThreads) advance(const GRID_CONSTA
   if (tensor >= params.count) return;
   if (params.found_inf && *params.found_inf != 0.0f) return;
 
-  // Count the step, unless the host does.
+  // Count the step, unless the host does. A formula's second pass adds nothing.
   float step = params.host_step;
-  if (float* counter = params.steps[tensor]) *counter = step = *counter + 1.0f;
+  if (float* counter = params.steps[tensor]) *counter = step = *counter + params.increment;
 
   const float lr = params.lr ? *params.lr : params.host_lr;
   const float scale = params.grad_scale ? *params.grad_scale : params.host_grad_scale;
-  const TensorFactors factors = {{1.0f / scale, Formula::factors(options_in(params), lr, step)}};
+  const float* sums = params.sums ? params.sums + 2 * tensor : nullptr;
+  const TensorFactors factors = {
+      {1.0f / scale, factors_of<Formula>(options_in(params), lr, step, sums)}};
   store(params.factors + 4 * tensor, factors.floats);
 }

@@ -126,7 +126,7 @@ def last_state(saved):
 
 
 DAMAGE = {
-    "version 2, but .* upgrade": lambda s: s.update(version=2),
+    "version 3, but .* upgrade": lambda s: s.update(version=3),
     "lacks 'version'": lambda s: s.pop("version"),
     "lacks 'scaler'": lambda s: s.pop("scaler"),
     "saved steps": lambda s: s.update(steps=-1),

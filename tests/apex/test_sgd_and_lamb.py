@@ -36,6 +36,7 @@ def test_sgd_follows_torchs_in_float64(backend, options, after):
         assert all(map(torch.equal, map(exact, grads), [twin.grad for twin in twins]))
     for param, twin in zip(params, twins, strict=True):
         assert_close(param, twin, terms=4)
+    backend.assert_ran("optimizers/momentum_sgd" if options else "optimizers/sgd")
 
 
 @pytest.mark.parametrize(
@@ -68,7 +69,7 @@ def test_lamb(backend, more):
     for model, param in zip(models, params, strict=True):
         model.check(param, optimizer.state[param])
     assert [group["step"] for group in optimizer.state_dict()["param_groups"]] == [3, 3]
-    backend.assert_ran("amp/scaled_norms")
+    backend.assert_ran("optimizers/lamb")
 
 
 @pytest.mark.parametrize(("kind", "options"), [(FusedSGD, {"momentum": 0.9}), (FusedLAMB, {})])
@@ -101,3 +102,14 @@ def test_fp16_parameters_keep_fp32_state_through_a_checkpoint(kind, options):
 def test_bad_options_are_named(kind, options, named):
     with pytest.raises((RuntimeError, ValueError), match=named):
         kind([torch.ones(1)], 0.1, **options)
+
+
+def test_sgd_does_not_count_a_refused_step_as_its_first():
+    good, bad = nn.Parameter(torch.zeros(3)), nn.Parameter(torch.zeros(3))
+    optimizer = FusedSGD([{"params": [good]}, {"params": [bad]}], 1.0, 0.9, dampening=0.9)
+    good.grad, bad.grad = torch.ones(3), torch.ones(3).to_sparse()
+    with pytest.raises(TypeError, match="sparse"):
+        optimizer.step()
+    bad.grad = None
+    optimizer.step()
+    assert good.eq(-1).all()

@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from halfstep.amp import LossScaler, MixedPrecision
 
 SAMPLES = 12  # in a step: two micro-batches on each of one, two or three ranks
+SHAPES = [(7, 5), (6,), (1, 9)]  # uneven shards; only the first rank has one of the last
 
 
 class Layer(nn.Module):
@@ -26,22 +27,21 @@ class Layer(nn.Module):
 
 
 class Model(nn.Module):
-    def __init__(self):
+    def __init__(self, shapes=SHAPES):
         super().__init__()
-        # Uneven shards; the last layer has none on all ranks but the first.
-        self.layers = nn.ModuleList([Layer(7, 5), Layer(6), Layer(1, 9)])
+        self.layers = nn.ModuleList(Layer(*shape) for shape in shapes)
 
     def forward(self, samples):
         return sum(layer(samples) for layer in self.layers)
 
 
-def shard(model, mesh_shape=None):
+def shard(model, mesh_shape=None, dtype=torch.float16):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     shape = mesh_shape or (dist.get_world_size(),)
     mesh = init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
-    policy = MixedPrecisionPolicy(torch.float16, reduce_dtype=torch.float32)
+    policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32)
     for module in (*model.layers, model):
         fully_shard(module, mesh=mesh, mp_policy=policy)
     return model
@@ -61,10 +61,10 @@ def flat_weights(run):
 
 
 class Run:
-    def __init__(self, kind, level, spread=None, seed=0, mesh_shape=None):
+    def __init__(self, kind, level, spread=None, seed=0, mesh_shape=None, shapes=SHAPES):
         """``spread`` is None, "ddp" or "fsdp"."""
         torch.manual_seed(seed)
-        self.model = shard(Model(), mesh_shape) if spread == "fsdp" else Model()
+        self.model = shard(Model(shapes), mesh_shape) if spread == "fsdp" else Model(shapes)
         self.optimizer = kind(self.model.parameters(), lr=0.1, eps=0.1, weight_decay=0.1)
         scaler = LossScaler(64.0, growth_interval=2)
         self.mp = MixedPrecision(

@@ -4,15 +4,20 @@ import pytest
 import torch
 
 from halfstep.normalization import dropout_add_layer_norm, rms_norm
-from tests.support.training import KERNELS, Training, assert_same_history, make_batches
+from tests.support.training import (
+    KERNELS,
+    OTHER_OPTIMIZERS,
+    Training,
+    assert_same_history,
+    make_batches,
+)
 
 
-@pytest.mark.parametrize("opt_level", ["O1", "O2"])
-def test_replays_of_a_whole_step_follow_the_lr_the_scale_and_a_skip(backend, features, opt_level):
-    batches = make_batches(backend.device)
-    expected = Training(backend.device, opt_level).run(batches)
+def check_replays(device, features, *options):
+    batches = make_batches(device)
+    expected = Training(device, *options).run(batches)
 
-    training = Training(backend.device, opt_level)
+    training = Training(device, *options)
     with features.side_stream():  # the warm-up that torch asks for
         history = list(training.run(batches[:2]))
     result, replay = features.capture(training.step)
@@ -21,7 +26,18 @@ def test_replays_of_a_whole_step_follow_the_lr_the_scale_and_a_skip(backend, fea
         replay()
         history.append(result.clone())
     assert_same_history(torch.stack(history), expected)
+
+
+@pytest.mark.parametrize("opt_level", ["O1", "O2"])
+def test_replays_of_a_whole_step_follow_the_lr_the_scale_and_a_skip(backend, features, opt_level):
+    check_replays(backend.device, features, opt_level)
     backend.assert_ran(*KERNELS)
+
+
+@pytest.mark.parametrize("kernel", OTHER_OPTIMIZERS)
+def test_so_do_those_of_the_other_optimizers(backend, features, kernel):
+    check_replays(backend.device, features, "O2", OTHER_OPTIMIZERS[kernel])
+    backend.assert_ran(kernel)
 
 
 def test_a_variant_loads_during_capture(backend, features):

@@ -27,7 +27,10 @@ def test_every_case_agrees_with_its_reference_and_is_charted(run, tmp_path):
     run("--contender=native", "--contender=torch path", "--contender=eager")
     rows = json.loads((tmp_path / "benchmark.json").read_text())["rows"]
     names = {"layer norm", "cross-entropy", "O2 step", "BERT-base masked-LM step"}
-    assert {row["name"] for row in rows} >= names
+    names |= {"compact O2 step", "SGD at O2", "LAMB at O2"}
+    ours = {row["name"]: row["contenders"].get("native") for row in rows}
+    compact, full = (ours[name]["bytes_a_parameter"] for name in ("compact O2 step", "O2 step"))
+    assert compact < full == pytest.approx(16, abs=0.1)
     for row in rows:
         assert all("peak_mb" in entry for entry in row["contenders"].values()), row
         if row.get("fastest_peer"):

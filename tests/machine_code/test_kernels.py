@@ -8,8 +8,10 @@ from tools.planned_variants import heaviest, sweep
 
 # Any other kernel must load and store 128 bits at a time wherever its data is aligned.
 _ONLY_SCALARS = {"amp/add_tile_sums.cu", "amp/decide.cu", "amp/move_scale.cu", "xentropy/total.cu"}
+_ONLY_SCALARS |= {"optimizers/add_sums.cu"}
 LOAD_A_FEW_SCALARS = {*_ONLY_SCALARS, "optimizers/advance.cu"}
 STORE_A_FEW_SCALARS = {*_ONLY_SCALARS, "models/column_sums.cu", "xentropy/forward.cu"}
+STORE_A_FEW_SCALARS |= {"optimizers/gradient_norm.cpp"}
 
 # One for each generation, which keeps CI short. The slow sweep has every pair.
 TARGETS_FOR_THE_HEAVIEST = [(12, 75), (12, 80), (13, 90), (13, 120)]
@@ -44,7 +46,7 @@ def test_the_sweep_reaches_every_kernel_file(variants):
     files = {f"{file.parent.name}/{file.name}" for file in SOURCE_ROOT.glob("*/*.cu")}
     formulas = {f"optimizers/{file.name}" for file in SOURCE_ROOT.glob("optimizers/*.cpp")}
     assert {file for variant in variants for file in variant.kernel.files} == files | formulas
-    assert files >= LOAD_A_FEW_SCALARS | STORE_A_FEW_SCALARS
+    assert files | formulas >= LOAD_A_FEW_SCALARS | STORE_A_FEW_SCALARS
 
 
 def test_aligned_inputs_get_wide_variants(variants):

@@ -139,7 +139,7 @@ def test_state_dict_hooks_run():
 
 
 DAMAGE = {
-    "version 2, but this halfstep reads up to version 1": lambda s: s.update(version=2),
+    "version 3, but this halfstep reads up to version 2": lambda s: s.update(version=3),
     "lacks 'state'": lambda s: s.pop("state"),
     "'state' must be a dict": lambda s: s.update(state=[]),
     "'param_groups' must be a list": lambda s: s.update(param_groups=None),

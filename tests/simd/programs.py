@@ -34,6 +34,7 @@ NATIVE_WIDTHS = {
 }[vector_width()]
 _MACHINES = {"avx512": "x86_64", "avx2": "x86_64", "neon": "aarch64"}
 _DTYPE_CODES = {torch.float16: 1, torch.bfloat16: 2, torch.float32: 3, torch.int64: 4}
+_DTYPE_CODES |= {torch.int16: 5, torch.int8: 6, torch.uint8: 6}
 
 
 class Build(NamedTuple):

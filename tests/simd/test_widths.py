@@ -14,10 +14,12 @@ from halfstep.core import half_matmul
 from halfstep.core.simd._build import SOURCE_ROOT
 from halfstep.core.simd._toolchain import WIDTH_FLAGS, vector_width
 from halfstep.normalization import layer_norm
+from halfstep.optimizers import FusedLAMB, FusedSGD
 from halfstep.optimizers._simd import update
 from halfstep.optimizers.adam import Adam
 from halfstep.optimizers.formula import Columns, Settings
 from halfstep.xentropy import cross_entropy
+from tests.compact import states
 from tests.models import op_reference
 from tests.normalization.reference import check_norm
 from tests.simd import programs
@@ -59,13 +61,15 @@ def test_the_tests_below_know_every_kernel():
         f"{path.relative_to(SOURCE_ROOT).parts[0]}/{in_kernel or in_formula}"
         for path in SOURCE_ROOT.rglob("*.cpp")
         for in_kernel, in_formula in re.findall(
-            r"HALFSTEP_(?:KERNEL\(\w+, (\w+)|FORMULA\((\w+))", path.read_text()
+            r"HALFSTEP_(?:KERNEL\(\w+, (\w+)|(?:\w*FORMULA|MEASURE)\((\w+))", path.read_text()
         )
     }
     assert defined == {
         *("normalization/forward", "normalization/backward", "normalization/weight_grad"),
         *("xentropy/forward", "xentropy/total", "xentropy/backward"),
         *("amp/scaled_norms", "amp/decide", "amp/move_scale", "optimizers/adam"),
+        *("optimizers/compact_adam", "optimizers/lamb", "optimizers/gradient_norm"),
+        *("optimizers/sgd", "optimizers/momentum_sgd"),
         *("models/attention_forward", "models/attention_backward"),
         *("models/bias_gelu", "models/column_sums", "models/take_rows", "models/product"),
     }
@@ -212,6 +216,30 @@ def check_adam(program, sizes, weight_dtype, grad_dtype, copy_dtype):
         assert_close(torch.cat(actual), expected)
     assert torch.stack(steps).tolist() == [3] * len(sizes)
     program.assert_ran("optimizers/adam")
+
+
+def test_compact_adam(program):
+    for dtype, size in zip(DTYPES, (4096 + 19, 2**17 + 1, 4096 + 63), strict=True):
+        values = program.randn(size) * 10 ** torch.empty(size).uniform_(-7, 0)
+        param = torch.nn.Parameter(LAYOUTS["offset"](values.to(dtype)))
+        param.grad = LAYOUTS["offset"](values.flip(0).to(dtype))
+        states.check_step(states.under_way(program, [param], lr=1e-6))
+    program.assert_ran(states.KERNEL)
+
+
+def test_lamb_and_sgd(program):
+    kinds = [FusedLAMB, FusedSGD, partial(FusedSGD, momentum=0.9, nesterov=True)]
+    for kind, dtype, masters in itertools.product(kinds, DTYPES, (False, True)):
+        sizes = [*SIZES, 2**17 + 3] if masters and dtype == float16 else SIZES
+        params = [LAYOUTS["offset"](program.randn(size, dtype=dtype)) for size in sizes]
+        twins = [param.double() for param in params]  # which take the PyTorch path
+        for param, twin in zip(params, twins, strict=True):
+            param.grad = LAYOUTS["offset"](program.randn(len(param), dtype=dtype))
+            twin.grad = param.grad.double()
+        for each in (params, twins):
+            kind(each, lr=0.1, weight_decay=0.1, master_weights=masters).step()
+        assert_close(torch.cat(params), torch.cat(twins))
+    program.assert_ran("optimizers/lamb", "optimizers/sgd", "optimizers/momentum_sgd")
 
 
 def test_attention(program):

@@ -1,32 +1,43 @@
 """A training step through all four packages. It has no matmul, so it repeats bit for bit."""
 
+import functools
+
 import torch
 from torch import nn
 
 from halfstep.amp import LossScaler, MixedPrecision
 from halfstep.normalization import FusedLayerNorm, FusedRMSNorm, dropout_add_layer_norm
-from halfstep.optimizers import FusedAdam
+from halfstep.optimizers import FusedAdam, FusedLAMB, FusedSGD
 from halfstep.xentropy import cross_entropy
 
 ROWS, WIDTH = 37, 760
 KERNELS = ("normalization/backward", "xentropy/backward", "amp/scaled_norms", "optimizers/adam")
 
+# By the kernel that each runs on.
+OTHER_OPTIMIZERS = {
+    "optimizers/compact_adam": functools.partial(FusedAdam, compact=True),
+    "optimizers/lamb": functools.partial(FusedLAMB, max_grad_norm=0.25),
+    "optimizers/momentum_sgd": functools.partial(FusedSGD, momentum=0.9, dampening=0.1),
+    "optimizers/sgd": FusedSGD,
+}
+
 
 class Model(nn.Module):
     def __init__(self):
         super().__init__()
+        self.shift = nn.Parameter(torch.zeros(ROWS, WIDTH))  # large enough for compact state
         self.first, self.last = FusedLayerNorm(WIDTH), FusedRMSNorm(WIDTH)
         self.gain = nn.Parameter(torch.ones(WIDTH))
 
     def forward(self, input):
-        hidden = dropout_add_layer_norm(self.first(input), input, (WIDTH,), self.gain)
+        hidden = dropout_add_layer_norm(self.first(input + self.shift), input, (WIDTH,), self.gain)
         return self.last(hidden)
 
 
 class Training:
     """Every instance starts alike, and reads its batch and lr from tensors that stay in place."""
 
-    def __init__(self, device, opt_level="O2"):
+    def __init__(self, device, opt_level="O2", optimizer=FusedAdam):
         self.model = Model().to(device)
         self.input = torch.zeros(ROWS, WIDTH, device=device)
         self.target = torch.zeros(ROWS, dtype=torch.int64, device=device)
@@ -35,7 +46,7 @@ class Training:
         limit = 50 if device.type == "cuda" else None
         self.mp = MixedPrecision(
             self.model,
-            FusedAdam(self.model.parameters(), lr=self.lr, weight_decay=0.1),
+            optimizer(self.model.parameters(), lr=self.lr, weight_decay=0.1),
             opt_level,
             loss_scale=LossScaler(init_scale=1024.0, growth_interval=2, max_skipped_steps=limit),
             max_grad_norm=0.5,

@@ -10,6 +10,7 @@ from torch import Tensor
 OURS = {"native": "native", "torch path": "torch"}
 # A model with `fuse_norms` in place of `fuse`, on the kernels. It is never called the fastest peer.
 NORMS_ONLY = "norms only"
+FULL_STATE = "full state"  # FusedAdam beside its compact self, on the kernels; no peer either
 
 Row = dict[str, Any]  # one case's figures, as they go into the report
 
@@ -33,6 +34,7 @@ class Setup(NamedTuple):
 class Contender(NamedTuple):
     run: Callable[[], object]
     results: Callable[[], Sequence[Tensor]]  # called once, before any run
+    bytes_each: Callable[[], float] | None = None  # that it holds for a parameter, between runs
 
 
 class Case(NamedTuple):

@@ -1,4 +1,4 @@
-"""Liger's and Apex's versions of each op, where they are installed and there is a GPU."""
+"""Other libraries' versions of each op, where they are installed. Liger and Apex need a GPU."""
 
 import importlib
 import importlib.metadata
@@ -38,6 +38,11 @@ def gpu_peers(op: str, device: torch.device, eps: float, smoothing: float) -> Fu
 def apex_adam(device: torch.device) -> Any:
     optimizers = _find("apex", "apex.optimizers") if device.type == "cuda" else None
     return optimizers and optimizers.FusedAdam
+
+
+def adams_of_8_bits() -> Functions:
+    modules = {name: _find(name, f"{name}.optim") for name in ("torchao", "bitsandbytes")}
+    return {name: module.AdamW8bit for name, module in modules.items() if module}
 
 
 def _find(distribution: str, module: str) -> Any:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import halfstep
-from tools.benchmark.case import NORMS_ONLY, OURS, Case, Contender, Row, Setup
+from tools.benchmark.case import FULL_STATE, NORMS_ONLY, OURS, Case, Contender, Row, Setup
 
 _LEAST_SAMPLE_SECONDS = 0.05
 _SECONDS_PER_CASE = 40  # past this, a case stops once it has _LEAST_ROUNDS
@@ -66,7 +66,9 @@ def _check_and_weigh(
         pairs = zip(results, expected, strict=True)
         entry["agrees"] = all(_agrees(actual, wanted, setup.dtype) for actual, wanted in pairs)
     del results
-    return entry | {"peak_mb": _peak_bytes(contender.run, setup.device) / 1e6}
+    if contender.bytes_each:
+        entry["bytes_a_parameter"] = contender.bytes_each()
+    return entry | {"peak_mb": peak_bytes(contender.run, setup.device) / 1e6}
 
 
 def _agrees(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
@@ -77,7 +79,7 @@ def _agrees(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
     return torch.allclose(actual.float(), expected.float(), rtol=tolerance, atol=floor)
 
 
-def _peak_bytes(run: Callable[[], object], device: torch.device) -> int:
+def peak_bytes(run: Callable[[], object], device: torch.device) -> int:
     """The most that torch's allocator holds during a run, above what it held before."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
@@ -135,7 +137,8 @@ def _summarise(row: Row, least_bytes: int, samples: dict[str, list[float]]) -> N
     if _COPY in samples:
         row["copy_gb_per_s"] = min(least_bytes, 2**31) / medians[_COPY] / 1e9
     peers = {name: time for name, time in medians.items() if name not in (*OURS, _COPY)}
-    row["fastest_peer"] = min(peers.keys() - {NORMS_ONLY}, key=peers.__getitem__, default=None)
+    others = peers.keys() - {NORMS_ONLY, FULL_STATE}
+    row["fastest_peer"] = min(others, key=peers.__getitem__, default=None)
     for name, entry in row["contenders"].items():
         if name not in samples:
             continue
@@ -152,7 +155,8 @@ def _summarise(row: Row, least_bytes: int, samples: dict[str, list[float]]) -> N
 
 @contextlib.contextmanager
 def _mode(contender: str) -> Iterator[None]:
-    previous = halfstep.set_backend({**OURS, NORMS_ONLY: "native"}.get(contender, "torch"))
+    modes = {**OURS, NORMS_ONLY: "native", FULL_STATE: "native"}
+    previous = halfstep.set_backend(modes.get(contender, "torch"))
     try:
         yield
     finally:

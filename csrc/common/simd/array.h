@@ -17,7 +17,7 @@ struct bfloat16 {
   u16 bits;
 };
 
-enum class Dtype { kNone, kHalf, kBfloat16, kFloat, kInt64 };
+enum class Dtype { kNone, kHalf, kBfloat16, kFloat, kInt64, kInt16, kByte };
 
 // A tensor's first element, or Python's None.
 struct Array {

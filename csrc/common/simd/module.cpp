@@ -21,10 +21,11 @@ struct TorchNames {
 
   pybind11::handle data_ptr = interned("data_ptr"), numel = interned("numel");
   pybind11::handle dtype = interned("dtype"), is_cpu = interned("is_cpu");
-  std::pair<pybind11::handle, Dtype> dtypes[4] = {{from_torch("float16"), Dtype::kHalf},
-                                                  {from_torch("bfloat16"), Dtype::kBfloat16},
-                                                  {from_torch("float32"), Dtype::kFloat},
-                                                  {from_torch("int64"), Dtype::kInt64}};
+  std::pair<pybind11::handle, Dtype> dtypes[7] = {
+      {from_torch("float16"), Dtype::kHalf},  {from_torch("bfloat16"), Dtype::kBfloat16},
+      {from_torch("float32"), Dtype::kFloat}, {from_torch("int64"), Dtype::kInt64},
+      {from_torch("int16"), Dtype::kInt16},   {from_torch("int8"), Dtype::kByte},
+      {from_torch("uint8"), Dtype::kByte}};
 };
 
 // Set while the module is imported, and never freed: the interpreter may be gone by then.
@@ -49,7 +50,7 @@ Array array_of(pybind11::handle tensor) {
     if (!address && size) throw pybind11::value_error("a tensor's storage has been freed");
     return {reinterpret_cast<void*>(address), code, size};
   }
-  throw pybind11::type_error("the SIMD kernels take CPU tensors of fp16, bf16, fp32 or int64");
+  throw pybind11::type_error("the SIMD kernels take CPU tensors of fp16, bf16, fp32 or integers");
 }
 
 void fill(i64& integer, pybind11::handle value) { integer = value.cast<i64>(); }

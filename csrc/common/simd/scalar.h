@@ -7,6 +7,7 @@ inline Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 inline Floats maximum(Floats a, Floats b) { return a[0] > b[0] ? a : b; }
 inline Floats square_root(Floats a) { return Floats{__builtin_sqrtf(a[0])}; }
 inline float sum_of_lanes(Floats a) { return a[0]; }
+inline bool any_greater(Ints a, Ints b) { return a[0] > b[0]; }
 
 constexpr u32 kBiasGap = (127 - 15) << 23;  // between the exponents of fp32 and fp16
 
@@ -34,6 +35,16 @@ inline Shorts round_to_half(Floats a) {
 
 inline Words extend(Shorts a) { return Words{a[0]}; }
 inline Shorts narrow(Words a) { return Shorts{u16(a[0])}; }
+
+inline Words load_bytes(const void* from) {
+  return Words{u32(*static_cast<const std::int8_t*>(from))};
+}
+inline Words load_shorts(const void* from) {
+  std::int16_t value;
+  std::memcpy(&value, from, 2);
+  return Words{u32(value)};
+}
+inline void store_bytes(void* to, Words a) { *static_cast<std::uint8_t*>(to) = a[0]; }
 
 inline Longs multiply_low_words(Longs a, u32 b) { return Longs{u64(u32(a[0])) * b}; }
 

@@ -2,9 +2,12 @@
 // GCC and clang. One header for each instruction set adds these primitives:
 //
 //   multiply_add(a, b, c), square_root(a), sum_of_lanes(a)
+//   any_greater(a, b)             of Ints
 //   maximum(a, b)                 NaN where b is NaN
 //   widen_half, round_to_half     between fp16's bits and Floats, to nearest even
 //   extend, narrow                between Shorts and Words that are below 2^16
+//   load_bytes, load_shorts       signed integers, extended to Words
+//   store_bytes(to, a)            the low byte of each lane
 //   multiply_low_words(a, b)      the 64-bit products of b and each lane's low 32 bits
 //   interleave(a, b, pairs)       a[0], b[0], a[1], b[1], ...
 #pragma once

@@ -2,6 +2,7 @@
 // how the kernels run at 16 lanes on a CPU that lacks it.
 #pragma once
 
+using __m128i = long long __attribute__((vector_size(16)));
 using __m256i = long long __attribute__((vector_size(32)));
 using __m512i = long long __attribute__((vector_size(64)));
 using __m512 = float __attribute__((vector_size(64)));
@@ -16,6 +17,7 @@ using Half = __fp16;
 using Half = _Float16;
 #endif
 using Halves = Half __attribute__((vector_size(32)));
+using Bytes = signed char __attribute__((vector_size(16)));
 using Shorts = unsigned short __attribute__((vector_size(32)));
 using Words = unsigned __attribute__((vector_size(64)));
 using Longs = unsigned long long __attribute__((vector_size(64)));
@@ -46,6 +48,13 @@ inline float _mm512_reduce_add_ps(__m512 a) {
   return a[0];
 }
 
+inline unsigned short _mm512_cmpgt_epi32_mask(__m512i a, __m512i b) {
+  unsigned short mask = 0;
+  for (int i = 0; i < 16; ++i)
+    mask |= (int(portable::Words(a)[i]) > int(portable::Words(b)[i])) << i;
+  return mask;
+}
+
 inline __m512 _mm512_cvtph_ps(__m256i a) {
   return portable::each_lane<__m512>([&](int i) { return portable::Halves(a)[i]; });
 }
@@ -56,6 +65,23 @@ inline __m256i _mm512_cvtps_ph(__m512 a, int) {
 
 inline __m512i _mm512_cvtepu16_epi32(__m256i a) {
   return __m512i(__builtin_convertvector(portable::Shorts(a), portable::Words));
+}
+
+inline __m256i _mm512_cvtepi32_epi16(__m512i a) {
+  return __m256i(__builtin_convertvector(portable::Words(a), portable::Shorts));
+}
+
+inline __m512i _mm512_cvtepi16_epi32(__m256i a) {
+  return __m512i(
+      portable::each_lane<portable::Words>([&](int i) { return short(portable::Shorts(a)[i]); }));
+}
+
+inline __m512i _mm512_cvtepi8_epi32(__m128i a) {
+  return __m512i(__builtin_convertvector(portable::Bytes(a), portable::Words));
+}
+
+inline __m128i _mm512_cvtepi32_epi8(__m512i a) {
+  return __m128i(__builtin_convertvector(portable::Words(a), portable::Bytes));
 }
 
 inline __m512i _mm512_set1_epi64(long long a) { return __m512i{} + a; }

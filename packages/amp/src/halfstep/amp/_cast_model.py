@@ -16,8 +16,11 @@ from halfstep.amp._exact_methods import add_exact_methods, casts
 from halfstep.amp._exact_weights import ExactWeights, with_digits
 from halfstep.amp._lifting import Lifted, Purpose
 from halfstep.amp._wrap import precision_of, set_precision, unwrap
-from halfstep.amp.masters import ByParam, Masters, params_of, stored_masters
+from halfstep.amp.masters import ByParam, Masters, params_of, stored_digits
 from halfstep.amp.policy import Policy
+from halfstep.core.overlap import overlapping
+from halfstep.core.remainder import is_remainder
+from halfstep.core.step_protocol import is_fused
 from halfstep.core.tensors import HALF_DTYPES, is_distributed
 
 if TYPE_CHECKING:
@@ -104,7 +107,7 @@ class CastModel:
         self._wrappers = [weakref.ref(other) for other in self.wrappers() if other is not wrapper]
         if not self.is_lifted:  # otherwise they do as it is lowered
             trained = self.exact.trained(self.masters())
-            masters = stored_masters(wrapper._masters.optimizer)
+            masters = stored_digits(wrapper._masters.optimizer)
             self.exact.keep({p: master for p, master in masters.items() if p not in trained})
 
     def check_lowered(self, action: str) -> None:
@@ -118,22 +121,27 @@ class CastModel:
         Digits from an earlier cast wait on the host, for ``ExactWeights.hand_over``.
         """
         model, known = self.model, ByParam()
-        for cast in casts_in(model):  # a part of the model may have been wrapped by itself
-            cast.check_lowered("wrapping the model")
-            known |= cast.exact.known(cast.masters())
+        for earlier in casts_in(model):  # a part of the model may have been wrapped by itself
+            earlier.check_lowered("wrapping the model")
+            known |= earlier.exact.known(earlier.masters())
         before: dict[Tensor, torch.dtype] = {param: param.dtype for param in model.parameters()}
         known = {p: values for p, values in known.items() if before.get(p) in HALF_DTYPES}
-        unrounded = policy.apply(model)
+        own = stored_digits(optimizer) if optimizer else {}
+        absorb = getattr(optimizer, "keep_remainder", None) if is_fused(optimizer) else None
+        unrounded = policy.apply(model, absorb)
         for param, values in known.items():
             if param.dtype != before[param]:  # the new dtype may hold more of the digits
                 old = unrounded.pop(param, param).to(before[param])
-                param.data.copy_(with_digits(old, values))
+                param.data.copy_(exact := with_digits(old, values))
+                # A remainder fits only the old dtype. The optimizer's own follows by itself.
+                if is_remainder(values) and own.get(param, exact).data_ptr() != values.data_ptr():
+                    known[param] = exact
 
         trained = {p for p in (params_of(optimizer) if optimizer else ()) if p.requires_grad}
         starts = {param: unrounded.pop(param) for param in trained & unrounded.keys()}
         # Masters go on holding their digits, unless those are to pass to another optimizer.
         for masters in self.masters():
-            for param in stored_masters(masters.optimizer):
+            for param in stored_digits(masters.optimizer):
                 if masters.optimizer is optimizer or param not in trained:
                     known.pop(param, None)
         self.exact.keeps_frozen = exact_frozen
@@ -160,7 +168,8 @@ class CastModel:
     def lifted(self, purpose: Purpose = "edit") -> Iterator[None]:
         """Inside, the model is an ordinary fp32 one.
 
-        To "save", frozen weights are widened on the host, or not at all in a 16-bit base model.
+        To "save", weights with no fp32 master are widened on the host. The frozen ones of a 16-bit
+        base model are not widened at all.
         """
         if self.is_lifted or self.is_released:
             yield
@@ -198,7 +207,13 @@ class CastModel:
         if self._lifted is not None:
             self._lower(self._lifted)
         model, halves = self.model, self._halves()
-        wide = self._widened(halves, halves if spares_base and self.is_16_bit_base() else [], [])
+        as_given = halves if spares_base and self.is_16_bit_base() else []
+        # These are widened one at a time, so that the model never takes both sizes at once.
+        remainders = {} if as_given else self._remainders(halves)
+        for tied in overlapping(halves):
+            for index in tied:
+                remainders.pop(halves[index], None)
+        wide = self._widened([param for param in halves if param not in remainders], as_given, [])
         retire_wrappers([*halves, *self.resized()])
         for param in model.parameters():
             param.grad = None  # it may be scaled
@@ -208,6 +223,8 @@ class CastModel:
             resized.data = values
         for half, values in wide.items():
             half.data = values
+        for half, remainder in remainders.items():
+            half.data = with_digits(half, remainder)
         for module in model.modules():
             unwrap(module)
             if isinstance(module, nn.RNNBase):
@@ -246,6 +263,10 @@ class CastModel:
         params = self.model.parameters()
         return [p for p in params if p.dtype in HALF_DTYPES and not is_distributed(p)]
 
+    def _remainders(self, halves: list[Tensor]) -> ByParam:
+        known = self.exact.known(self.masters())
+        return {p: known[p] for p in halves if p in known and is_remainder(known[p])}
+
     def _widened(
         self, halves: list[Tensor], as_given: list[Tensor], on_host: list[Tensor]
     ) -> ByParam:
@@ -260,11 +281,13 @@ class CastModel:
         return wide | self.exact.widen([p for p in halves if p not in wide], self.masters())
 
     def _lift(self, purpose: Purpose) -> None:
-        halves, frozen = self._halves(), []
+        halves, frozen, compact = self._halves(), [], []
         if purpose == "save":
             trained = self.exact.trained(self.masters())
             frozen = [param for param in halves if param not in trained]
-        wide = self._widened(halves, frozen if frozen and self.is_16_bit_base() else [], frozen)
+            compact = list(self._remainders(halves))
+        as_given = frozen if frozen and self.is_16_bit_base() else []
+        wide = self._widened(halves, as_given, frozen + compact)
         for masters in self.masters():
             self._pauses.enter_context(masters.unwatched())
         self._lifted = Lifted(self.model, wide, purpose)

@@ -14,14 +14,23 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from halfstep.amp.masters import Masters, SwappedMasters
+from halfstep.amp.masters import ByParam, Masters, SwappedMasters
+from halfstep.core.moment_storage import check_saved_moments, expanded, has_compact_moments
 from halfstep.core.optimizer_kind import check_same_kind, is_torch_optimizer
+from halfstep.core.remainder import is_remainder
 from halfstep.core.saved_digits import restore_digits
 from halfstep.core.saved_state import check_fits, check_keys, check_list, check_optimizer_layout
-from halfstep.core.step_protocol import TakesHandover
+from halfstep.core.step_protocol import TakesHandover, can_fuse
 from halfstep.core.tensors import HALF_DTYPES
 from halfstep.core.torch_private import without_global_step_hooks
-from halfstep.core.weight_storage import STORAGE_KEYS, State, saved_weight, storage_in
+from halfstep.core.weight_storage import (
+    STORAGE_KEYS,
+    State,
+    check_saved_weight,
+    digits_in,
+    saved_weight,
+    storage_in,
+)
 from halfstep.core.zero_redundancy import consolidated_state, load_shard, stepping_optimizer
 
 KEYS = ("optimizer", "shapes", "placeholders")
@@ -36,7 +45,7 @@ def save_optimizer(masters: Masters) -> State:
     states, placeholders = {}, []
     for (key, group), param in zip(_listed(saved), params, strict=True):
         state = dict(saved["state"].get(key, {}))
-        if not state:
+        if not _optimizers_part(state):
             placeholders.append(str(key))
         if isinstance(masters, SwappedMasters):
             if not state and param.requires_grad:
@@ -54,8 +63,11 @@ def save_optimizer(masters: Masters) -> State:
 
 def load_optimizer(
     masters: Masters, checkpoint: Mapping[str, Any], names: dict[Any, str]
-) -> dict[Tensor, Tensor]:
-    """Check everything, then load. Returns the saved masters of parameters that now need none."""
+) -> tuple[ByParam, ByParam]:
+    """Check everything, then load.
+
+    Returns the arguments of ``restore_digits``, for the model's weights may be loaded afterwards.
+    """
     saved, optimizer = checkpoint["optimizer"], masters.optimizer
     check_optimizer_layout(saved, optimizer.param_groups)
     for key in ("shapes", "placeholders"):
@@ -73,8 +85,10 @@ def load_optimizer(
             )
         state = saved["state"].get(key, {})
         check_keys(f"the saved state of {name}", state, ())
-        for part, values in saved_weight(state).items():
-            check_fits(f"the saved {part} of {name}", values, param)
+        check_saved_weight(name, state, param)
+        if has_compact_moments(state):
+            check_saved_moments(name, state, param)
+            state = state if can_fuse(stepping_optimizer(optimizer)) else expanded(state)
         if key in checkpoint["placeholders"]:
             state = saved_weight(state)
         elif param.requires_grad or _optimizers_part(state):
@@ -86,13 +100,21 @@ def load_optimizer(
         _load_swapped(masters, saved, states, params)
     else:
         optimizer.load_state_dict({**saved, "state": states})
-    widened = {
-        param: states[key]["master"]
-        for key, param in params.items()
-        if "master" in states[key] and param.dtype not in HALF_DTYPES
-    }
-    restore_digits(widened)
-    return widened
+    digits, swapped, is_swapped = {}, {}, isinstance(masters, SwappedMasters)
+    for key, param in params.items():
+        if (saved_digits := digits_in(states[key])) is None:
+            continue
+        if param.dtype not in HALF_DTYPES:
+            digits[param] = saved_digits
+        elif is_swapped and is_remainder(saved_digits) and (kept := masters.weight_state(param)):
+            digits[param], swapped[param] = saved_digits, kept["master"]
+    restore_digits(digits, swapped)
+    return digits, swapped
+
+
+def is_compact(saved: State) -> bool:
+    """Takes what ``save_optimizer`` gave."""
+    return any(map(has_compact_moments, saved["optimizer"]["state"].values()))
 
 
 def _listed(saved: Mapping[str, Any]) -> list[tuple[Any, State]]:
@@ -108,8 +130,9 @@ def _expected_state(masters: Masters, saved: State, group: State, param: Tensor)
     """A state in the form that the saved one must have, if that is known."""
     if not isinstance(masters, SwappedMasters):
         state = masters.optimizer.state.get(param, {})
-        # Apex counts steps by group, and these optimizers read that.
-        return {k: v for k, v in state.items() if k != "step" or k not in group} or None
+        # Apex counts steps by group, and these optimizers read that. torch's SGD counts none.
+        lacks_step = "step" in group or "momentum_buffer" in state
+        return {k: v for k, v in state.items() if k != "step" or not lacks_step} or None
     try:
         return _first_state(masters.optimizer, group, param)
     except Exception:
@@ -126,6 +149,8 @@ def _check_state(name: str, state: State, expected: State | None, optimizer: Opt
         kind = type(stepping_optimizer(optimizer)).__name__
         raise ValueError(f"the saved state of {name} is from another optimizer than {kind}")
     expected = _optimizers_part(expected)
+    if has_compact_moments(state) or has_compact_moments(expected):  # FusedAdam checks either kind
+        return
     check_keys(f"the saved state of {name}", state, expected)
     for key, like in expected.items():
         if isinstance(like, Tensor) and like.dim() and not like.is_sparse:

@@ -92,12 +92,12 @@ def check_not_replaced(model: nn.Module, optimized: list[Tensor]) -> None:
 
 @torch.no_grad()
 def broadcast_masters(
-    params: list[Tensor], masters_of: Callable[[Iterable[Tensor]], dict[Tensor, Tensor]]
+    params: list[Tensor], digits_of: Callable[[Iterable[Tensor]], dict[Tensor, Tensor]]
 ) -> None:
-    """DDP sends the first rank's weights to the others. This does the same for their masters."""
+    """DDP sends the first rank's weights to the others. This does the same for their digits."""
     halves = [param for param in params if param.requires_grad and param.dtype in HALF_DTYPES]
     groups = _ddp_groups(halves)
-    for param, master in masters_of(groups).items():
+    for param, master in digits_of(groups).items():
         values, group = master.contiguous(), groups[param]
         dist.broadcast(values, dist.get_global_rank(group, 0), group)
         master.copy_(values)

@@ -6,13 +6,21 @@ import torch
 from torch import Tensor
 
 from halfstep.amp._refresh import refresh
-from halfstep.amp.masters import ByParam, Masters, stored_masters
+from halfstep.amp.masters import ByParam, Masters, stored_digits
+from halfstep.core.chunks import flat_pieces
 from halfstep.core.overlap import cast_shared
+from halfstep.core.remainder import exact_weight, is_remainder, store_remainder
 from halfstep.core.tensors import HALF_DTYPES
+from halfstep.core.weight_storage import REMAINDER, digits_in, storage_in
 
 
 def with_digits(rounded: Tensor, exact: Tensor | None) -> Tensor:
-    """An fp32 copy of a weight, with the digits of ``exact`` wherever that still rounds to it."""
+    """An fp32 copy of a weight, with the digits of ``exact`` wherever that still rounds to it.
+
+    Here and below, a remainder may take the place of exact values.
+    """
+    if exact is not None and is_remainder(exact):
+        return exact_weight(rounded, exact)
     wide = rounded.detach().to(torch.float32, copy=True)
     if exact is not None and exact.dim() == wide.dim() and not (exact.is_meta or wide.is_meta):
         common = tuple(map(slice, map(min, exact.shape, wide.shape)))  # it may have been resized
@@ -22,11 +30,13 @@ def with_digits(rounded: Tensor, exact: Tensor | None) -> Tensor:
 
 
 def has_more_digits(values: Tensor, dtype: torch.dtype) -> bool:
-    return values.dtype != dtype and not values.is_meta and not values.to(dtype).eq(values).all()
+    if values.dtype == dtype or values.is_meta:
+        return False
+    return any(piece.to(dtype).ne(piece).any() for (piece,) in flat_pieces([], [values.detach()]))
 
 
 class ExactWeights:
-    """A weight that trains has its digits in a master. Those of the others wait on the host.
+    """A weight that trains has its digits in its storage. Those of the others wait on the host.
 
     The methods take ``masters``: those of each optimizer on the model, the newest last.
     """
@@ -64,11 +74,15 @@ class ExactWeights:
         """Move the digits of weights that have begun to train into their masters."""
         for param in masters.params() if self._on_host else ():
             exact = self._on_host.pop(param, None) if param.requires_grad else None
-            if exact is not None and masters.lasting:
-                with masters.unwatched():
-                    master = masters.master(param).detach()
-                if master.shape == param.shape:
-                    master.copy_(torch.where(master == param, with_digits(param, exact), master))
+            if exact is None or not masters.lasting:
+                continue
+            if storage_in(state := masters.weight_state(param)) is REMAINDER:
+                _fill_remainder(state["remainder"], param.detach(), exact)
+                continue
+            with masters.unwatched():
+                master = masters.master(param).detach()
+            if master.shape == param.shape:
+                master.copy_(torch.where(master == param, with_digits(param, exact), master))
 
     @torch.no_grad()
     def widen(self, params: list[Tensor], masters: Iterable[Masters]) -> ByParam:
@@ -91,10 +105,11 @@ class ExactWeights:
             trained.update(param for param in each.params() if param.requires_grad)
             for param in values.keys() & set(each.params()):
                 with each.unwatched():
-                    has_master = bool(each.weight_state(param))
-                    master = each.master(param) if has_master else param
-                    if has_master and master.shape == values[param].shape:
-                        master.data.copy_(values[param])
+                    if each.weight_state(param):
+                        each.master(param)  # which follows a parameter that has moved
+                    digits = digits_in(state := each.weight_state(param))
+                    if digits is not None and digits.shape == values[param].shape:
+                        storage_in(state).write(state, values[param])
                         trained.add(param)
         for param, exact in values.items():
             self._on_host.pop(param, None)
@@ -102,9 +117,19 @@ class ExactWeights:
                 self._on_host[param] = exact.detach().to("cpu", copy=True)
 
 
+def _fill_remainder(remainder: Tensor, weight: Tensor, exact: Tensor) -> None:
+    """Give it the digits of ``exact`` where it has none of its own."""
+    if not remainder.shape == weight.shape == exact.shape:
+        return
+    for kept, rounded, digits in flat_pieces([remainder], [weight, exact]):
+        store_remainder(new := torch.empty_like(kept), with_digits(rounded, digits))
+        kept.copy_(torch.where(kept == 0, new, kept))
+
+
 def _stored(masters: Iterable[Masters]) -> ByParam:
-    return {p: master for each in masters for p, master in stored_masters(each.optimizer).items()}
+    return {p: master for each in masters for p, master in stored_digits(each.optimizer).items()}
 
 
 def _is_alike(master: Tensor, param: Tensor) -> bool:
-    return master.shape == param.shape and master.device == param.device
+    is_beside = master.shape == param.shape and master.device == param.device
+    return is_beside and not is_remainder(master)

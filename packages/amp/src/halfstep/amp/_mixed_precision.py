@@ -27,7 +27,7 @@ from halfstep.amp.masters import (
     attach_masters,
     check_swappable,
     params_of,
-    stored_masters,
+    stored_digits,
 )
 from halfstep.amp.policy import Policy, device_types_of
 from halfstep.core.checks import check_number
@@ -42,7 +42,7 @@ from halfstep.core.zero_redundancy import watch_consolidation
 nn.modules.module.register_module_module_registration_hook(note_average)
 nn.modules.module.register_module_module_registration_hook(note_ddp)
 
-VERSION = 1
+VERSION = 2  # which only compact state needs; any other is saved as version 1
 
 
 class StepResult(NamedTuple):
@@ -268,12 +268,10 @@ class MixedPrecision:
         with self._working(hands_over=True):
             if not self._masters.is_fused:  # which warns by itself
                 warn_of_torn_step(self._masters.optimizer)
-            return {
-                "version": VERSION,
-                "steps": self._steps,
-                "scaler": self._scaler.state_dict(),
-                **_checkpoint.save_optimizer(self._masters),
-            }
+            saved = _checkpoint.save_optimizer(self._masters)
+            version = VERSION if _checkpoint.is_compact(saved) else 1
+            scaler = self._scaler.state_dict()
+            return {"version": version, "steps": self._steps, "scaler": scaler, **saved}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Resume, before or after the model's own state is loaded. Gradients are dropped.
@@ -291,11 +289,11 @@ class MixedPrecision:
         with self._working(hands_over=True):
             params = self._masters.params()
             names = self._descriptions(params)
-            now_in_fp32 = _checkpoint.load_optimizer(self._masters, state_dict, names)
-            self._cast.exact.forget(stored_masters(self._masters.optimizer))
+            digits, masters = _checkpoint.load_optimizer(self._masters, state_dict, names)
+            self._cast.exact.forget(stored_digits(self._masters.optimizer))
             self._end_step(params)
-        if now_in_fp32:  # the model's rounded weights may be loaded after this
-            self._digits_hook = restore_digits_on_load(self._model, now_in_fp32)
+        if digits:  # the model's rounded weights may be loaded after this
+            self._digits_hook = restore_digits_on_load(self._model, digits, masters)
         forget_torn_step(self._masters.optimizer)
         scale.resume(loaded, keep_limits=self._has_own_limits)
         self._steps = steps
@@ -392,7 +390,7 @@ class MixedPrecision:
         params = self._masters.params()
         check_not_replaced(self._model, params)
         if self._masters.lasting:
-            broadcast_masters(params, self._masters.current)
+            broadcast_masters(params, self._masters.digits)
         self._has_started = True
 
     def _start_join(self, ddp: nn.Module) -> None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from halfstep.core.torch_private import disable_dynamo, tree_leaves, version_of
-from halfstep.core.weight_storage import refresh_master
+from halfstep.core.weight_storage import State, refresh_master, storage_in
 
 _SETTING_DATA, _READING_DATA = Tensor.data.__set__, Tensor.data.__get__  # type: ignore[attr-defined]
 _FREEZING = (Tensor.requires_grad.__get__, Tensor.requires_grad.__set__, Tensor.requires_grad_)  # type: ignore[attr-defined]
@@ -21,6 +21,22 @@ _WITHOUT_VALUES = {
     "__get__", "__set__", "__len__", "data_ptr", "dim", "element_size", "is_complex",
     "is_contiguous", "is_floating_point", "nelement", "numel", "size", "stride", "untyped_storage",
 }  # fmt: skip
+
+
+def stand_in_for(param: Tensor, state: State, master: Tensor | None = None) -> Tensor:
+    """A master for a weight with a remainder. It is always watched, and is filled when it is read.
+
+    ``master`` is an earlier one, which may have become an ordinary tensor in a pickle.
+    """
+    if master is None:
+        master = param.new_zeros((), dtype=torch.float32).expand(param.shape).detach()
+    vars(master)["_state"] = state
+    watch({param: master})
+    return master
+
+
+def stands_in(master: Tensor) -> bool:
+    return "_state" in vars(master)
 
 
 @disable_dynamo  # which cannot follow a change of class
@@ -69,6 +85,8 @@ class MasterWeight(nn.Parameter):
                 is_replaced = func == _SETTING_DATA and tensor is args[0]
                 if master is not None and (is_replaced or _version(tensor) != version):
                     vars(master)["_weight"].detach().copy_(master.detach())
+                    if state := vars(master).get("_state"):
+                        storage_in(state).write(state, master)
             return _linked(result, masters)
 
     # Copies and saved files hold ordinary tensors.
@@ -83,6 +101,8 @@ class MasterWeight(nn.Parameter):
 
     def _ordinary(self) -> Tensor:
         with torch.DisableTorchFunctionSubclass():
+            if stands_in(self):
+                _catch_up(self)
             tensor = self.detach().requires_grad_(self.requires_grad)
             tensor.grad = self.grad if self.is_leaf else None
         return tensor
@@ -106,7 +126,10 @@ def _catch_up(master: Tensor) -> None:
     is_expanded = 0 in master.stride()  # as it is between steps at O3, to take no memory
     if is_expanded or master.device != weight.device:
         master.data = torch.empty_like(weight, dtype=master.dtype).copy_(master.data)
-    refresh_master(master.data, weight)
+    if state := vars(master).get("_state"):
+        master.data.copy_(storage_in(state).read(weight, state))
+    else:
+        refresh_master(master.data, weight)
 
 
 def _linked(result: Any, masters: list[Tensor | None]) -> Any:

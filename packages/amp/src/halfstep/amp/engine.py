@@ -123,7 +123,7 @@ class StepEngine:
             grads, scale = scaled
             check = _decide(*self._norms(grads, scale.device, scale), max_norm, scale)
         self.measured = None
-        handover = Handover(check.divisor, check.found_inf, gradients)
+        handover = Handover(check.divisor, check.found_inf, gradients, {}, check.norm, max_norm)
         return check, self.update(step, handover, masters.swapped(), masters.is_fused)
 
     def update(
@@ -142,7 +142,7 @@ class StepEngine:
     ) -> Any:
         optimizer: Any = self.masters.optimizer
         if fused:
-            optimizer.handover = Handover(*handover[:3], {m: param for param, m in swapped.items()})
+            optimizer.handover = handover._replace(copies={m: p for p, m in swapped.items()})
             try:
                 return step()
             finally:

@@ -1,6 +1,7 @@
 """Where the fp32 masters of an optimizer's 16-bit parameters are, and their gradients."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, cast
 
@@ -10,12 +11,13 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from halfstep.amp._refresh import refresh
-from halfstep.amp._watched import unwatch, watch
+from halfstep.amp._watched import stand_in_for, stands_in, unwatch, watch
 from halfstep.amp._wide_gradients import allow_wide_gradients, set_gradient
 from halfstep.core.overlap import overlapping
+from halfstep.core.remainder import exact_weight, is_remainder
 from halfstep.core.step_protocol import TakesHandover, can_fuse, is_fused
 from halfstep.core.tensors import HALF_DTYPES, memory_order, widened
-from halfstep.core.weight_storage import FP32_MASTER, State, storage_in
+from halfstep.core.weight_storage import FP32_MASTER, REMAINDER, State, digits_in, storage_in
 
 __all__ = ["Masters", "SwappedMasters", "check_swappable", "params_of"]
 
@@ -69,30 +71,38 @@ def attach_masters(
     optimizer: Optimizer, lasting: bool, cast_model: Callable[[], ByParam]
 ) -> "Masters":
     """Cast the model and set up masters. ``cast_model`` returns the values that it replaced."""
+    digits = {p: d for p, d in stored_digits(optimizer).items() if d.shape == p.shape}
+    remainders = {p: (p.data, d) for p, d in digits.items() if is_remainder(d)}
     with torch.no_grad():
-        earlier = {
-            param: master.to(param.device)
-            for param, master in stored_masters(optimizer).items()
-            if master.shape == param.shape
-        }
+        earlier = {p: master.to(p.device) for p, master in digits.items() if p not in remainders}
         refresh(earlier)
-    unrounded = cast_model()
+    dtypes, unrounded = {param: param.dtype for param in earlier}, cast_model()
     for param, master in earlier.items():
+        is_recast = param.dtype != dtypes[param] and param not in unrounded
+        if is_recast and master.to(dtypes[param]).eq(master).all():
+            master.copy_(param.data)  # it had no digits of its own, and the cast may have had some
         param.data.copy_(master)  # the new dtype may hold more of the master's digits
+    for param, (rounded, remainder) in remainders.items():
+        if param.dtype != rounded.dtype and (param in unrounded or remainder.any()):
+            param.data.copy_(exact := exact_weight(rounded, remainder))
+            unrounded.pop(param, None)
+            keep = cast(TakesHandover, optimizer).keep_remainder
+            if param.dtype in HALF_DTYPES and not keep(param, exact):
+                earlier[param] = exact
     kind = FusedMasters if is_fused(optimizer) else SwappedMasters
     return kind(optimizer, lasting, {**unrounded, **earlier})
 
 
-def stored_masters(optimizer: Optimizer) -> ByParam:
-    """Views of the lasting masters that an optimizer has now. They may be stale."""
+def stored_digits(optimizer: Optimizer) -> ByParam:
+    """Views of the lasting masters or remainders that an optimizer has now. They may be stale."""
     stored: ByParam = {}
     if swapped := swapped_into(optimizer):
         stored = swapped._masters if swapped.lasting else {}
     elif can_fuse(optimizer):
-        pairs = (storage_in(state).operands(p, state) for p, state in optimizer.state.items())
-        stored = {param: master for master, param in pairs if param is not None}
+        pairs = ((param, digits_in(state)) for param, state in optimizer.state.items())
+        stored = {param: digits for param, digits in pairs if digits is not None}
     with torch.DisableTorchFunctionSubclass():
-        return {param: master.detach() for param, master in stored.items() if not master.is_meta}
+        return {param: digits.detach() for param, digits in stored.items() if not digits.is_meta}
 
 
 def swapped_into(optimizer: Optimizer) -> "SwappedMasters | None":
@@ -135,7 +145,7 @@ class Masters:
 
     def watch(self, masters: ByParam) -> None:
         """Pass edits of these masters on to their parameters, which are the keys."""
-        masters = {param: master for param, master in masters.items() if master is not param}
+        masters = {p: m for p, m in masters.items() if m is not p and not stands_in(m)}
         self._reachable |= masters
         if not self._pauses:
             watch(masters)
@@ -193,8 +203,15 @@ class Masters:
         with self.unwatched():
             masters = {param: self.master(param) for param in params}
             if self.lasting:
-                refresh({param: master for param, master in masters.items() if master is not param})
+                refresh({p: m for p, m in masters.items() if m is not p and not stands_in(m)})
         return masters
+
+    def digits(self, params: Iterable[Tensor]) -> ByParam:
+        """``current``, but with the remainder of each parameter that has one."""
+        masters = self.current(params)
+        return {
+            p: self.weight_state(p)["remainder"] if stands_in(m) else m for p, m in masters.items()
+        }
 
     def gradient(self, param: Tensor) -> Any:
         """A parameter's unscaled gradient, from ``make_targets``."""
@@ -221,7 +238,8 @@ class Masters:
             if grad.is_sparse:
                 gradients[param] = master.grad = grad.to(master.dtype, copy=True).coalesce()
             else:
-                master.grad = torch.empty_like(master, requires_grad=False)
+                like = param if stands_in(master) else master  # which need not be filled for this
+                master.grad = torch.empty_like(like, dtype=master.dtype, requires_grad=False)
             targets[param] = master.grad
             self._with_grad[param] = master
         return targets
@@ -251,8 +269,16 @@ class FusedMasters(Masters):
         super().__init__(optimizer, lasting)
         _swap_back(optimizer)
         self._stand_ins: ByParam = {}  # for 16-bit parameters that have no master
+        # Those of earlier steps, for as long as a user keeps them. They get the gradients again.
+        self._held = weakref.WeakValueDictionary[Tensor, Tensor]()
         self._kept_masters_before = cast(TakesHandover, optimizer).master_weights
         cast(TakesHandover, optimizer).keep_masters(lasting, unrounded)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_held"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({**state, "_held": weakref.WeakValueDictionary()})
 
     def refitted(self) -> Masters:
         if is_fused(self.optimizer):
@@ -272,9 +298,13 @@ class FusedMasters(Masters):
         storage = storage_in(state := self.weight_state(param))
         if (master := storage.operands(param, state)[0]) is not param:
             return master
-        if param not in self._stand_ins:
-            self._stand_ins[param] = storage.read(param, state)
-        return self._stand_ins[param]
+        stand_in = self._stand_ins.get(param, self._held.get(param))
+        if storage is REMAINDER:
+            stand_in = stand_in_for(param, state, stand_in)
+        elif stand_in is None:
+            stand_in = storage.read(param, state)
+        self._stand_ins[param] = self._held[param] = stand_in
+        return stand_in
 
     def free_gradients(self) -> None:
         super().free_gradients()

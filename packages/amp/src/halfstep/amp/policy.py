@@ -1,7 +1,7 @@
 """The precision that a model keeps its weights in and computes in. No optimizer is involved."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,10 @@ from halfstep.core.torch_private import NormWithStatistics
 __all__ = ["Cast", "Policy", "Precision", "backward_in", "check_wrappable", "entry_points"]
 
 _OPT_LEVELS = ("O0", "O1", "O2", "O3")
+
+# Is offered each parameter that has just been rounded, with its values from before. If it says that
+# it has taken what it needs of those, they are freed at once.
+Absorb = Callable[[Tensor, Tensor], bool] | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,14 +58,14 @@ class Policy:
     def rounds_weights(self) -> bool:
         return self.weights in HALF_DTYPES
 
-    def apply(self, model: nn.Module) -> dict[Tensor, Tensor]:
+    def apply(self, model: nn.Module, absorb: Absorb = None) -> dict[Tensor, Tensor]:
         """Check, then replace any earlier policy. Returns the values that the cast rounded."""
         check_order(model, self.rounds_weights)
         wrapped = {**entry_points(model), **kept_modules(model, self.keep_fp32, self.dtype)}
         for name, module in wrapped.items() if self.forward else ():
             check_wrappable(name or "the model", module)
         had_halves = any(param.dtype in HALF_DTYPES for param in model.parameters())
-        unrounded = self._cast_and_unwrap(model)
+        unrounded = self._cast_and_unwrap(model, absorb)
         self.wrap(model)
         if self.forward is None and had_halves and has_process_group():
             # Only a wrapped forward can notice a DDP that this cast has cut off.
@@ -78,13 +82,13 @@ class Policy:
         for param, values in exact.items():
             param.detach().copy_(values)
 
-    def _cast_and_unwrap(self, model: nn.Module) -> dict[Tensor, Tensor]:
-        unrounded = self.cast(model)
+    def _cast_and_unwrap(self, model: nn.Module, absorb: Absorb = None) -> dict[Tensor, Tensor]:
+        unrounded = self.cast(model, absorb)
         for module in model.modules():
             unwrap(module)
         return unrounded
 
-    def cast(self, model: nn.Module) -> dict[Tensor, Tensor]:
+    def cast(self, model: nn.Module, absorb: Absorb = None) -> dict[Tensor, Tensor]:
         """Parameter objects stay the same, and buffers as they are. Returns what was rounded."""
         wide = self._fp32_parameters(model)
         changes: dict[Tensor, torch.dtype] = {}
@@ -97,14 +101,16 @@ class Policy:
                 _check_castable(name, param, self.weights)
                 changes[param] = self.weights
 
-        unrounded = {param: param.data for param in changes if param not in wide}
+        unrounded: dict[Tensor, Tensor] = {}
         tied: dict[Tensor, Tensor] = {}
         for dtype in set(changes.values()) if self.keeps_ties else ():
             alike = [param for param, target in changes.items() if target == dtype]
             tied |= {alike[index]: cast for index, cast in cast_shared(alike, dtype).items()}
         for tensor, target in changes.items():
-            tensor.grad = None
-            tensor.data = tied[tensor] if tensor in tied else tensor.data.to(target)
+            tensor.grad, before = None, tensor.data
+            tensor.data = tied[tensor] if tensor in tied else before.to(target)
+            if tensor not in wide and not (absorb and absorb(tensor, before)):
+                unrounded[tensor] = before
         for module in model.modules():
             if changes and isinstance(module, nn.RNNBase):
                 module.flatten_parameters()
@@ -163,7 +169,11 @@ def device_types_of(model: nn.Module) -> tuple[str, ...]:
 def exceeds(param: Tensor, dtype: torch.dtype) -> bool:
     """Whether a finite value would become inf in ``dtype``."""
     values = param.detach()
-    return not values.is_meta and bool((values.to(dtype).isinf() & values.isfinite()).any())
+    if values.is_meta or not values.numel():
+        return False
+    if values.layout is torch.strided and torch.stack(values.aminmax()).to(dtype).isfinite().all():
+        return False  # the usual answer, found with no copy
+    return bool((values.to(dtype).isinf() & values.isfinite()).any())
 
 
 def _check_castable(name: str, param: Tensor, dtype: torch.dtype) -> None:

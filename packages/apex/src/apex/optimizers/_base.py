@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from halfstep.core.moment_storage import expanded
 from halfstep.core.tensors import sum_dtype
 from halfstep.core.weight_storage import State
 from halfstep.optimizers.base import BaseOptimizer, Group
@@ -49,8 +50,10 @@ class ApexOptimizer(BaseOptimizer):
         group.update(self.defaults | options)
         for param in group["params"]:
             self.state.pop(param, None)
-            for key, value in states[param].items():
-                if isinstance(value, Tensor) and value.shape == param.shape:
+            for key, value in expanded(states[param]).items():
+                if key == "remainder":  # it becomes a master, or is dropped, at the next step
+                    value = value.to(param.device, copy=True)
+                elif isinstance(value, Tensor) and value.shape == param.shape:
                     value = torch.empty_like(param, dtype=sum_dtype(param)).copy_(value)
                 else:
                     value = int(value) if key == "step" else copy.deepcopy(value)
@@ -63,15 +66,3 @@ class ApexOptimizer(BaseOptimizer):
         steps = [state.pop("step") for state in states if "step" in state]
         if steps or "step" in group:
             group["step"] = int(group.get("step", max(steps, default=0)))
-
-
-def at_least_fp32(tensors: list[Any]) -> list[Tensor]:
-    """A tensor that is wide enough comes back itself, not as a copy."""
-    return [tensor.to(sum_dtype(tensor)) for tensor in tensors]
-
-
-def write_back(params: list[Tensor], weights: list[Tensor]) -> None:
-    """Round the updated ``at_least_fp32(params)`` into the parameters."""
-    for param, weight in zip(params, weights, strict=True):
-        if weight is not param:
-            param.copy_(weight)

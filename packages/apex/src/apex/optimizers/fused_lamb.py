@@ -1,23 +1,14 @@
-"""Apex's FusedLAMB, on halfstep's Adam and torch's foreach ops."""
+"""Apex's FusedLAMB, on halfstep's LAMB kernels."""
 
-import dataclasses
-from typing import Any
-
-import torch
-from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from apex.optimizers._base import ApexOptimizer, Closure, at_least_fp32, write_back
-from halfstep.amp.tensor_norms import scaled_norms, total_norm
-from halfstep.core.checks import check_number
-from halfstep.core.interrupts import whole_step
+from apex.optimizers._base import ApexOptimizer
 from halfstep.core.step_protocol import Handover
-from halfstep.core.tensors import moved
-from halfstep.core.torch_private import disable_dynamo
-from halfstep.optimizers.adam import Adam, checked_adam
-from halfstep.optimizers.base import Group, evaluate
-from halfstep.optimizers.formula import Formula, Settings
-from halfstep.optimizers.update import Row, Update
+from halfstep.optimizers.base import Group, Plan
+from halfstep.optimizers.formula import Formula
+from halfstep.optimizers.gradient_norm import clipping_divisor, gradient_norm
+from halfstep.optimizers.lamb import Lamb, checked_lamb
+from halfstep.optimizers.update import Update
 
 __all__ = ["FusedLAMB"]
 
@@ -33,7 +24,8 @@ class FusedLAMB(ApexOptimizer):
         use_nvlamb: rescale in groups with no weight decay too.
     """
 
-    state_keys = required_state = Adam.state_keys
+    state_keys = required_state = Lamb.state_keys
+    adam_w_mode, use_nvlamb = 1, False
 
     def __init__(
         self,
@@ -63,56 +55,18 @@ class FusedLAMB(ApexOptimizer):
         self.adam_w_mode = int(adam_w_mode)
         self.use_nvlamb = use_nvlamb
 
-    @disable_dynamo
-    def step(self, closure: Closure = None) -> Any:
-        loss = evaluate(closure)
-        with whole_step(self), torch.no_grad():
-            self._step_groups()
-        return loss
-
-    def _step_groups(self) -> None:
-        for group in self.param_groups:
-            self.check_options(group)
-        trained = [self.rows_of(group, Handover()) for group in self.param_groups]
-        grads = [row[1] for rows in trained for row in rows]
-        divisor: float | Tensor = 1.0
-        if grads and self.defaults["max_grad_norm"]:
-            divisor = (total_norm(grads) / self.defaults["max_grad_norm"]).clamp_(min=1)
-        for group, rows in zip(self.param_groups, trained, strict=True):
-            group["step"] = group.get("step", 0) + 1
-            for device in dict.fromkeys(row[0].device for row in rows):
-                self._update(group, [row for row in rows if row[0].device == device], divisor)
-
-    def _update(self, group: Group, rows: list[Row], divisor: float | Tensor) -> None:
-        params, grads, firsts, *others = map(list, zip(*rows, strict=True))
-        decay, weights = group["weight_decay"], at_least_fp32(params)
-        if not self.adam_w_mode:
-            divisor = moved(torch.as_tensor(divisor), params[0].device)
-            grads, divisor = list(torch._foreach_div(at_least_fp32(grads), divisor)), 1.0
-            torch._foreach_add_(grads, weights, alpha=decay)
-
-        # Adam's update is what a step with lr = -1 makes of a weight of zero. Without averaging,
-        # the first moment is Adam's divided by 1 - beta1.
-        share = 1.0 if group["grad_averaging"] else 1 - group["betas"][0]
-        updates = [torch.zeros_like(weight) for weight in weights]
-        rows = list(zip(updates, grads, firsts, *others, strict=True))
-        settings = Settings(-1 / share, divisor, step=group["step"])
-        step = Update(rows, self.formula_of(group), settings)
-        if share != 1:
-            torch._foreach_mul_(firsts, share)
-        step.run()
-        if share != 1:
-            torch._foreach_div_(firsts, share)
-        if self.adam_w_mode:
-            torch._foreach_add_(updates, weights, alpha=decay)
-
-        if decay or self.use_nvlamb:
-            weight_norms, update_norms = (scaled_norms(ts).in_order() for ts in (weights, updates))
-            defined = (weight_norms != 0) & (update_norms != 0)
-            torch._foreach_mul_(updates, (weight_norms / update_norms).where(defined, 1).unbind())
-        torch._foreach_add_(weights, updates, alpha=-float(group["lr"]))
-        write_back(params, weights)
-
     def formula_of(self, group: Group) -> Formula:
-        check_number("max_grad_norm", group["max_grad_norm"] or 0, 0)
-        return dataclasses.replace(checked_adam(group, decoupled=True), weight_decay=0.0)
+        return checked_lamb(group, bool(self.adam_w_mode), self.use_nvlamb)
+
+    def completed(self, handover: Handover) -> Handover:
+        """As in Apex, the constructor's ``max_grad_norm`` holds for all groups."""
+        rows = [row for group in self.param_groups for row in self.rows_of(group, handover)]
+        if not (rows and (max_norm := self.defaults["max_grad_norm"])):
+            return handover
+        return handover._replace(grad_scale=clipping_divisor(gradient_norm(rows), max_norm))
+
+    def plan_step(self, group: Group, handover: Handover) -> Plan:
+        count = group.get("step", 0) + 1
+        settings = self.settings_of(group, handover)._replace(step=int(count))
+        update = Update(self.rows_of(group, handover), self.formula_of(group), settings)
+        return [update.run, lambda: group.update(step=count)]

@@ -1,15 +1,14 @@
-"""Apex's FusedSGD, in torch's foreach ops."""
+"""Apex's FusedSGD, on halfstep's SGD kernels."""
 
-import math
-
-import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from apex.optimizers._base import ApexOptimizer, at_least_fp32, write_back
-from halfstep.core.checks import check_float, check_number
+from apex.optimizers._base import ApexOptimizer
 from halfstep.core.step_protocol import Handover
 from halfstep.optimizers.base import Group, Plan
+from halfstep.optimizers.formula import Formula
+from halfstep.optimizers.sgd import MomentumSgd, checked_sgd
+from halfstep.optimizers.update import Update
 
 __all__ = ["FusedSGD"]
 
@@ -22,7 +21,8 @@ class FusedSGD(ApexOptimizer):
         materialize_master_grads: False only saved Apex a copy; the steps are the same.
     """
 
-    state_keys = ("momentum_buffer",)
+    state_keys = MomentumSgd.state_keys
+    wd_after_momentum = False
 
     def __init__(
         self,
@@ -47,47 +47,31 @@ class FusedSGD(ApexOptimizer):
         self.wd_after_momentum = wd_after_momentum
         self.materialize_master_grads = materialize_master_grads
 
-    def plan_step(self, group: Group, handover: Handover) -> Plan:
-        self.check_options(group)
-        params = [param for param in dict.fromkeys(group["params"]) if param.grad is not None]
-        for param in params:
-            check_float("each gradient given to FusedSGD", param.grad)
-        return [lambda: self._update(group, params)] if params else []
-
-    @torch.no_grad()
-    def _update(self, group: Group, params: list[Tensor]) -> None:
-        weights, changes = at_least_fp32(params), at_least_fp32([param.grad for param in params])
-        decay, momentum = group["weight_decay"], group["momentum"]
-        if decay and not self.wd_after_momentum:
-            changes = list(torch._foreach_add(changes, weights, alpha=decay))
-        if momentum:
-            buffers = self._advance_momentum(group, params, changes)
-            if group["nesterov"]:
-                buffers = list(torch._foreach_add(changes, buffers, alpha=momentum))
-            changes = buffers
-        if decay and self.wd_after_momentum:
-            changes = list(torch._foreach_add(changes, weights, alpha=decay))
-        torch._foreach_add_(weights, changes, alpha=-float(group["lr"]))
-        write_back(params, weights)
-
-    def _advance_momentum(
-        self, group: Group, params: list[Tensor], grads: list[Tensor]
-    ) -> list[Tensor]:
-        is_new = ["momentum_buffer" not in self.state[param] for param in params]
-        buffers = [self.fit_state(param)["momentum_buffer"] for param in params]
-        torch._foreach_mul_(buffers, group["momentum"])
-        torch._foreach_add_(buffers, grads, alpha=1 - group["dampening"])
-        for buffer, grad, new in zip(buffers, grads, is_new, strict=True):
-            if new:  # the first gradient is not dampened
-                buffer.copy_(grad)
-        return buffers
-
-    def check_options(self, group: Group, least_lr: float = -math.inf) -> None:
-        if not isinstance(group["lr"], Tensor):
-            check_number("lr", group["lr"], least_lr)
-        for name in ("momentum", "dampening", "weight_decay"):
-            check_number(name, group[name], 0)
-        if group["nesterov"] and (group["momentum"] == 0 or group["dampening"] != 0):
-            raise ValueError("nesterov needs a momentum above 0 and no dampening")
+    def formula_of(self, group: Group) -> Formula:
         if group.get("maximize"):
             raise ValueError("FusedSGD does not have maximize=True; torch.optim.SGD does")
+        return checked_sgd(group, decays_late=self.wd_after_momentum)
+
+    def state_keys_of(self, group: Group | None) -> tuple[str, ...]:
+        return self.state_keys if group is not None and group["momentum"] else ()
+
+    def completed(self, handover: Handover) -> Handover:
+        """Check first: a buffer that was made for a refused step would dampen the next."""
+        for group in self.param_groups:
+            self.check_options(group)
+            for param in group["params"]:
+                if param.grad is not None and param.grad.is_sparse:
+                    self.refuse_sparse(param)
+        return handover
+
+    def plan_step(self, group: Group, handover: Handover) -> Plan:
+        """No steps are counted: a parameter with no buffer is at its first."""
+        formula, settings = self.formula_of(group), self.settings_of(group, handover)
+        by_step: dict[int, list[Tensor]] = {}
+        for param in group["params"]:
+            is_new = "momentum_buffer" not in self.state.get(param, ())
+            by_step.setdefault(1 if is_new else 2, []).append(param)
+        rows = {
+            step: self.rows_of({**group, "params": ps}, handover) for step, ps in by_step.items()
+        }
+        return [Update(rows[step], formula, settings._replace(step=step)).run for step in rows]

@@ -5,7 +5,9 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-__all__ = ["Scratch", "batches", "chunk_elements", "row_chunks"]
+from halfstep.core.tensors import writable
+
+__all__ = ["Scratch", "batches", "chunk_elements", "flat_pieces", "row_chunks"]
 
 # On a CPU a chunk and its temporaries stay in cache; elsewhere launches cost more than traffic.
 _CPU_CHUNK_ELEMENTS = 1 << 19
@@ -22,6 +24,26 @@ def row_chunks(matrix: Tensor) -> list[slice]:
     rows, width = matrix.shape
     step = max(1, chunk_elements(matrix.device) // max(1, width))
     return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
+
+
+def flat_pieces(
+    outputs: Sequence[Tensor], inputs: Sequence[Tensor], device: torch.device | None = None
+) -> Iterator[list[Tensor]]:
+    """Cut tensors of one shape alike, in the order of their indices. Yields outputs, then inputs.
+
+    A piece is a quarter of a chunk, for work with many temporaries, on ``device`` or else where the
+    first tensor is. A tensor that is not contiguous is copied, and an output is then copied back.
+    """
+    write_backs: list[tuple[Tensor, Tensor]] = []
+    flat = [writable(output, write_backs).view(-1) for output in outputs]
+    for output, stand_in in write_backs:
+        stand_in.copy_(output)
+    flat += [tensor.reshape(-1).resolve_neg() for tensor in inputs]
+    size = chunk_elements(device or flat[0].device) // 4
+    for start in range(0, len(flat[0]), size):
+        yield [tensor[start : start + size] for tensor in flat]
+    for output, stand_in in write_backs:
+        output.copy_(stand_in)
 
 
 def batches(*columns: Sequence[Tensor]) -> Iterator[tuple[list[int], list[list[Tensor]]]]:

@@ -1,4 +1,7 @@
-"""For a weight that was saved in 16 bits with a master, and is resumed in fp32 without one."""
+"""For a weight that was saved in 16 bits with more digits beside it, and is resumed another way.
+
+The digits are a master or a remainder. The model's own state may be loaded before them or after.
+"""
 
 import functools
 from collections.abc import Mapping
@@ -7,33 +10,50 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from halfstep.core.remainder import exact_weight, is_remainder, weight_dtype_of
 from halfstep.core.tensors import HALF_DTYPES, local_shard
 
 __all__ = ["restore_digits", "restore_digits_on_load"]
 
 
 @torch.no_grad()
-def restore_digits(masters: Mapping[Tensor, Tensor]) -> None:
-    """Give each parameter that holds its rounded master the digits that rounding took.
+def restore_digits(digits: Mapping[Tensor, Tensor], masters: Mapping[Tensor, Tensor] = {}) -> None:
+    """Give each fp32 parameter that holds its rounded value the digits that rounding took.
 
-    A weight that did not come from 16 bits stays, and so does an element that was edited.
+    A weight that did not come from 16 bits stays, and so does an element that was edited. The
+    remainder of a 16-bit parameter goes into its master, if that is among ``masters``.
     """
-    for param, saved in masters.items():
+    for param, saved in digits.items():
         weight = local_shard(param.detach())
-        if weight.is_meta or param.dtype in HALF_DTYPES or param.shape != saved.shape:
+        if weight.is_meta or param.shape != saved.shape:
             continue
-        master = local_shard(saved).to(weight)
-        # A checkpoint does not record its 16-bit dtype, and a weight may fit into both.
-        for dtype in [dtype for dtype in HALF_DTYPES if (weight.to(dtype) == weight).all()]:
-            weight.copy_(torch.where(master.to(dtype) == weight, master, weight))
+        if param in masters:
+            exact_weight(weight, local_shard(saved), out=local_shard(masters[param]))
+        elif param.dtype in HALF_DTYPES:
+            continue
+        elif is_remainder(saved):
+            if ((rounded := weight.to(weight_dtype_of(saved))) == weight).all():
+                exact_weight(rounded, local_shard(saved), out=weight)
+        else:
+            master = local_shard(saved).to(weight)
+            # A master does not record its 16-bit dtype, and a weight may fit into both.
+            for dtype in [dtype for dtype in HALF_DTYPES if (weight.to(dtype) == weight).all()]:
+                weight.copy_(torch.where(master.to(dtype) == weight, master, weight))
 
 
-def restore_digits_on_load(model: nn.Module, masters: Mapping[Tensor, Tensor]) -> RemovableHandle:
+def restore_digits_on_load(
+    model: nn.Module, digits: Mapping[Tensor, Tensor], masters: Mapping[Tensor, Tensor] = {}
+) -> RemovableHandle:
     """Do so whenever the model's state is loaded. Remove the handle at the next step."""
-    kept = {param: master.detach().to("cpu", copy=True) for param, master in masters.items()}
-    hook = functools.partial(_after_load, kept)
+    kept = {param: saved.detach().to("cpu", copy=True) for param, saved in digits.items()}
+    hook = functools.partial(_after_load, kept, masters=masters)
     return model.register_load_state_dict_post_hook(hook)  # type: ignore[no-any-return]
 
 
-def _after_load(masters: Mapping[Tensor, Tensor], model: nn.Module, keys: object) -> None:
-    restore_digits(masters)
+def _after_load(
+    digits: Mapping[Tensor, Tensor],
+    model: nn.Module,
+    keys: object,
+    masters: Mapping[Tensor, Tensor] = {},
+) -> None:
+    restore_digits(digits, masters)

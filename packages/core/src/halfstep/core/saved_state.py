@@ -1,7 +1,7 @@
 """Checks of a state that is about to be loaded. Each error names what does not fit."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -58,12 +58,13 @@ def check_version(name: str, version: object, newest: int) -> None:
         )
 
 
-def check_fits(name: str, saved: object, like: Tensor) -> None:
-    """Require a tensor that can be copied into one such as ``like``."""
+def check_fits(name: str, saved: object, like: Tensor, shape: Sequence[int] | None = None) -> None:
+    """Require a tensor that can be copied into one such as ``like``, or such but for its shape."""
+    shape = tuple(like.shape if shape is None else shape)
     if not isinstance(saved, Tensor):
         raise TypeError(f"{name} must be a Tensor, got {type(saved).__name__}")
-    if saved.shape != like.shape:
-        raise ValueError(f"{name} has shape {tuple(saved.shape)}, but needs {tuple(like.shape)}")
+    if saved.shape != shape:
+        raise ValueError(f"{name} has shape {tuple(saved.shape)}, but needs {shape}")
     if saved.layout != like.layout or (saved.is_meta and not like.is_meta):
         raise ValueError(f"{name} is a sparse or meta tensor, but needs to hold every value")
     if is_distributed(saved) != is_distributed(like):

@@ -16,6 +16,8 @@ class Handover(NamedTuple):
     gradients: Mapping[Tensor, Tensor] = {}  # by parameter, to be used in place of its ``grad``
     # For each fp32 master that was put into the optimizer's groups: the weight that it stands for.
     copies: Mapping[Tensor, Tensor] = {}
+    grad_norm: Tensor | None = None  # of all the unscaled gradients, before any clipping
+    max_norm: float | None = None  # what ``grad_scale`` clips that norm to
 
 
 class TakesHandover(Protocol):
@@ -30,6 +32,9 @@ class TakesHandover(Protocol):
 
     def keep_masters(self, enabled: bool, unrounded: Mapping[Tensor, Tensor]) -> None:
         """Follow a cast of the parameters, starting masters from their values before it."""
+
+    def keep_remainder(self, param: Tensor, exact: Tensor) -> bool:
+        """Take the digits of a weight that was just rounded, if ``exact`` can then be freed."""
 
     def fit_state(self, param: Tensor) -> dict[str, Any]:
         """A parameter's complete state, which holds the entries of its weight storage."""

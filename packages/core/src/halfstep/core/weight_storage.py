@@ -9,12 +9,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfstep.core.remainder import (
+    REMAINDER_DTYPES,
+    exact_weight,
+    is_remainder,
+    store_remainder,
+    weight_dtype_of,
+)
+from halfstep.core.saved_state import check_fits
 from halfstep.core.tensors import HALF_DTYPES, is_plain, local_shard, sum_dtype
 
 __all__ = [
     "FP32_MASTER",
+    "REMAINDER",
     "STORAGE_KEYS",
     "State",
+    "check_saved_weight",
+    "digits_in",
     "refresh_master",
     "saved_weight",
     "storage_for",
@@ -23,7 +34,7 @@ __all__ = [
 
 State = dict[str, Any]
 
-STORAGE_KEYS = ("master",)  # all that any storage may add to a state
+STORAGE_KEYS = ("master", "remainder")  # all that any storage may add to a state
 
 
 class WeightStorage:
@@ -45,6 +56,9 @@ class WeightStorage:
         """A copy of the weight, in at least fp32, with any edit that was made to the parameter."""
         return param.detach().to(sum_dtype(param), copy=True)
 
+    def write(self, state: State, exact: Tensor) -> None:
+        """Keep the digits of a new value. Rounding it into the parameter is the caller's work."""
+
     def load(self, param: Tensor, state: State, saved: State) -> None:
         """Copy in what ``saved_weight`` gave, from a storage of any kind."""
 
@@ -57,9 +71,12 @@ class Fp32Master(WeightStorage):
         return {"master": master}
 
     def fit(self, param: Tensor, state: State, exact: Tensor | None = None) -> None:
-        master = state.get("master") if exact is None or exact.dtype in HALF_DTYPES else exact
+        is_exact = exact is not None and exact.dtype not in HALF_DTYPES
+        master = exact if is_exact else state.get("master")
         source = param.detach() if master is None or master.is_meta else master
         state["master"] = source.to(param.device, torch.float32)
+        if (remainder := state.pop("remainder", None)) is not None and not is_exact:
+            _join_into(state["master"], param, remainder)
 
     def operands(self, param: Tensor, state: State) -> tuple[Tensor, Tensor | None]:
         return state["master"], param
@@ -69,21 +86,77 @@ class Fp32Master(WeightStorage):
         refresh_master(local_shard(master), local_shard(param.detach()))
         return master
 
+    def write(self, state: State, exact: Tensor) -> None:
+        state["master"].data.copy_(exact)
+
     def load(self, param: Tensor, state: State, saved: State) -> None:
-        state["master"].detach().copy_(saved.get("master", param).detach())
+        if "master" in saved or "remainder" not in saved:
+            state["master"].detach().copy_(saved.get("master", param).detach())
+            return
+        _join_into(state["master"], param, saved["remainder"])
+        # The weight that it belongs to may be loaded later, so the next `fit` joins them again.
+        state["remainder"] = saved["remainder"].to(param.device, copy=True)
 
 
-PARAMETER_ALONE, FP32_MASTER = WeightStorage(), Fp32Master()
+class Remainder(WeightStorage):
+    """A 16-bit parameter and 8 more bits, as remainder.py describes. Edits need no noticing."""
+
+    def fit(self, param: Tensor, state: State, exact: Tensor | None = None) -> None:
+        master, remainder = state.pop("master", None), state.get("remainder")
+        if remainder is None or remainder.is_meta or weight_dtype_of(remainder) is not param.dtype:
+            dtype, layout = REMAINDER_DTYPES[param.dtype], torch.contiguous_format
+            remainder = torch.zeros_like(param, dtype=dtype, memory_format=layout)
+        state["remainder"] = remainder.to(param.device)
+        exact = master if exact is None or exact.dtype in HALF_DTYPES else exact
+        if exact is not None and not exact.is_meta:
+            self.write(state, exact)
+
+    def read(self, param: Tensor, state: State) -> Tensor:
+        exact = torch.empty_like(param, dtype=torch.float32)
+        _join_into(exact, param, state["remainder"])
+        return exact
+
+    def write(self, state: State, exact: Tensor) -> None:
+        store_remainder(local_shard(state["remainder"]), local_shard(exact.detach()))
+
+    def load(self, param: Tensor, state: State, saved: State) -> None:
+        remainder = state["remainder"]
+        if "remainder" in saved and saved["remainder"].dtype is remainder.dtype:
+            remainder.copy_(saved["remainder"])
+        elif "master" in saved:
+            self.write(state, saved["master"])
+        elif "remainder" not in saved:
+            remainder.zero_()
 
 
-def storage_for(param: Tensor, master_weights: bool) -> WeightStorage:
+PARAMETER_ALONE, FP32_MASTER, REMAINDER = WeightStorage(), Fp32Master(), Remainder()
+
+
+def storage_for(param: Tensor, master_weights: bool, compact: bool = False) -> WeightStorage:
     """The storage that a parameter should have."""
-    return FP32_MASTER if master_weights and param.dtype in HALF_DTYPES else PARAMETER_ALONE
+    if master_weights and param.dtype in HALF_DTYPES:
+        return REMAINDER if compact else FP32_MASTER
+    return PARAMETER_ALONE
 
 
 def storage_in(state: State) -> WeightStorage:
     """The storage that a state was made for."""
+    if "remainder" in state:
+        return REMAINDER
     return FP32_MASTER if "master" in state else PARAMETER_ALONE
+
+
+def digits_in(state: State) -> Tensor | None:
+    """The master or the remainder, if a state has one."""
+    return state.get("remainder", state.get("master"))
+
+
+def check_saved_weight(name: str, saved: State, param: Tensor) -> None:
+    for key, values in saved_weight(saved).items():
+        check_fits(f"the saved {key} of {name}", values, param)
+    if "remainder" in saved and not is_remainder(saved["remainder"]):
+        dtype = saved["remainder"].dtype
+        raise ValueError(f"the saved remainder of {name} must be int8 or uint8, got {dtype}")
 
 
 def saved_weight(state: State) -> State:
@@ -100,6 +173,11 @@ def refresh_master(master: Tensor, param: Tensor, rounded: Tensor | None = None)
         rounded = master.to(param.dtype)
     if not (param.is_cpu and is_plain(param) and _same_bits(rounded, param)):
         master.copy_(torch.where(rounded == param, master, param))
+
+
+def _join_into(master: Tensor, param: Tensor, remainder: Tensor) -> None:
+    weight, remainder = local_shard(param.detach()), local_shard(remainder)
+    exact_weight(weight, remainder, out=local_shard(master.detach()))
 
 
 def _same_bits(first: Tensor, second: Tensor) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from halfstep.core.moment_storage import COMPACT_KEYS, FULL_KEYS
 from halfstep.core.saved_state import renamed
 from halfstep.core.torch_private import set_takes_grad_scaler
 from halfstep.core.weight_storage import State, storage_in
@@ -27,7 +28,8 @@ class FusedOptimizer(BaseOptimizer):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        cls.required_state = ("step", *cls.state_keys)
+        if not cls.required_state:
+            cls.required_state = ("step", *cls.state_keys)
         set_takes_grad_scaler(cls, True)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -43,7 +45,7 @@ class FusedOptimizer(BaseOptimizer):
     def state_dict(self) -> dict[str, Any]:
         """torch's layout, plus a version and each ``master``. It is complete before step 1."""
         self.fit_states(self.param_groups)
-        return {**super().state_dict(), "version": self.state_version}
+        return {**super().state_dict(), "version": 1}
 
     def load_group(self, group: Group, options: Group, states: Mapping[Tensor, State]) -> None:
         """Tensors are copied in place, so that resuming needs no more memory than training."""
@@ -51,8 +53,23 @@ class FusedOptimizer(BaseOptimizer):
         group.update(options)
         for param in group["params"]:
             if (saved := states[param]) or self.state.get(param):
-                state = self.fit_state(param)
-                state["step"].fill_(saved.get("step", 0))
-                for key in self.state_keys:
-                    state[key].copy_(saved[key]) if key in saved else state[key].zero_()
+                state = self.fit_state(param, group=group)
+                saved = _without_echo(saved, state)
+                if "step" in state:
+                    state["step"].fill_(saved.get("step", 0))
+                self.load_state(group, state, saved)
                 storage_in(state).load(param, state, saved)
+
+    def load_state(self, group: Group, state: State, saved: State) -> None:
+        """Copy in what one parameter's formula keeps."""
+        for key in state.keys() & set(self.state_keys):
+            state[key].copy_(saved[key]) if key in saved else state[key].zero_()
+
+
+def _without_echo(saved: State, own: State) -> State:
+    """torch's ``set_state_dict`` lays a saved state over ours, so one of another kind has both."""
+    for full, compact in [(FULL_KEYS, COMPACT_KEYS), (("master",), ("remainder",))]:
+        if full[0] in saved and compact[0] in saved:
+            echo = compact if compact[0] in own else full
+            saved = {key: value for key, value in saved.items() if key not in echo}
+    return saved

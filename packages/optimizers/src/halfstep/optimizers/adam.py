@@ -11,6 +11,7 @@ from torch import Tensor
 
 from halfstep.core.checks import check_finite, check_number
 from halfstep.core.chunks import Scratch, batches
+from halfstep.core.compact_moments import floor_under
 from halfstep.core.tensors import fp32_scalar, is_plain
 from halfstep.core.torch_private import fused_adam_, fused_adamw_
 from halfstep.core.weight_storage import refresh_master
@@ -48,8 +49,7 @@ class Adam(Formula):
         exp_avg = state[0].lerp(grad, 1 - self.beta1)
         exp_avg_sq = (state[1] * self.beta2).addcmul(grad, grad, value=1 - self.beta2)
 
-        # 1 - beta^step, in a form that keeps its digits when beta is close to 1.
-        correction1, correction2 = (-torch.expm1(step * log) for log in self._log_betas())
+        correction1, correction2 = self.corrections(step)
         root = (exp_avg_sq + self.eps if self.eps_inside_root else exp_avg_sq).sqrt()
         rate, decay_rate = lr / correction1, lr
         if self.folds_corrections:
@@ -64,8 +64,7 @@ class Adam(Formula):
     def constants(self) -> Sequence[float]:
         rates = (1 - self.beta1, self.beta2, 1 - self.beta2)
         epsilons = (self.eps, 0.0) if self.eps_inside_root else (0.0, self.eps)
-        decays = (0.0, self.weight_decay) if self.decoupled else (self.weight_decay, 0.0)
-        return *rates, *self._log_betas(), *epsilons, *decays, float(self.folds_corrections)
+        return *rates, *self.log_betas(), *epsilons, *self.decays(), float(self.folds_corrections)
 
     def for_probe(self) -> Formula:
         return Adam(0.8, 0.9, 1e-3, 0.1)
@@ -87,7 +86,19 @@ class Adam(Formula):
         lost_square = 2.0**-126 / (1 - self.beta2) if self.beta2 < 1 else math.inf
         return (lost_square if self.eps_inside_root else math.sqrt(lost_square)) < self.eps * 2**-24
 
-    def _log_betas(self) -> list[float]:
+    def moment_floor(self) -> int:
+        """For compact moments. Even at the first step, its corrected root is under 0.4% of eps."""
+        return floor_under((1 - self.beta2) * min(self.eps / 256, 1.0) ** 2)
+
+    def corrections(self, step: Tensor) -> list[Tensor]:
+        """Each 1 - beta^step, in a form that keeps its digits when beta is close to 1."""
+        return [-torch.expm1(step * log) for log in self.log_betas()]
+
+    def decays(self) -> tuple[float, float]:
+        """The decay that is added to the gradient, and the one that is added to the update."""
+        return (0.0, self.weight_decay) if self.decoupled else (self.weight_decay, 0.0)
+
+    def log_betas(self) -> list[float]:
         betas = (self.beta1, self.beta2) if self.bias_correction else (0, 0)
         return [math.log(beta) if beta else -math.inf for beta in betas]
 

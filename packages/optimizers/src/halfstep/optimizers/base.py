@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from torch.optim.optimizer import ParamsT
 from halfstep.core.checks import check_finite, check_float
 from halfstep.core.cuda import is_capturing
 from halfstep.core.interrupts import forget_torn_step, warn_of_torn_step, whole_step
+from halfstep.core.moment_storage import FULL_KEYS, check_saved_moments, has_compact_moments
 from halfstep.core.optimizer_kind import check_same_kind
 from halfstep.core.saved_state import (
     check_fits,
@@ -23,14 +24,20 @@ from halfstep.core.saved_state import (
     saved_number,
 )
 from halfstep.core.step_protocol import Handover
-from halfstep.core.tensors import fp32_scalar, sum_dtype, tuple_getter
+from halfstep.core.tensors import ORDINARY_TYPES, fp32_scalar, sum_dtype, tuple_getter
 from halfstep.core.torch_private import (
     disable_dynamo,
     grad_scaler_inputs,
     has_step_hooks,
     load_hooks,
 )
-from halfstep.core.weight_storage import STORAGE_KEYS, State, storage_for, storage_in
+from halfstep.core.weight_storage import (
+    STORAGE_KEYS,
+    State,
+    check_saved_weight,
+    storage_for,
+    storage_in,
+)
 from halfstep.optimizers.formula import Formula, Settings
 from halfstep.optimizers.update import Row, Update
 
@@ -55,7 +62,7 @@ class BaseOptimizer(Optimizer):
     required_state: tuple[str, ...] = ()  # a parameter's saved state has all of these or none
     required_options: tuple[str, ...] = ()  # in each saved group
     counts_steps = False  # whether each parameter's state has a `step` on the device
-    state_version: int | None = None  # the format of the saved state, if that names one
+    state_version: int | None = None  # the newest format of saved state, if that names one
     master_weights = False
     takes_handover = False
     handover: Handover | None = None
@@ -67,6 +74,10 @@ class BaseOptimizer(Optimizer):
     def formula_of(self, group: Group) -> Formula:
         """Check a group's options, other than ``lr``, and return their formula."""
         raise NotImplementedError
+
+    def state_keys_of(self, group: Group | None) -> tuple[str, ...]:
+        """The ``state_keys`` that a group's formula uses; for None, that any group's does."""
+        return self.state_keys
 
     def check_options(self, group: Group, least_lr: float = -math.inf) -> None:
         _check_lr(group["lr"], least_lr)
@@ -87,13 +98,17 @@ class BaseOptimizer(Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update each parameter that has a gradient. ``closure`` may recompute the loss first."""
         loss = evaluate(closure)
-        handover = self.handover or Handover(*grad_scaler_inputs(self))
         with whole_step(self):
+            handover = self.completed(self.handover or Handover(*grad_scaler_inputs(self)))
             # Every group is checked before the first one changes.
             for plan in [self.plan_step(group, handover) for group in self.param_groups]:
                 for action in plan:
                     action()
         return loss
+
+    def completed(self, handover: Handover) -> Handover:
+        """Add what the step needs to know of all groups together."""
+        return handover
 
     def is_watched(self, step: Callable[..., Any]) -> bool:
         """Whether calling ``step`` runs a user's code too: an override, a wrapper or a hook."""
@@ -116,8 +131,8 @@ class BaseOptimizer(Optimizer):
     def rows_of(self, group: Group, handover: Handover) -> list[Row]:
         """A Row for each parameter that has a gradient."""
         rows: dict[int, Row] = {}  # by identity: a tied weight may be listed twice
-        _, _, gradients, copies = handover
-        keys, counts, masters = self.state_keys, self.counts_steps, self.master_weights
+        gradients, copies, keys = handover.gradients, handover.copies, self.state_keys_of(group)
+        counts, masters = self.counts_steps and bool(keys), self.master_weights
         dtype, state_of = None, tuple_getter(keys)
         # Apex's optimizers restore any moment that a script has rounded. Ours leave it to `Update`,
         # which refuses it, and look at the first only to follow a cast of the parameter.
@@ -127,54 +142,70 @@ class BaseOptimizer(Optimizer):
             if grad is None:
                 continue
             if grad.is_sparse:
-                raise TypeError(
-                    f"{type(self).__name__} cannot take the sparse gradient of a parameter of "
-                    f"shape {tuple(param.shape)}; use sparse=False, or torch.optim.SparseAdam"
-                )
+                self.refuse_sparse(param)
             if param.dtype is not dtype:
                 dtype, wide, storage = param.dtype, sum_dtype(param), storage_for(param, masters)
             # One tensor of the state shows whether the parameter has moved to another device.
-            first = (state := self.state[param]).get("step" if counts else keys[0])
-            fits = type(first) is Tensor and first.device == param.device
+            state = self.state[param]
+            first = state.get("step" if counts else keys[0]) if keys else state.get("master", param)
+            fits = type(first) in ORDINARY_TYPES and first.device == param.device
             for key in repaired:
                 fits = fits and key in state and state[key].dtype is wide
             if not fits or storage is not storage_in(state):
-                self.fit_state(param)
+                self.fit_state(param, group=group)
             weight, rounded = storage.operands(param, state)
             rounded = copies.get(param, rounded) if copies else rounded
             step = state["step"] if counts else None
             rows[id(param)] = (weight, grad) + state_of(state) + (rounded, step)  # noqa: RUF005
         return list(rows.values())
 
+    def refuse_sparse(self, param: Tensor) -> NoReturn:
+        raise TypeError(
+            f"{type(self).__name__} cannot take the sparse gradient of a parameter of shape "
+            f"{tuple(param.shape)}; use sparse=False, or torch.optim's SparseAdam or SGD"
+        )
+
     def settings_of(self, group: Group, handover: Handover) -> Settings:
         _check_lr(lr := group["lr"])
         scale = 1.0 if handover.grad_scale is None else handover.grad_scale
-        return Settings(lr, scale, handover.found_inf, refresh=True)
+        return Settings(lr, scale, handover.found_inf, refresh=True, step=1)
 
-    def fit_state(self, param: Tensor, exact: Tensor | None = None) -> State:
+    def fit_state(
+        self, param: Tensor, exact: Tensor | None = None, group: Group | None = None
+    ) -> State:
         """Create what is missing, and follow a parameter that has been moved or cast."""
-        state = self.state[param]
-        for key in ("step", *self.state_keys) if self.counts_steps else self.state_keys:
-            dtype, old = _FP32 if key == "step" else sum_dtype(param), state.get(key)
-            if old is not None and not (isinstance(old, Tensor) and old.is_meta):
-                state[key] = torch.as_tensor(old).to(param.device, dtype)
-            elif key == "step":
-                state[key] = fp32_scalar(0, param.device)
+        state, keys = self.state[param], self.state_keys_of(group)
+        if keys and self.counts_steps:
+            self.fit_step(param, state)
+        for key in keys:
+            if (old := state.get(key)) is not None and not (
+                isinstance(old, Tensor) and old.is_meta
+            ):
+                state[key] = torch.as_tensor(old).to(param.device, sum_dtype(param))
             else:
-                state[key] = torch.zeros_like(param, dtype=dtype)
+                state[key] = torch.zeros_like(param, dtype=sum_dtype(param))
         storage_for(param, self.master_weights).fit(param, state, exact)
         return state  # type: ignore[no-any-return]
+
+    def fit_step(self, param: Tensor, state: State) -> None:
+        if (old := state.get("step")) is None or (isinstance(old, Tensor) and old.is_meta):
+            state["step"] = fp32_scalar(0, param.device)
+        else:
+            state["step"] = torch.as_tensor(old).to(param.device, _FP32)
 
     def fit_states(self, groups: list[Group], unrounded: Mapping[Tensor, Tensor] = {}) -> None:
         """torch.distributed.checkpoint loads only into state that exists. Frozen ones need none."""
         for group in groups:
             for param in group["params"]:
                 if (param.requires_grad and not is_lazy(param)) or self.state.get(param):
-                    self.fit_state(param, unrounded.get(param))
+                    self.fit_state(param, unrounded.get(param), group)
 
     def keep_masters(self, enabled: bool, unrounded: Mapping[Tensor, Tensor]) -> None:
         self.master_weights = enabled
         self.fit_states(self.param_groups, unrounded)
+
+    def keep_remainder(self, param: Tensor, exact: Tensor) -> bool:
+        return False
 
     def state_dict(self) -> dict[str, Any]:
         warn_of_torn_step(self)
@@ -230,9 +261,14 @@ class BaseOptimizer(Optimizer):
         if state.keys() - STORAGE_KEYS:
             if "step" in group:  # Apex counts by group
                 state.setdefault("step", group["step"])
-            check_keys(f"the saved state of {name}", state, self.required_state)
-        for key in state.keys() & {*self.state_keys, *STORAGE_KEYS}:
+            required = self.required_state
+            if has_compact_moments(state):
+                check_saved_moments(name, state, param)
+                required = tuple(key for key in required if key not in FULL_KEYS)
+            check_keys(f"the saved state of {name}", state, required)
+        for key in state.keys() & set(self.state_keys):
             check_fits(f"the saved {key} of {name}", state[key], param)
+        check_saved_weight(name, state, param)
         if "step" in state:
             state["step"] = saved_number(f"the saved step of {name}", state["step"])
         return state

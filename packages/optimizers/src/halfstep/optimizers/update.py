@@ -3,12 +3,13 @@
 import functools
 import itertools
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from halfstep.core.backends import Backends, probe_values
+from halfstep.core.backends import probe_values
 from halfstep.core.checks import check_float
 from halfstep.core.overlap import overlapping
 from halfstep.core.tensors import (
@@ -17,26 +18,38 @@ from halfstep.core.tensors import (
     ORDINARY_TYPES,
     fp32_scalar,
     in_memory,
+    is_distributed,
     is_plain,
     local_shard,
     memory_order,
-    moved,
     placed_like,
     sum_dtype,
     writable,
 )
-from halfstep.optimizers import _cuda, _simd, _torch
+from halfstep.optimizers._compact_update import CompactRow, CompactUpdate
+from halfstep.optimizers._operands import BACKENDS, check_beside, on_device
 from halfstep.optimizers.formula import Columns, Formula, Settings
 
 __all__ = ["Row", "Update"]
 
-BACKENDS = Backends("optimizer", torch=_torch, cuda=_cuda, simd=_simd)
-
 # One weight's entry in each of the Columns: (weight, grad, *state, copy, step).
 # The copy may be None, empty or the weight itself. Without a step, Settings.step counts.
+# A CompactRow is a Row too.
 Row = tuple[Any, ...]
 
 _FP32, _STRIDED = torch.float32, torch.strided
+
+
+class _Call(NamedTuple):
+    backend: Any
+    arguments: tuple[Columns, Formula, Settings]
+    process_groups: tuple[Any, ...]  # over which its weights are sharded
+
+    def measure(self) -> Tensor:
+        sums: Tensor = BACKENDS.run(self.backend, "measure", *self.arguments)
+        for group in self.process_groups:
+            dist.all_reduce(sums, group=group)
+        return sums
 
 
 class Update:
@@ -47,20 +60,26 @@ class Update:
     """
 
     def __init__(self, rows: Iterable[Row], formula: Formula, settings: Settings) -> None:
-        self._state_keys = formula.state_keys
+        self._formula = formula
         self._written: list[Tensor] = []
         self._write_backs: list[tuple[Tensor, Tensor]] = []  # (destination, contiguous stand-in)
         rows, sharers = _apart_and_sharing(list(rows))
-        self._sharers = [(Update([row], formula, settings), row[0], m) for row, m in sharers]
-        by_kind: dict[tuple[object, ...], list[Row]] = {}
+        self._sharers = [(Update([row], formula, settings), a, b) for row, a, b in sharers]
+        by_kind: dict[tuple[Any, ...], list[Row]] = {}
+        compact = []
         for row in rows:
+            if type(row) is CompactRow:
+                compact.append(row)
+                self._written.append(row.weight)
+                continue
             if (kind := _kind_if_ready(row)) is None:
                 self._written += (tensor for tensor in (row[0], row[-2]) if tensor is not None)
                 row, kind = self._make_ready(row)
             by_kind.setdefault(kind, []).append(row)
+        self._compact = CompactUpdate(compact, formula, settings) if compact else None
 
         self._calls = []
-        for (is_ordinary, *_), alike in by_kind.items():
+        for (is_ordinary, process_groups, *_), alike in by_kind.items():
             lists = (() if column[0] is None else column for column in zip(*alike, strict=True))
             weights, grads, *states, copies, steps = lists
             if not steps and settings.step < 1:
@@ -71,43 +90,56 @@ class Update:
             options = (formula.name, settings.refresh)
             backend = BACKENDS.choose(like, probe, options) if is_ordinary else "torch"
             columns = Columns(weights, grads, states, copies, steps)
-            self._calls.append((backend, (columns, formula, _on_device(settings, like[0].device))))
+            arguments = (columns, formula, on_device(settings, like[0].device))
+            self._calls.append(_Call(backend, arguments, process_groups))
 
     def run(self) -> None:
         with torch.no_grad():
             # These copies are made only now, as another group may have updated shared memory.
             for source, stand_in in self._write_backs:
                 stand_in.copy_(source)
-            for backend, arguments in self._calls:
-                BACKENDS.run(backend, "update", *arguments)
+            for call in self._calls:
+                sums = call.measure() if self._formula.takes_two_passes else None
+                BACKENDS.run(call.backend, "update", *call.arguments, sums)
             for destination, stand_in in self._write_backs:
                 destination.copy_(stand_in)
-            for update, own_master, shared_master in self._sharers:
-                if shared_master is not None:
-                    own_master.copy_(shared_master)
+            if self._compact is not None:
+                self._compact.run()
+            for update, own_digits, shared_digits in self._sharers:
+                if shared_digits is not None:
+                    own_digits.copy_(shared_digits)
                 update.run()
-                if shared_master is not None:
-                    shared_master.copy_(own_master)
+                if shared_digits is not None:
+                    shared_digits.copy_(own_digits)
         # Autograd does not see a kernel write, but must refuse a backward that comes after a step.
         torch.autograd.graph.increment_version(self._written)
+
+    @torch.no_grad()
+    def measure(self) -> list[Tensor]:
+        """In place of ``run``, for a formula that only measures: the sums, in no set order."""
+        for source, stand_in in self._write_backs:
+            stand_in.copy_(source)
+        sums = [call.measure() for call in self._calls]
+        return sums + [each for update, *_ in self._sharers for each in update.measure()]
 
     def _make_ready(self, row: Row) -> tuple[Row, tuple[object, ...]]:
         """Unwrap, check, and make contiguous: by a view where possible, else by a copy."""
         weight, grad, *state, copy, step = row
         check_float("a parameter", weight)
         check_float("a gradient", grad)
+        groups = _sharding_groups(weight) if self._formula.takes_two_passes else ()
         weight, grad, *state = (
             local_shard(tensor).detach() for tensor in (weight, placed_like(grad, weight), *state)
         )
-        if copy is not None:
-            copy = local_shard(copy).detach()
+        copy = None if copy is None else local_shard(copy).detach()
+        if copy is not None and not groups:  # an empty shard must take the same call as the others
             is_weight = is_plain(copy) and not copy.is_meta and copy.data_ptr() == weight.data_ptr()
             copy = None if is_weight or not copy.numel() else copy
-        _check_beside(weight, "the gradient", grad, weight.shape)
-        for key, tensor in zip(self._state_keys, state, strict=True):
-            _check_beside(weight, key, tensor, weight.shape, sum_dtype(weight))
-        _check_beside(weight, "the rounded copy", copy, weight.shape)
-        _check_beside(weight, "step", step, (), _FP32)
+        check_beside(weight, "the gradient", grad, weight.shape)
+        for key, tensor in zip(self._formula.state_keys, state, strict=True):
+            check_beside(weight, key, tensor, weight.shape, sum_dtype(weight))
+        check_beside(weight, "the rounded copy", copy, weight.shape)
+        check_beside(weight, "step", step, (), _FP32)
 
         order = memory_order(weight)
         views = (t.permute(order) if t is not None and t.dim() else t for t in (*state, copy, step))
@@ -115,22 +147,38 @@ class Update:
         weight = writable(weight.permute(order), self._write_backs)
         ready = (weight, in_memory(grad.permute(order)), *others)
         plain = all(tensor is None or is_plain(tensor) for tensor in ready)
-        copy_dtype = None if copy is None else copy.dtype
-        return ready, (plain, weight.device, weight.dtype, grad.dtype, copy_dtype, step is None)
+        dtypes = weight.dtype, grad.dtype, None if copy is None else copy.dtype
+        return ready, (plain, groups, weight.device, *dtypes, step is None)
 
 
-def _apart_and_sharing(rows: list[Row]) -> tuple[list[Row], list[tuple[Row, Tensor | None]]]:
+def _sharding_groups(weight: Any) -> tuple[Any, ...]:
+    places = enumerate(weight.placements if is_distributed(weight) else ())
+    return tuple(weight.device_mesh.get_group(dim) for dim, how in places if not how.is_replicate())
+
+
+def _apart_and_sharing(rows: list[Row]) -> tuple[list[Row], list[tuple[Row, Any, Any]]]:
     """The rows that can be updated together, and those that must wait for an earlier one.
 
-    A waiting row comes with the earlier row's master if both cover the same elements, else None.
+    If both cover the same elements, a waiting row comes with its own master or remainder and with
+    the earlier row's. Otherwise it comes with None for each.
     """
-    params = [row[0] if (copy := row[-2]) is None or not copy.numel() else copy for row in rows]
-    sharers: dict[int, tuple[Row, Tensor | None]] = {}
+    params = [
+        row[0] if (copy := row[-2]) is None or type(row) is CompactRow or not copy.numel() else copy
+        for row in rows
+    ]
+
+    def digits(index: int) -> Tensor | None:
+        if type(row := rows[index]) is CompactRow:
+            return row.remainder
+        return None if params[index] is row[0] else row[0]
+
+    sharers: dict[int, tuple[Row, Any, Any]] = {}
     for first, *others in overlapping(params):
         for index in others:
-            have_masters = all(params[k] is not rows[k][0] for k in (first, index))
-            are_twins = have_masters and params[index].is_set_to(params[first])
-            sharers[index] = rows[index], rows[first][0] if are_twins else None
+            own, shared = digits(index), digits(first)
+            if own is None or shared is None or not params[index].is_set_to(params[first]):
+                own = shared = None
+            sharers[index] = rows[index], own, shared
     apart = [row for index, row in enumerate(rows) if index not in sharers] if sharers else rows
     return apart, list(sharers.values())
 
@@ -161,41 +209,8 @@ def _kind_if_ready(row: Row) -> tuple[object, ...] | None:
         and (step is None or (step.dtype is _FP32 and step.device == device and not step.ndim))
         and not (step is not None and step.is_neg())
     ):
-        return True, device, weight_dtype, grad_dtype, copy_dtype, step is None
+        return True, (), device, weight_dtype, grad_dtype, copy_dtype, step is None
     return None
-
-
-def _check_beside(
-    weight: Tensor, name: str, tensor: Tensor | None, shape: Any, dtype: torch.dtype | None = None
-) -> None:
-    if tensor is None:
-        return
-    name = f"{name} of a parameter of shape {tuple(weight.shape)}"
-    check_float(name, tensor, shape=shape)
-    if tensor.device != weight.device:
-        raise ValueError(f"{name} is on {tensor.device}, but must be on {weight.device}")
-    if dtype is not None and tensor.dtype != dtype:
-        raise TypeError(f"{name} must be {dtype}, got {tensor.dtype}")
-
-
-def _on_device(settings: Settings, device: torch.device) -> Settings:
-    def scalar(value: Tensor) -> Tensor:
-        is_usual = type(value) is Tensor and value.dtype is _FP32 and value.device == device
-        if is_usual and not (value.dim() or value.requires_grad or value.is_neg()):
-            return value  # as amp hands them over, and the calls below are not free
-        value = moved(local_shard(value).detach(), device).float()
-        return in_memory(value.reshape(()) if value.dim() else value)
-
-    def number(value: float | Tensor) -> float | Tensor:
-        if not isinstance(value, Tensor):
-            return float(value)
-        return value.item() if value.is_cpu and device.type != "cpu" else scalar(value)
-
-    return settings._replace(
-        lr=number(settings.lr),
-        grad_scale=number(settings.grad_scale),
-        found_inf=None if settings.found_inf is None else scalar(settings.found_inf),
-    )
 
 
 def _probe(
@@ -212,5 +227,8 @@ def _probe(
     copies = [] if copy is None else values(0, copy.dtype)
     steps = [fp32_scalar(3, device), fp32_scalar(40, device)]
     settings = Settings(0.5, fp32_scalar(0.5, device), refresh=refresh)
-    backend.update(Columns(weights, grads, states, copies, steps), formula.for_probe(), settings)
-    return [*weights, *grads, *itertools.chain(*states), *copies, *steps]
+    arguments = Columns(weights, grads, states, copies, steps), formula.for_probe(), settings
+    sums = [backend.measure(*arguments)] if formula.takes_two_passes else []
+    if formula.moves:
+        backend.update(*arguments, *sums)
+    return [*weights, *grads, *itertools.chain(*states, *sums), *copies, *steps]

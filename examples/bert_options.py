@@ -21,12 +21,14 @@ def parse_options(description: str | None) -> argparse.Namespace:
     add("--model", default="google/bert_uncased_L-2_H-128_A-2", help="a model's name or folder")
     add("--opt-level", default="O2", choices=["O0", "O1", "O2", "O3"], help="default: O2")
     add("--dtype", default="float16", choices=DTYPES, help="default: float16")
+    add("--compact", action="store_true", help="train in 7 bytes a parameter instead of 16")
 
     data = parser.add_mutually_exclusive_group().add_argument
     data("--text", type=Path, metavar="FILE", help="predict masked or next tokens of your text")
     data("--labelled", type=Path, metavar="FILE", help="classify the rows of a CSV, TSV or JSONL")
     data("--cola", type=Path, metavar="DIR", help="classify GLUE's CoLA: train.tsv and dev.tsv")
     # Scripts may use these abbreviations and --e, which argparse would find ambiguous.
+    data("--c", "--co", dest="cola", type=Path, help=argparse.SUPPRESS)
     data("--t", "--te", "--tex", dest="text", type=Path, help=argparse.SUPPRESS)
     add("--text-column", default="text", metavar="NAME", help="of a table; default: text")
     add("--label-column", default="label", metavar="NAME", help="of a table; default: label")

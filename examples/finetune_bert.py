@@ -79,7 +79,7 @@ def train(options: argparse.Namespace, device: torch.device) -> None:
         {"params": [p for p in model.parameters() if p.dim() > 1], "weight_decay": 0.01},
         {"params": [p for p in model.parameters() if p.dim() <= 1]},
     ]
-    optimizer = FusedAdam(groups, lr=peak_lr)
+    optimizer = FusedAdam(groups, lr=peak_lr, compact=options.compact)
     mp = MixedPrecision(model, optimizer, options.opt_level, dtype=options.dtype, max_grad_norm=1.0)
 
     run = {"steps": steps, "lr": peak_lr, "processes": RANKS, "data": checksum}

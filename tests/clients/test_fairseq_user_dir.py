@@ -147,6 +147,36 @@ def layout(value):
 
 
 @pytest.mark.parametrize(("backend", "precision"), BACKEND_PRECISIONS, indirect=["backend"])
+def test_compact_adam_follows_adam_and_each_resumes_the_other(backend, precision, data, tmp_path):
+    enable()
+    flags, dtype = PRECISIONS[precision]
+    flags += " --encoder-ffn-embed-dim 192 --lr 1e-3" + " --cpu" * (backend.device.type == "cpu")
+
+    def trainer(name, checkpoint=None):
+        cfg = config_of(*arguments_for(data, flags, optimizer=f"--optimizer {name}"))
+        made = build(cfg, fused=True)
+        if checkpoint:
+            enable()
+            made.load_checkpoint(files[checkpoint])
+        return made
+
+    histories, files, position = {}, {}, {"train_iterator": {"epoch": 1}}
+    for name in ("compact_adam", "adam"):
+        first = train(run := trainer(name), range(2))
+        run.consolidate_optimizer()
+        files[name] = run.save_checkpoint(str(tmp_path / f"{name}.pt"), position)
+        histories[name] = first, train(run, range(2, 5))
+    backend.assert_ran("optimizers/compact_adam", "optimizers/adam")
+    close = functools.partial(pytest.approx, rel=max(1e-3, 2 * torch.finfo(dtype).eps))
+    assert histories["compact_adam"][0] == close(histories["adam"][0])
+    for loader, saver in [("compact_adam", "adam"), ("adam", "compact_adam")]:
+        assert train(trainer(loader, saver), range(2, 5)) == close(histories[saver][1])
+    if "efficient" in precision:  # otherwise fairseq drops its own masters
+        resumed = trainer("compact_adam", "compact_adam")
+        assert train(resumed, range(2, 5)) == histories["compact_adam"][1]
+
+
+@pytest.mark.parametrize(("backend", "precision"), BACKEND_PRECISIONS, indirect=["backend"])
 def test_training_matches_and_each_resumes_the_other(backend, precision, data, tmp_path, caplog):
     extra, dtype = PRECISIONS[precision]
     ours, plain = pair(data, backend, extra)

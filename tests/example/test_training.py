@@ -87,3 +87,10 @@ def test_it_runs_under_torchrun(example):
     before, after = example.losses(process.stdout)  # from one rank only
     assert after < 0.95 * before
     assert torch.load(example.folder / "out/checkpoint.pt")["run"]["processes"] == 2
+
+
+def test_compact_state_learns_as_full_state_does(example):
+    full = example.run("--steps", 30, output="full")
+    assert example.run("--steps", 30, "--compact") == pytest.approx(full, rel=0.005)
+    saved = torch.load(example.folder / "out/checkpoint.pt")["trainer"]["optimizer"]["state"]
+    assert any("remainder" in state for state in saved.values())

@@ -121,6 +121,31 @@ def test_fused_adam_with_clipping_and_accumulation(backend, level, dtype):
     backend.assert_ran("amp/scaled_norms", "optimizers/adam")
 
 
+class Wide(Regressor):
+    """One layer is large enough for compact state."""
+
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.body.extend([nn.Linear(16, 256), nn.Tanh()])
+        self.head = nn.Linear(256, 3)
+
+
+@pytest.mark.parametrize("switch", ["optimizer", "plugin"])
+def test_compact_follows_the_stock_run_and_resumes_exactly(backend, switch, tmp_path):
+    def plugin():
+        return HalfstepPrecision(loss_scale=256.0, compact=switch == "plugin")
+
+    make = functools.partial(Wide, functools.partial(FUSED, compact=switch == "optimizer"))
+    ours = against_stock(make, backend.device, plugin(), stock_make=Wide, options=clipped)
+    backend.assert_ran("optimizers/compact_adam")
+    path = tmp_path / "half.ckpt"
+    fit(make(), backend.device, plugin(), **clipped(), max_epochs=1).save_checkpoint(path)
+    fit(resumed := make(), backend.device, plugin(), **clipped(), resume=path)
+    assert_identical(weights(resumed), weights(ours))
+    with pytest.raises(ValueError, match=r"compact=True needs .*FusedAdam, not AdamW"):
+        fit(Wide(), backend.device, HalfstepPrecision(compact=True))
+
+
 @pytest.mark.parametrize("optimizer", [ADAMW, SGD, FUSED], ids=["AdamW", "SGD", "FusedAdam"])
 @pytest.mark.parametrize("clipping", [("norm", 0.3), ("value", 0.03), ("norm", None)], ids=str)
 def test_any_optimizer_and_any_clipping(backend, optimizer, clipping):

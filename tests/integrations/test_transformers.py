@@ -89,6 +89,32 @@ def test_other_choices_follow_the_stock_run(backend, choice, tmp_path):
     assert watch.dtypes == dtypes
 
 
+@pytest.mark.parametrize("dtype", [float16, bfloat16])
+def test_compact_follows_the_stock_run_and_resumes_exactly(backend, dtype, tmp_path):
+    def make():
+        return bert(intermediate_size=256)
+
+    keywords, saves = {**NO_SKIPS, "compact": True}, {"save_strategy": "steps", "save_steps": 3}
+    ours, *_ = against_stock(make, tmp_path, backend.device, dtype, keywords, **saves)
+    backend.assert_ran("optimizers/compact_adam")
+    middle = tmp_path / "ours/checkpoint-3"
+    states = torch.load(middle / "optimizer.pt")["state"].values()
+    assert [len(state) for state in states if "moments" in state] == [3, 3]
+    flags = {"fp16": dtype == float16, "bf16": dtype == bfloat16}
+    resumed = train(make(), tmp_path, backend.device, Trainer, keywords, **flags, resume=middle)
+    assert_identical(weights(resumed.model), weights(ours.model))
+    full = train(make(), tmp_path, backend.device, Trainer, NO_SKIPS, **flags, resume=middle)
+    assert_moved_alike(weights(full.model), weights(ours.model), weights(make()), dtype)
+
+
+def test_compact_never_makes_full_state_and_needs_fused_adam(tmp_path):
+    trainer = build(bert(intermediate_size=256), tmp_path, "cpu", keywords={"compact": True})
+    trainer.create_optimizer()
+    assert trainer.optimizer.compact
+    with pytest.raises(ValueError, match=r"compact=True needs .*FusedAdam, not SGD"):
+        train(bert(), tmp_path, "cpu", keywords={"compact": True}, optim="sgd")
+
+
 def test_lora_trains_and_leaves_the_base_exactly_as_it_was(backend, tmp_path):
     def make():
         return with_lora(llama())

@@ -41,10 +41,10 @@ ARGUMENTS = {
 }
 
 
-def bert(dropout=0.0, seed=0):
+def bert(dropout=0.0, seed=0, **sizes):
     torch.manual_seed(seed)
     rates = {"hidden_dropout_prob": dropout, "attention_probs_dropout_prob": dropout}
-    config = transformers.BertConfig(**SIZES, **rates, num_labels=3)
+    config = transformers.BertConfig(**SIZES | sizes, **rates, num_labels=3)
     return transformers.BertForSequenceClassification(config)
 
 

@@ -17,6 +17,7 @@ from halfstep.amp import LossScaler
 from halfstep.amp.hosted import HostedRun, Settings, add_cure
 from halfstep.core.step_protocol import is_fused
 from halfstep.core.torch_private import uncompiled
+from halfstep.integrations._compact import make_compact
 
 __all__ = ["HalfstepPrecision"]
 
@@ -46,7 +47,8 @@ class HalfstepPrecision(Precision):
     """Trains a LightningModule as ``halfstep.amp.MixedPrecision`` would, and takes its arguments.
 
     The module is in 16 bits only during ``fit``, ``validate``, ``test`` and ``predict``.
-    Checkpoints hold fp32 weights, and load without this plugin.
+    Checkpoints hold fp32 weights, and load without this plugin. With ``compact``, each optimizer
+    must be a FusedAdam, and is given compact state.
 
     Example::
 
@@ -62,8 +64,10 @@ class HalfstepPrecision(Precision):
         cast_inputs: bool = True,
         keep_fp32: str | Iterable[str] = (),
         exact_frozen: bool = True,
+        compact: bool = False,
     ) -> None:
         super().__init__()
+        self._is_compact = compact
         self._settings = Settings(
             opt_level, dtype, loss_scale, cast_inputs, keep_fp32, exact_frozen
         )
@@ -198,6 +202,8 @@ class HalfstepPrecision(Precision):
             raise RuntimeError("HalfstepPrecision can backpropagate and step only inside fit()")
         if self._settings.policy.rounds_weights and not all(map(is_fused, optimizers)):
             _check_not_finetuning(self._module)
+        for optimizer in optimizers if self._is_compact else ():
+            make_compact(optimizer)
         self._run.use(list(optimizers))
         wrappers = self._module.optimizers()
         for wrapper in wrappers if isinstance(wrappers, list) else [wrappers]:

@@ -16,6 +16,7 @@ from halfstep.amp import LossScaler
 from halfstep.amp.hosted import HostedRun, Settings, add_cure, widen_to_resume
 from halfstep.core.tensors import HALF_DTYPES
 from halfstep.integrations._accelerator import HostingAccelerator, Training, plain_optimizer
+from halfstep.integrations._compact import make_compact
 from halfstep.integrations._unserved import check_arguments, check_launch, check_model
 from halfstep.models import fuse
 from halfstep.optimizers import FusedAdam
@@ -51,7 +52,10 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         dtype: by default the one that the arguments name, or that the model has.
         loss_scale, cast_inputs, keep_fp32, exact_frozen: as for ``halfstep.amp.MixedPrecision``.
         fuse: whether to call ``halfstep.models.fuse`` on the model. It stays fused afterwards.
+        compact: whether FusedAdam keeps compact state. Any other optimizer is then refused.
     """
+
+    optimizer_cls_and_kwargs: Any
 
     def __init__(
         self,
@@ -63,11 +67,13 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         keep_fp32: str | Iterable[str] = (),
         exact_frozen: bool = True,
         fuse: bool = True,
+        compact: bool = False,
         **kwargs: Any,
     ) -> None:
         options = loss_scale, cast_inputs, keep_fp32, exact_frozen
         checked = Settings(opt_level or "O2", dtype or torch.float16, *options)
         self._opt_level, self._dtype, self._fuses = opt_level, dtype, fuse
+        self._is_compact = compact
         self._options = loss_scale, cast_inputs, checked.policy.keep_fp32, exact_frozen
         self._run: HostedRun | None = None
         self._undo = contextlib.ExitStack()
@@ -101,6 +107,18 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         options.pop("fused", None)
         return FusedAdam, {"weight_decay": _ADAMW_DECAY, **options}
 
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        """Compact from the start: fp32 moments may not fit, even briefly."""
+        given = self.optimizer_cls_and_kwargs
+        if self._is_compact and self.optimizer is None:
+            kind, options = given or self.get_optimizer_cls_and_kwargs(self.args, self.model)
+            if kind is FusedAdam:
+                self.optimizer_cls_and_kwargs = kind, {**options, "compact": True}
+        try:
+            return super().create_optimizer(*args, **kwargs)
+        finally:
+            self.optimizer_cls_and_kwargs = given
+
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if self._run is not None and "loss" in logs:
             logs["loss_scale"] = self._run.settings.scaler.get_scale()
@@ -130,6 +148,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         level = self._opt_level or ("O2" if self._dtype else "O0")
         settings = Settings(level, self._dtype or torch.float16, *self._options)
         check_model(self.model, settings)
+        if self._is_compact and optimizer is not None:
+            make_compact(optimizer)
         self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)  # another Trainer's
         if self._fuses:
             with warnings.catch_warnings():  # the user did not ask, and loses nothing

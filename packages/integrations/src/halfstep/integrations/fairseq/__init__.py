@@ -21,6 +21,8 @@ _KNOWN_RELEASES = "0.12."
 def enable() -> None:
     """Fuse what each fairseq Trainer of this process trains. Twice does nothing.
 
+    It also adds ``--optimizer compact_adam``.
+
     ``--user-dir`` calls this. fairseq takes only one such folder, so if you have your own, call it
     in that folder's ``__init__.py``.
     """

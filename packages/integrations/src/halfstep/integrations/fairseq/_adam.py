@@ -10,8 +10,10 @@ from fairseq.optim.adam import Adam
 from fairseq.optim.fused_adam import FusedAdamV1
 from torch import Tensor
 
+from halfstep.core.moment_storage import expanded, has_compact_moments
 from halfstep.core.tensors import sum_dtype
 from halfstep.core.weight_storage import State
+from halfstep.integrations.fairseq._compact_adam import CompactAdam
 from halfstep.optimizers.adam import checked_adam
 from halfstep.optimizers.base import Group, evaluate
 from halfstep.optimizers.formula import Settings
@@ -22,6 +24,13 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 def fuse_adam(optimizer: Any, cfg: Any) -> str | None:
     """Change the torch optimizer in place, as schedulers already hold it. Or say why not."""
+    # With bf16, fairseq resets its factor for the gradients only if it applies the factor itself.
+    takes_scale = not cfg.common.bf16
+    if isinstance(optimizer, CompactAdam):
+        if cfg.optimization.use_bmuf and cfg.bmuf.average_sync:
+            raise ValueError("--average-sync cannot average compact moments; use --optimizer adam")
+        optimizer.supports_step_with_scale = takes_scale
+        return None
     # fairseq picks the second wherever it finds Apex. Both keep the same state.
     if type(optimizer) not in (Adam, FusedAdamV1):
         return "not fairseq's Adam"
@@ -32,9 +41,17 @@ def fuse_adam(optimizer: Any, cfg: Any) -> str | None:
         return "--ddp-backend fully_sharded"
     optimizer.__class__ = FusedAdam
     optimizer.__setstate__({})  # torch makes the new class's step run hooks
-    # With bf16, fairseq resets its factor for the gradients only if it applies the factor itself.
-    optimizer.supports_step_with_scale = not cfg.common.bf16
+    optimizer.supports_step_with_scale = takes_scale
+    optimizer.register_load_state_dict_pre_hook(_expand_compact_state)
     return None
+
+
+def _expand_compact_state(optimizer: Any, saved: dict[str, Any]) -> None:
+    """In place, because fairseq reads the saved state again afterwards. It keeps no remainders."""
+    for key, state in saved["state"].items():
+        if has_compact_moments(state):
+            full = expanded(state)
+            saved["state"][key] = {"step": int(full["step"])} | {k: full[k] for k in _MOMENTS}
 
 
 class FusedAdam(Adam):  # type: ignore[misc]

@@ -216,4 +216,4 @@ def test_lamb(backend):
     for model, param, grad in zip(models, params, grads, strict=True):
         model.step(grad)
         model.check(param, lamb.optimizer.state[param])
-    backend.assert_ran("amp/scaled_norms")
+    backend.assert_ran("optimizers/lamb")

@@ -232,6 +232,21 @@ def test_a_pickle_in_mid_step_goes_on_alike(backend):
     assert_identical(twin.state(), run.state())
 
 
+@pytest.mark.parametrize("kind", [COMPACT, FusedAdam])
+def test_unscaling_and_a_step_can_be_compiled(kind):
+    torch.compiler.reset()
+    run, eager = (Run("cpu", "O2", kind) for _ in range(2))
+
+    def finish(mp):
+        mp.unscale_()
+        mp.step()
+
+    for each, call in [(run, torch.compile(finish, backend="eager")), (eager, finish)]:
+        each.backward(0)
+        call(each.mp)
+    assert_identical(run.state(), eager.state())
+
+
 def test_under_apex_amp_the_weights_follow_their_masters(backend):
     model = nn.Linear(64, 64, bias=False, device=backend.device)
     optimizer = COMPACT(model.parameters(), lr=0.25)

@@ -23,6 +23,7 @@ _WITHOUT_VALUES = {
 }  # fmt: skip
 
 
+@disable_dynamo
 def stand_in_for(param: Tensor, state: State, master: Tensor | None = None) -> Tensor:
     """A master for a weight with a remainder. It is always watched, and is filled when it is read.
 
@@ -36,7 +37,7 @@ def stand_in_for(param: Tensor, state: State, master: Tensor | None = None) -> T
 
 
 def stands_in(master: Tensor) -> bool:
-    return "_state" in vars(master)
+    return hasattr(master, "_state")
 
 
 @disable_dynamo  # which cannot follow a change of class

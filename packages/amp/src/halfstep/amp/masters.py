@@ -17,6 +17,7 @@ from halfstep.core.overlap import overlapping
 from halfstep.core.remainder import exact_weight, is_remainder
 from halfstep.core.step_protocol import TakesHandover, can_fuse, is_fused
 from halfstep.core.tensors import HALF_DTYPES, memory_order, widened
+from halfstep.core.torch_private import disable_dynamo
 from halfstep.core.weight_storage import FP32_MASTER, REMAINDER, State, digits_in, storage_in
 
 __all__ = ["Masters", "SwappedMasters", "check_swappable", "params_of"]
@@ -228,6 +229,7 @@ class Masters:
         grads = {param: self.gradient(param) for param in self.params()}
         return {param: grad for param, grad in grads.items() if grad is not None}
 
+    @disable_dynamo  # which mixes up the tensors of one turn of the loop with another's
     def make_targets(self, gradients: ByParam) -> ByParam:
         """Give each master a gradient to unscale into. A sparse one is replaced by an fp32 copy."""
         targets = dict(gradients)

@@ -25,9 +25,9 @@ OTHER_OPTIMIZERS = {
 class Model(nn.Module):
     def __init__(self):
         super().__init__()
-        self.shift = nn.Parameter(torch.zeros(ROWS, WIDTH))  # large enough for compact state
         self.first, self.last = FusedLayerNorm(WIDTH), FusedRMSNorm(WIDTH)
         self.gain = nn.Parameter(torch.ones(WIDTH))
+        self.shift = nn.Parameter(torch.zeros(ROWS, WIDTH))  # large enough for compact state
 
     def forward(self, input):
         hidden = dropout_add_layer_norm(self.first(input + self.shift), input, (WIDTH,), self.gain)

@@ -60,8 +60,10 @@ class FusedLAMB(ApexOptimizer):
 
     def completed(self, handover: Handover) -> Handover:
         """As in Apex, the constructor's ``max_grad_norm`` holds for all groups."""
+        if not (max_norm := self.defaults["max_grad_norm"]):
+            return handover
         rows = [row for group in self.param_groups for row in self.rows_of(group, handover)]
-        if not (rows and (max_norm := self.defaults["max_grad_norm"])):
+        if not rows:
             return handover
         return handover._replace(grad_scale=clipping_divisor(gradient_norm(rows), max_norm))
 

@@ -7,7 +7,7 @@ from apex.optimizers._base import ApexOptimizer
 from halfstep.core.step_protocol import Handover
 from halfstep.optimizers.base import Group, Plan
 from halfstep.optimizers.formula import Formula
-from halfstep.optimizers.sgd import MomentumSgd, checked_sgd
+from halfstep.optimizers.sgd import MomentumSgd, checked_sgd, sgd_state_keys
 from halfstep.optimizers.update import Update
 
 __all__ = ["FusedSGD"]
@@ -53,7 +53,7 @@ class FusedSGD(ApexOptimizer):
         return checked_sgd(group, decays_late=self.wd_after_momentum)
 
     def state_keys_of(self, group: Group | None) -> tuple[str, ...]:
-        return self.state_keys if group is not None and group["momentum"] else ()
+        return sgd_state_keys(group)
 
     def completed(self, handover: Handover) -> Handover:
         """Check first: a buffer that was made for a refused step would dampen the next."""

@@ -9,7 +9,7 @@ from halfstep.core.weight_storage import State
 from halfstep.optimizers._fused_optimizer import FusedOptimizer
 from halfstep.optimizers.base import Group
 from halfstep.optimizers.formula import Formula
-from halfstep.optimizers.sgd import MomentumSgd, checked_sgd
+from halfstep.optimizers.sgd import MomentumSgd, checked_sgd, sgd_state_keys
 
 
 class FusedSGD(FusedOptimizer):
@@ -64,7 +64,7 @@ class FusedSGD(FusedOptimizer):
         return checked_sgd(group)
 
     def state_keys_of(self, group: Group | None) -> tuple[str, ...]:
-        return self.state_keys if group is not None and group["momentum"] else ()
+        return sgd_state_keys(group)
 
     def load_group(self, group: Group, options: Group, states: Mapping[Tensor, State]) -> None:
         for param in group["params"]:

@@ -178,20 +178,18 @@ class BaseOptimizer(Optimizer):
         if keys and self.counts_steps:
             self.fit_step(param, state)
         for key in keys:
-            if (old := state.get(key)) is not None and not (
-                isinstance(old, Tensor) and old.is_meta
-            ):
-                state[key] = torch.as_tensor(old).to(param.device, sum_dtype(param))
-            else:
+            if _is_missing(state.get(key)):
                 state[key] = torch.zeros_like(param, dtype=sum_dtype(param))
+            else:
+                state[key] = torch.as_tensor(state[key]).to(param.device, sum_dtype(param))
         storage_for(param, self.master_weights).fit(param, state, exact)
         return state  # type: ignore[no-any-return]
 
     def fit_step(self, param: Tensor, state: State) -> None:
-        if (old := state.get("step")) is None or (isinstance(old, Tensor) and old.is_meta):
+        if _is_missing(state.get("step")):
             state["step"] = fp32_scalar(0, param.device)
         else:
-            state["step"] = torch.as_tensor(old).to(param.device, _FP32)
+            state["step"] = torch.as_tensor(state["step"]).to(param.device, _FP32)
 
     def fit_states(self, groups: list[Group], unrounded: Mapping[Tensor, Tensor] = {}) -> None:
         """torch.distributed.checkpoint loads only into state that exists. Frozen ones need none."""
@@ -272,6 +270,10 @@ class BaseOptimizer(Optimizer):
         if "step" in state:
             state["step"] = saved_number(f"the saved step of {name}", state["step"])
         return state
+
+
+def _is_missing(entry: object) -> bool:
+    return entry is None or (isinstance(entry, Tensor) and entry.is_meta)
 
 
 def _without_torch_wrappers(step: Any) -> Any:

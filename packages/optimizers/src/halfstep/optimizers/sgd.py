@@ -9,7 +9,7 @@ from torch import Tensor
 from halfstep.core.checks import check_finite
 from halfstep.optimizers.formula import Formula, stepped, with_decay
 
-__all__ = ["MomentumSgd", "checked_sgd"]
+__all__ = ["MomentumSgd", "checked_sgd", "sgd_state_keys"]
 
 
 @dataclasses.dataclass
@@ -54,6 +54,11 @@ class MomentumSgd(Formula):
 
     def for_probe(self) -> Formula:
         return MomentumSgd(-1.0, 0.8, 0.7, True, 0.1, 0.2)
+
+
+def sgd_state_keys(group: Mapping[str, Any] | None) -> tuple[str, ...]:
+    """Only a group with momentum keeps a buffer."""
+    return MomentumSgd.state_keys if group is not None and group["momentum"] else ()
 
 
 def checked_sgd(group: Mapping[str, Any], decays_late: bool = False) -> Formula:

@@ -10,7 +10,7 @@ from fairseq.optim.adam import Adam
 from fairseq.optim.fused_adam import FusedAdamV1
 from torch import Tensor
 
-from halfstep.core.moment_storage import expanded, has_compact_moments
+from halfstep.core.moment_storage import FULL_KEYS, expanded, has_compact_moments
 from halfstep.core.tensors import sum_dtype
 from halfstep.core.weight_storage import State
 from halfstep.integrations.fairseq._compact_adam import CompactAdam
@@ -18,8 +18,6 @@ from halfstep.optimizers.adam import checked_adam
 from halfstep.optimizers.base import Group, evaluate
 from halfstep.optimizers.formula import Settings
 from halfstep.optimizers.update import Row, Update
-
-_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def fuse_adam(optimizer: Any, cfg: Any) -> str | None:
@@ -51,7 +49,7 @@ def _expand_compact_state(optimizer: Any, saved: dict[str, Any]) -> None:
     for key, state in saved["state"].items():
         if has_compact_moments(state):
             full = expanded(state)
-            saved["state"][key] = {"step": int(full["step"])} | {k: full[k] for k in _MOMENTS}
+            saved["state"][key] = {"step": int(full["step"])} | {k: full[k] for k in FULL_KEYS}
 
 
 class FusedAdam(Adam):  # type: ignore[misc]
@@ -93,7 +91,7 @@ class FusedAdam(Adam):  # type: ignore[misc]
         state: State = self.state[param]
         state.setdefault("step", group.get("step", 0))  # Apex's newer Adam counts by group
         dtype = sum_dtype(param)
-        for key in _MOMENTS:
+        for key in FULL_KEYS:
             if (moment := state.get(key)) is None:
                 state[key] = torch.zeros_like(param, dtype=dtype)
             elif moment.dtype is not dtype or moment.device != param.device:

@@ -10,27 +10,45 @@ inline auto is_edited(Values master, Values weight) {
 }
 
 // A 16-bit weight with an 8-bit remainder, as remainder.py describes. `Weight` is its type.
+// The usual_ forms are shorter. They hold at least for the 2^14 sizes from the bits kLeastUsual on.
 template <class Weight>
 struct Remainder;
 
 template <>
 struct Remainder<bfloat16> {
+  static constexpr u32 kLeastUsual = 0x2000;  // from 2^-63 to 2^65
+
   // `remainder` has been sign-extended.
+  static Values usual_joined(Values weight, Bits remainder) {
+    return from_bits(bits_of(weight) + (remainder << 8));
+  }
   static Values joined(Values weight, Bits remainder) {
     const auto has_one = Bits(size_bits(weight)) - 1 < kInfinityBits - 1;
-    return has_one ? from_bits(bits_of(weight) + (remainder << 8)) : weight;
+    return has_one ? usual_joined(weight, remainder) : weight;
   }
 
   // Rounds up or down, by the low bits of `draws`. The remainder is the low byte of its word.
-  static Values split(Values exact, Bits draws, Bits& remainder) {
+  static Values usual_split(Values exact, Bits draws, Bits& remainder) {
     const Bits bits = bits_of(exact) + (draws & 0xff);
     remainder = bits >> 8;
-    return exact == exact ? from_bits((bits + 0x8000) & 0xffff0000) : exact;
+    return from_bits((bits + 0x8000) & 0xffff0000);
+  }
+  static Values split(Values exact, Bits draws, Bits& remainder) {
+    const Values weight = usual_split(exact, draws, remainder);
+    return exact == exact ? weight : exact;
   }
 };
 
 template <>
 struct Remainder<half> {
+  static constexpr u32 kLeastUsual = 0x0401;  // from just above 2^-14 to 4
+
+#ifdef HALFSTEP_LANES
+  static constexpr bool kTriesUsual = false;  // the SIMD kernel has tried the usual forms already
+#else
+  static constexpr bool kTriesUsual = true;
+#endif
+
   // Whether all are finite and above fp16's subnormal range. Then the bits need no moving.
   static bool are_usual(Values values) {
     constexpr u32 kLeast = 0x38800001, kOffset = kSignBit - 2 * kLeast;
@@ -51,19 +69,23 @@ struct Remainder<half> {
     return from_bits(size | (bits_of(signed_like) & kSignBit));
   }
 
+  static Values usual_joined(Values weight, Bits remainder) {
+    return from_bits(bits_of(weight) + (remainder << 5));
+  }
   static Values joined(Values weight, Bits remainder) {
-    if (are_usual(weight)) return from_bits(bits_of(weight) + (remainder << 5));
+    if (kTriesUsual && are_usual(weight)) return usual_joined(weight, remainder);
     const Integers size = size_bits(weight);
     const Values exact = gathered(spread(size) + (remainder << 5), weight);
     return Bits(size) - 1 < kInfinityBits - 1 ? exact : weight;
   }
 
+  static Values usual_split(Values exact, Bits draws, Bits& remainder) {
+    const Bits bits = bits_of(exact) + (draws & 0x1f);
+    remainder = bits >> 5;
+    return from_bits(bits | 1);  // which is no tie, so it rounds as the remainder assumes
+  }
   static Values split(Values exact, Bits draws, Bits& remainder) {
-    if (are_usual(exact)) {
-      const Bits bits = bits_of(exact) + (draws & 0x1f);
-      remainder = bits >> 5;
-      return from_bits(bits | 1);  // which is no tie, so it rounds as the remainder assumes
-    }
+    if (kTriesUsual && are_usual(exact)) return usual_split(exact, draws, remainder);
     const Integers size = smaller(size_bits(exact), Integers{} + 0x7fc00000);  // NaN must not carry
     // Zero has no remainder, so the next value, 2^-25, is 128 of its steps away.
     const Bits lost = Bits((size - 0x33000000) >> 31) >> 20 | 0x1f;

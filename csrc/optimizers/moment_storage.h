@@ -30,6 +30,12 @@ struct Moments {
     const Values ratio = state[0] / rough_root(second);
     return {size_bits(ratio) < int(kInfinityBits) ? ratio : Values{}, second};
   }
+
+  // The same, where both fields come out finite.
+  static Moments of_finite(const Values (&state)[2], int floor) {
+    const Integers second = larger(Integers(bits_of(state[1])), Integers{} + floor);
+    return {state[0] / rough_root(second), second};
+  }
 };
 
 // What the scales of a block depend on. The largest of each field over the block is needed.
@@ -66,6 +72,7 @@ struct Scales {
   u32 base() const { return grid & 0x7ffff; }
   u32 shift() const { return 23 - (grid >> 19 & 15); }
   u32 floor() const { return grid & kInfinityBits; }
+  bool is_coarse() const { return shift() >= 18; }
 
   // Each of `words` has been sign-extended.
   void decode(Bits words, Values (&state)[2]) const {
@@ -78,8 +85,12 @@ struct Scales {
 
   // Each moment is rounded up or down by its own bits of `draws`, so that it is right on average.
   Bits encode(const Moments& moments, Bits draws) const {
+    return encode(moments, draws, is_coarse());
+  }
+  // For a loop that has asked is_coarse() once.
+  Bits encode(const Moments& moments, Bits draws, bool coarse) const {
     Bits dither = draws >> (32 - shift());
-    if (shift() >= 18) {  // on a coarse grid, it is the logarithm that is right on average
+    if (coarse) {  // on a coarse grid, it is the logarithm that is right on average
       const Bits share = draws >> 16;
       dither += share * ((0xffff - share) * 3 >> 1) >> (57 - 2 * shift());
     }

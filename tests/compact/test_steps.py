@@ -47,6 +47,27 @@ def test_weights_in_fp16s_subnormal_range(backend):
     backend.assert_ran(KERNEL)
 
 
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("size", [0.0, 2**-70, 2**-63, 2**-20, 2**-14, 2**-14 + 2**-24, 4.0, 2**15])
+def test_a_rare_weight_alone_in_each_lane(backend, dtype, size):
+    """A kernel may take a short cut unless it sees one, before the step or after it."""
+    param = nn.Parameter(torch.full((2, 64, 65), 0.5, dtype=dtype, device=backend.device))
+    optimizer = under_way(backend, [param], lr=2**-22)
+    param.data[0, :, 0], param.data[1, :, 0] = size, -size
+    for _ in range(2):
+        check_step(optimizer)
+    backend.assert_ran(KERNEL)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_a_usual_weight_that_lands_among_the_smallest(backend, dtype):
+    param = nn.Parameter(torch.full((64, 65), 0.5, dtype=dtype, device=backend.device))
+    param.data[:, 0], param.grad = 2**-12, torch.ones_like(param)
+    optimizer = FusedAdam([param], lr=2**-12 - 2**-20 - 2**-26, compact=True)
+    check_step(optimizer)
+    backend.assert_ran(KERNEL)
+
+
 def test_a_tensor_larger_than_a_chunk_and_more_tensors_than_a_launch(backend):
     params = [parameter(backend, size) for size in (2**17 + 77, *[SIZE] * 70)]
     check_step(under_way(backend, params))

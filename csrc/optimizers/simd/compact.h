@@ -26,9 +26,40 @@ inline Integers largest_of_each(Floats (&rows)[kLanes]) {
   return Ints(rows[0]);
 }
 
+// Two vectors, as 16-bit integers if they are below 2^16, or as their low bytes.
+#if HALFSTEP_LANES == 8  // AVX2 narrows two vectors for the price of one
+inline void store_shorts(void* to, Words a, Words b) {
+  const __m256i shorts = _mm256_packus_epi32(__m256i(a), __m256i(b));
+  write(to, _mm256_permute4x64_epi64(shorts, 0xd8));
+}
+inline void store_bytes(std::int8_t* to, Words a, Words b) {
+  const __m256i low = _mm256_set1_epi32(0x0c080400);  // the indices of bytes 0, 4, 8 and 12
+  const __m256i bytes = _mm256_unpacklo_epi32(_mm256_shuffle_epi8(__m256i(a), low),
+                                              _mm256_shuffle_epi8(__m256i(b), low));
+  write(to, _mm256_castsi256_si128(_mm256_permutevar8x32_epi32(bytes, __m256i(Ints{0, 4, 1, 5}))));
+}
+#else
+inline void store_shorts(void* to, Words a, Words b) {
+  write(to, narrow(a)), write(static_cast<u16*>(to) + kLanes, narrow(b));
+}
+inline void store_bytes(std::int8_t* to, Words a, Words b) {
+  halfstep::store_bytes(to, a), halfstep::store_bytes(to + kLanes, b);
+}
+#endif
+
 // For what Remainder::split returns.
-inline void store_rounded(half* to, Floats a) { store(to, a); }
-inline void store_rounded(bfloat16* to, Floats a) { write(to, narrow(Words(a) >> 16)); }
+inline void store_rounded(half* to, Floats a, Floats b) { store(to, a), store(to + kLanes, b); }
+inline void store_rounded(bfloat16* to, Floats a, Floats b) {
+  store_shorts(to, Words(a) >> 16, Words(b) >> 16);
+}
+
+// Whether any of two vectors' weights is outside Remainder's usual sizes. A lane holds two weights,
+// and bit 14 of each tells. The lower borrows from the upper only if it is unusual itself.
+template <class Weight>
+inline bool any_unusual(const Weight* weights) {
+  const Words above_least = read<Words>(weights) - Remainder<Weight>::kLeastUsual * 0x10001;
+  return any_greater(Ints(above_least & 0x40004000), Ints{});
+}
 
 // One tensor, or a padded copy of its last block.
 template <class Formula>
@@ -45,97 +76,179 @@ struct Compact {
   i64 first_block;
 };
 
-// An element's arithmetic is one long chain. In a loop of its own, each short part of it overlaps
-// with the next elements', which doubles the speed.
+// What the loops over a run hand on to each other.
+struct RunSpace {
+  Floats exact[kRunVectors], state[kRunVectors][2];
+  Moments moments[kRunVectors];
+  Floats extremes[3][kLanes] = {};
+  Words strides[kBlockVectors];  // what each element adds to its block's draw
+  u32 draws[kLanes];
+  int unusual[kRunVectors / 2];
+
+  RunSpace() {
+    for (int k = 0; k < kBlockElements; ++k) strides[k / kLanes][k % kLanes] = k * kDrawStride;
+  }
+};
+
+// Up to kLanes blocks, on their way through a step. An element's arithmetic is one long chain. In a
+// loop of its own, each short part of it overlaps with the next elements', which doubles the speed.
+//
+// Rare values need longer arithmetic, and a branch to it would be mispredicted. So the loops take
+// every value as usual, and what that gets wrong is done again.
 template <class Formula, class Weight, class Grad, bool kHasRemainder>
-HALFSTEP_LOOPS void update_blocks(const Compact<Formula> tensor, i64 begin, i64 end) {
-  const Elements<Weight> weights = {tensor.weights};
-  const Elements<Grad> grads = {tensor.grads};
-  Words strides[kBlockVectors];
-  for (int k = 0; k < kBlockElements; ++k) strides[k / kLanes][k % kLanes] = k * kDrawStride;
+struct Run {
+  const Compact<Formula>& tensor;
+  RunSpace& space;
+  i64 first;
+  int blocks;
+  int unusual_pairs = 0;
 
-  for (i64 first = begin; first < end; first += kLanes) {
-    const int blocks = smaller<i64>(end - first, kLanes);
-    Floats exact[kRunVectors], state[kRunVectors][2], extremes[3][kLanes] = {};
-    Scales scales[kLanes];
-    u32 draws[kLanes];
-    std::memcpy(scales, tensor.scales + first, blocks * sizeof(Scales));
-    // Calls body(lanes, block, vector in the block, vector in the run).
-    const auto for_each = [&](auto body) {
-      for (int block = 0; block < blocks; ++block) {
-#pragma GCC unroll 8
-        for (int k = 0; k < kBlockVectors; ++k) {
-          body(AllLanes{(first + block) * kBlockElements + k * kLanes}, block, k,
-               block * kBlockVectors + k);
-        }
-      }
-    };
-
-    // Widen the weights.
-    for_each([&](AllLanes lanes, int, int k, int at) {
-      if (k * kLanes % 32 == 0) weights.prefetch(lanes.at + kAhead);
-      exact[at] = weights.load(lanes);
-      if constexpr (kHasRemainder) {
-        exact[at] = Remainder<Weight>::joined(exact[at], load_bytes(tensor.remainders + lanes.at));
-      }
-    });
-
-    // Update in fp32.
-    for_each([&](AllLanes lanes, int block, int k, int at) {
-      if (k * kLanes % 32 == 0) grads.prefetch(lanes.at + kAhead);
-      scales[block].decode(load_shorts(tensor.words + lanes.at), state[at]);
-      const Floats grad = grads.load(lanes) * tensor.inverse_scale;
-      exact[at] = Formula::update(exact[at], grad, state[at], tensor.options, tensor.factors);
-    });
-
-    // Write the weights.
-    for (int block = 0; block < blocks; ++block) {
-      draws[block] = block_draw(tensor.step, tensor.first_block + first + block);
+  void step() {
+    for (int block = 0; block < blocks; ++block) list_unusual(block), widen(block);
+    if constexpr (kHasRemainder) {
+      for_each_unusual([&](int at) { join<false>(at), join<false>(at + 1); });
     }
-    for_each([&](AllLanes lanes, int block, int k, int at) {
-      if constexpr (kHasRemainder) {
-        if (k == 0) prefetch(tensor.remainders, lanes.at + kAhead);
-        Words remainder;
-        const Floats weight =
-            Remainder<Weight>::split(exact[at], draws[block] + strides[k], remainder);
-        store_bytes(tensor.remainders + lanes.at, remainder);
-        store_rounded(tensor.weights.template as<Weight>() + lanes.at, weight);
-      } else {
-        weights.store(lanes, exact[at]);
-      }
-    });
+    for (int block = 0; block < blocks; ++block) update(block);
+    for (int block = 0; block < blocks; ++block) write_weights(block);
 
-    // Fit the scales to the new moments, and write both.
-    for (int block = 0; block < blocks; ++block) {
-      const i64 ahead = (first + block) * kBlockElements + kAhead;
-      prefetch(tensor.words, ahead), prefetch(tensor.words, ahead + 32);
-      prefetch(tensor.scales, ahead / kBlockElements);
-      Extremes own;
-#pragma GCC unroll 8
-      for (int k = 0; k < kBlockVectors; ++k) {
-        Floats(&pair)[2] = state[block * kBlockVectors + k];
-        const Moments moments = Moments::of(pair, tensor.floor);
-        own.include(moments, tensor.floor);
-        pair[0] = moments.ratio, pair[1] = Floats(moments.second);
-      }
-      extremes[0][block] = Floats(own.ratio), extremes[1][block] = Floats(own.second);
-      extremes[2][block] = Floats(own.depth);
+    // A rounded weight tells whether its exact one was usual. Read any sooner, it would stall.
+    for (int block = 0; block < blocks; ++block) list_unusual(block), measure<true>(block);
+    Extremes all = extremes();
+    if (any_greater(larger(all.ratio, all.second), Ints{} + int(kInfinityBits - 1))) {
+      for (int block = 0; block < blocks; ++block) measure<false>(block);
+      all = extremes();
     }
-    const Extremes all = {largest_of_each(extremes[0]), largest_of_each(extremes[1]),
-                          largest_of_each(extremes[2])};
     const Floats ratio_steps = all.ratio_step();
     const Words grids = all.grid(tensor.floor);
-    for (int block = 0; block < blocks; ++block) scales[block] = {ratio_steps[block], grids[block]};
-    std::memcpy(tensor.scales + first, scales, blocks * sizeof(Scales));
-    for (int block = 0; block < blocks; ++block) {
-      const Scales own = scales[block];
-#pragma GCC unroll 8
-      for (int k = 0; k < kBlockVectors; ++k) {
-        const Floats(&pair)[2] = state[block * kBlockVectors + k];
-        const Words words = own.encode({pair[0], Ints(pair[1])}, draws[block] + strides[k]);
-        write(tensor.words + (first + block) * kBlockElements + k * kLanes, narrow(words));
-      }
+    if constexpr (kHasRemainder) {
+      for_each_unusual([&](unsigned at) {
+        split_pair<false>(at, at % kBlockVectors, space.draws[at / kBlockVectors]);
+      });
     }
+    for (int block = 0; block < blocks; ++block) {
+      const Scales scales = {ratio_steps[block], grids[block]};
+      scales.is_coarse() ? write_moments<true>(block, scales) : write_moments<false>(block, scales);
+    }
+  }
+
+  Elements<Weight> weights() const { return {tensor.weights}; }
+  i64 element(int at) const { return first * kBlockElements + i64(at) * kLanes; }
+
+  // Calls body(vector in the run, vector in the block), for every kStride-th vector of a block.
+  template <int kStride = 1, class Body>
+  static void for_each(int block, Body body) {
+#pragma GCC unroll 8
+    for (int k = 0; k < kBlockVectors; k += kStride) body(block * kBlockVectors + k, k);
+  }
+
+  void list_unusual(int block) {
+    if constexpr (kHasRemainder) {
+      for_each<2>(block, [&](int at, int) {
+        space.unusual[unusual_pairs] = at;
+        unusual_pairs += any_unusual(tensor.weights.template as<Weight>() + element(at));
+      });
+    }
+  }
+
+  // Calls body(first vector) for each listed pair, and empties the list.
+  template <class Body>
+  void for_each_unusual(Body body) {
+    for (int k = 0; k < unusual_pairs; ++k) body(space.unusual[k]);
+    unusual_pairs = 0;
+  }
+
+  template <bool kUsual>
+  void join(int at) {
+    space.exact[at] = weights().load(AllLanes{element(at)});
+    if constexpr (kHasRemainder) {
+      constexpr auto joined = kUsual ? Remainder<Weight>::usual_joined : Remainder<Weight>::joined;
+      space.exact[at] = joined(space.exact[at], load_bytes(tensor.remainders + element(at)));
+    }
+  }
+
+  void widen(int block) {
+    space.draws[block] = block_draw(tensor.step, tensor.first_block + first + block);
+    for_each(block, [&](int at, int k) {
+      if (k * kLanes % 32 == 0) weights().prefetch(element(at) + kAhead);
+      join<true>(at);
+    });
+    const Scales scales = tensor.scales[first + block];
+    for_each(block, [&](int at, int) {
+      scales.decode(load_shorts(tensor.words + element(at)), space.state[at]);
+    });
+  }
+
+  void update(int block) {
+    const Elements<Grad> grads = {tensor.grads};
+    for_each(block, [&](int at, int k) {
+      if (k * kLanes % 32 == 0) grads.prefetch(element(at) + kAhead);
+      const Floats grad = grads.load(AllLanes{element(at)}) * tensor.inverse_scale;
+      space.exact[at] =
+          Formula::update(space.exact[at], grad, space.state[at], tensor.options, tensor.factors);
+    });
+  }
+
+  template <bool kUsual>
+  void split_pair(int at, int k, u32 draw) {
+    constexpr auto split = kUsual ? Remainder<Weight>::usual_split : Remainder<Weight>::split;
+    Words remainders[2];
+    const Floats a = split(space.exact[at], draw + space.strides[k], remainders[0]);
+    const Floats b = split(space.exact[at + 1], draw + space.strides[k + 1], remainders[1]);
+    store_bytes(tensor.remainders + element(at), remainders[0], remainders[1]);
+    store_rounded(tensor.weights.template as<Weight>() + element(at), a, b);
+  }
+
+  void write_weights(int block) {
+    if constexpr (kHasRemainder) {
+      prefetch(tensor.remainders, (first + block) * kBlockElements + kAhead);
+      const u32 draw = space.draws[block];
+      for_each<2>(block, [&](int at, int k) { split_pair<true>(at, k, draw); });
+    } else {
+      for_each(block,
+               [&](int at, int) { weights().store(AllLanes{element(at)}, space.exact[at]); });
+    }
+  }
+
+  // Finds the new moments' extremes, for each lane of a block.
+  template <bool kFinite>
+  void measure(int block) {
+    const i64 ahead = (first + block) * kBlockElements + kAhead;
+    prefetch(tensor.words, ahead), prefetch(tensor.words, ahead + 32);
+    prefetch(tensor.scales, ahead / kBlockElements);
+    constexpr auto moments_of = kFinite ? Moments::of_finite : Moments::of;
+    Extremes own;
+    for_each(block, [&](int at, int) {
+      space.moments[at] = moments_of(space.state[at], tensor.floor);
+      own.include(space.moments[at], tensor.floor);
+    });
+    space.extremes[0][block] = Floats(own.ratio), space.extremes[1][block] = Floats(own.second);
+    space.extremes[2][block] = Floats(own.depth);
+  }
+
+  // With a lane for each block.
+  Extremes extremes() {
+    return {largest_of_each(space.extremes[0]), largest_of_each(space.extremes[1]),
+            largest_of_each(space.extremes[2])};
+  }
+
+  template <bool kCoarse>
+  void write_moments(int block, Scales scales) {
+    tensor.scales[first + block] = scales;
+    const u32 draw = space.draws[block];
+    for_each<2>(block, [&](int at, int k) {
+      const Words a = scales.encode(space.moments[at], draw + space.strides[k], kCoarse);
+      const Words b = scales.encode(space.moments[at + 1], draw + space.strides[k + 1], kCoarse);
+      store_shorts(tensor.words + element(at), a, b);
+    });
+  }
+};
+
+template <class Formula, class Weight, class Grad, bool kHasRemainder>
+HALFSTEP_LOOPS void update_blocks(const Compact<Formula> tensor, i64 begin, i64 end) {
+  RunSpace space;
+  for (i64 first = begin; first < end; first += kLanes) {
+    const int blocks = smaller<i64>(end - first, kLanes);
+    Run<Formula, Weight, Grad, kHasRemainder>{tensor, space, first, blocks}.step();
   }
 }
 

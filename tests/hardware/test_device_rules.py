@@ -1,5 +1,6 @@
 """What the simulated device takes CUDA to do. On a GPU, these tests check that model."""
 
+import copy
 import math
 
 import pytest
@@ -99,3 +100,21 @@ def test_memory_is_counted(backend):
     (torch.empty(2**18, device=backend.device) + 1).view(2, -1).t()
     assert torch.cuda.max_memory_allocated() - before == 2 * 2**20
     assert torch.cuda.memory_allocated() == before
+
+
+def test_pinned_memory_is_known(backend):
+    assert torch.empty(3, pin_memory=True).is_pinned() and not torch.empty(3).is_pinned()
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("kind", [torch.nn.LSTMCell, torch.nn.GRUCell])
+def test_fused_recurrent_cells(backend, kind, bias):
+    cell, input = kind(5, 4, bias), torch.randn(3, 5)
+    results = []
+    for device, dtype in ((backend.device, float32), ("cpu", torch.float64)):
+        twin, given = copy.deepcopy(cell).to(device, dtype), input.to(device, dtype)
+        state = twin(given, twin(given))
+        output = torch.cat(state) if kind is torch.nn.LSTMCell else state
+        results.append((output, *torch.autograd.grad(output.square().sum(), twin.weight_hh)))
+    for actual, expected in zip(*results, strict=True):
+        assert_close(actual, expected)

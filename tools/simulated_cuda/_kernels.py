@@ -85,6 +85,32 @@ def _product_into(op: Kernel, *args: Any, out: Tensor, **kwargs: Any) -> Tensor:
     return out.copy_(op(*map(_widened, operands), **kwargs))
 
 
+def _lstm_cell(
+    inputs: Tensor, hidden: Tensor, cell: Tensor, *biases: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Only CUDA has the fused cells. Autograd follows these ops, so no workspace is needed."""
+    terms = (term.float() for term in (hidden, *biases) if term is not None)
+    enters, stays, candidate, leaves = sum(terms, inputs.float()).chunk(4, 1)
+    new = stays.sigmoid() * cell + enters.sigmoid() * candidate.tanh()
+    return _rounded((leaves.sigmoid() * new.tanh(), new, cell.new_empty(0)), inputs.dtype)  # type: ignore[no-any-return]
+
+
+def _gru_cell(
+    inputs: Tensor,
+    hidden: Tensor,
+    state: Tensor,
+    input_bias: Tensor | None = None,
+    hidden_bias: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    given, kept = (
+        (gates.float() + (0 if bias is None else bias)).chunk(3, 1)
+        for gates, bias in ((inputs, input_bias), (hidden, hidden_bias))
+    )
+    reset, stays = ((given[index] + kept[index]).sigmoid() for index in range(2))
+    new = (given[2] + reset * kept[2]).tanh().lerp(state.float(), stays)
+    return _rounded((new, state.new_empty(0)), inputs.dtype)  # type: ignore[no-any-return]
+
+
 _AROUND_THE_CPUS: dict[Kernel, list[str]] = {
     _sums_in_fp32: [
         *("mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward"),
@@ -114,3 +140,6 @@ def install() -> None:
         warnings.simplefilter("ignore")  # replacing kernels is the purpose
         for name, kernel in kernels.items():
             _LIBRARY.impl(name, kernel, "CUDA")
+        for key in ("AutogradCUDA", "CUDA"):
+            _LIBRARY.impl("_thnn_fused_lstm_cell", _lstm_cell, key)
+            _LIBRARY.impl("_thnn_fused_gru_cell", _gru_cell, key)

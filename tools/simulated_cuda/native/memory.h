@@ -6,6 +6,8 @@
 
 #include <atomic>
 #include <cstring>
+#include <mutex>
+#include <set>
 
 namespace simulated {
 
@@ -35,6 +37,32 @@ struct Allocator final : c10::Allocator {
   }
 };
 inline Allocator allocator;
+
+// Host memory that is known by its address, as DistributedDataParallel asserts of its own.
+struct PinnedAllocator final : c10::Allocator {
+  static inline std::mutex mutex;
+  static inline auto& addresses = *new std::set<const void*>;  // tensors outlive static objects
+
+  static bool owns(const void* data) {
+    const std::lock_guard lock(mutex);
+    return addresses.count(data);
+  }
+  c10::DataPtr allocate(size_t bytes) override {
+    void* data = c10::GetCPUAllocator()->raw_allocate(bytes);
+    const std::lock_guard lock(mutex);
+    addresses.insert(data);
+    return {data, data, release, c10::kCPU};
+  }
+  static void release(void* data) {
+    const std::lock_guard lock(mutex);
+    addresses.erase(data);
+    c10::GetCPUAllocator()->raw_deallocate(data);
+  }
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
+};
+inline PinnedAllocator pinned_allocator;
 
 // The same bytes, as a storage of the other side: the host's for the device's, and the reverse.
 inline c10::Storage relabelled(const c10::Storage& storage) {

@@ -51,7 +51,8 @@ struct Hooks final : at::CUDAHooksInterface {
   int getNumGPUs() const override { return 1; }
   DeviceIndex deviceCount() const override { return 1; }
   DeviceIndex getCurrentDevice() const override { return 0; }
-  c10::Allocator* getPinnedMemoryAllocator() const override { return c10::GetCPUAllocator(); }
+  c10::Allocator* getPinnedMemoryAllocator() const override { return &pinned_allocator; }
+  bool isPinnedPtr(const void* data) const override { return data && PinnedAllocator::owns(data); }
 
   // The CPU's kernels draw the random numbers, so they need the CPU's kind of generator.
   const at::Generator& getDefaultGenerator(DeviceIndex) const override {

@@ -48,7 +48,7 @@ dist: $(VENV)/dev.installed
 # Install again when the metadata changes, or when a package gains a top-level name: the editable
 # install has one link for each such name.
 INSTALL_INPUTS := pyproject.toml packages/core/src/halfstep/_packages.py \
-  $(wildcard packages/*/pyproject.toml packages/*/src/halfstep)
+  $(wildcard packages/*/pyproject.toml packages/*/src/halfstep packages/apex/src)
 
 $(VENV)/%.installed: $(INSTALL_INPUTS)
 	$(PYTHON) -m venv $(VENV)

@@ -9,6 +9,7 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
+from apex.optimizers import FusedAdagrad
 from halfstep import set_backend
 from halfstep.amp import LossScaler, MixedPrecision
 from halfstep.core import backends
@@ -170,7 +171,7 @@ def _call_steps() -> None:
 
 
 def _call_optimizers() -> None:
-    kinds: list[Callable[..., torch.optim.Optimizer]] = [FusedLAMB, FusedSGD]
+    kinds: list[Callable[..., torch.optim.Optimizer]] = [FusedAdagrad, FusedLAMB, FusedSGD]
     kinds += [partial(FusedAdam, compact=True), partial(FusedSGD, momentum=0.9)]
     for optimizer, dtype in itertools.product(kinds, _DTYPES):
         parameter = _leaf(4096, dtype=dtype)

@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from apex.amp import _amp_state
 
@@ -7,4 +8,12 @@ from apex.amp import _amp_state
 def uninitialized_amp():
     """amp keeps one state for the process, as Apex's did."""
     yield
+    if hasattr(_amp_state, "handle"):
+        _amp_state.handle._deactivate()
+        del _amp_state.handle
     _amp_state.__init__()
+
+
+@pytest.fixture
+def flag(backend):
+    return torch.zeros(1, dtype=torch.int32, device=backend.device)

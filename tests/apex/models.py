@@ -1,12 +1,19 @@
 """Small models and the loop that Apex's documentation teaches."""
 
+import contextlib
+
 import torch
 from torch import nn
 
 from apex import amp
 from apex.normalization import FusedLayerNorm
+from tests.support.device_features import CudaFeatures
 
 SHAPES = [(7, 40), (1033,), ()]
+
+
+def tensors(backend, dtype=torch.float32):
+    return [backend.randn(*shape, dtype=dtype) for shape in SHAPES]
 
 
 def parameters(backend, dtype=torch.float32):
@@ -49,3 +56,9 @@ def backward(loss, optimizers, **options):
 
 def scale_of(loss_id=0):
     return amp.state_dict()[f"loss_scaler{loss_id}"]["loss_scale"]
+
+
+def without_syncs(backend):
+    """On a cuda device, waiting for it is an error."""
+    is_gpu = backend.device.type == "cuda"
+    return CudaFeatures().forbid_syncs() if is_gpu else contextlib.nullcontext()

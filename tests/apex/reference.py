@@ -94,3 +94,40 @@ def total_norm(grads):
 def clipped(grads, max_norm, eps=0.0):
     divisor = max(1, (total_norm(grads) + eps) / max_norm) if max_norm else 1
     return [exact(grad) / divisor for grad in grads]
+
+
+class Adagrad:
+    def __init__(self, weight, lr, eps, weight_decay, decoupled):
+        self.p, self.h = exact(weight), torch.zeros_like(exact(weight))
+        self.lr, self.eps, self.wd, self.decoupled = lr, eps, weight_decay, decoupled
+
+    def step(self, grad):
+        decay = self.wd * self.p
+        grad = exact(grad) + (0 if self.decoupled else decay)
+        self.h = self.h + grad * grad
+        change = grad / (self.h.sqrt() + self.eps) + (decay if self.decoupled else 0)
+        self.p = self.p - self.lr * change
+
+
+class NovoGrad:
+    def __init__(self, weight, lr, betas, eps, weight_decay, **more):
+        self.p, self.m, self.t = exact(weight), torch.zeros_like(exact(weight)), 0
+        self.lr, self.betas, self.eps, self.wd, self.more = lr, betas, eps, weight_decay, more
+        self.n = 0.0 if more.get("init_zero") else None
+
+    def step(self, grad):
+        grad, (b1, b2), more = exact(grad), self.betas, self.more
+        self.t += 1
+        by_maximum = more.get("norm_type") == 0
+        norm = (grad.abs().max() if by_maximum else grad.norm()).item()
+        n = norm if self.n is None else self.n
+        self.n = b2 * n + (1 - b2) * norm if by_maximum else (b2 * n**2 + (1 - b2) * norm**2) ** 0.5
+        c1, c2 = (1 - b1**self.t, 1 - b2**self.t) if more.get("bias_correction", True) else (1, 1)
+        divisor = self.n / math.sqrt(c2) + self.eps
+        share = 1 - b1 if more.get("grad_averaging", True) else 1
+        if more.get("reg_inside_moment"):
+            self.m = b1 * self.m + share * (grad / divisor + self.wd * self.p)
+            self.p = self.p - self.lr * self.m / c1
+        else:
+            self.m = b1 * self.m + share * grad
+            self.p = self.p - self.lr * (self.m / c1 / divisor + self.wd * self.p)

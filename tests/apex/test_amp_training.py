@@ -10,11 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import amp_C
 from apex import amp
 from apex.amp import _amp_state
 from apex.optimizers import FusedAdam, FusedLAMB, FusedSGD
 from tests.apex import reference
 from tests.apex.models import Linear, backward, gradient, network, scale_of
+from tests.apex.reference import exact
 from tests.support.compare import assert_close
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -356,3 +358,39 @@ def test_a_scripted_model_is_refused_by_name():
         model = torch.jit.script(nn.Linear(4, 4))
     with pytest.raises(TypeError, match="ScriptModule"):
         amp.initialize(model)
+
+
+def test_scripts_that_evaluate_only_or_never_initialize():
+    """NVIDIA's BERT does both."""
+    model = Linear()
+    optimizer = torch.optim.SGD(model.parameters())
+    assert next(amp.master_params(optimizer)) is model.weight
+    options = {"opt_level": "O2", "keep_batchnorm_fp32": False, "loss_scale": "dynamic"}
+    assert amp.initialize(model, optimizers=None, **options) is model
+
+
+def test_a_script_clips_the_masters_after_each_micro_batch(backend, flag):
+    """As NVIDIA's run_squad.py does, also after an overflow, and with a flag that stays set."""
+    model = Linear().half().to(backend.device)
+    optimizer = amp.initialize(model, torch.optim.SGD(model.parameters(), 1), opt_level="O2")[1]
+    expected = exact(model.weight)
+    for factor in (torch.inf, 1):
+        total = 0
+        for _ in range(2):
+            grad = gradient(backend.device)
+            backward(model(grad * factor), optimizer)
+            grads = [param.grad for param in amp.master_params(optimizer)]
+            norm, _ = amp_C.multi_tensor_l2norm(65536, flag, [grads], False)
+            amp_C.multi_tensor_scale(65536, flag, [grads, grads], 0.5 / norm.item())
+            total = 0.5 * (total + exact(grad)) / (total + exact(grad)).norm()
+        optimizer.step()
+    assert_close(next(amp.master_params(optimizer)), expected - total)
+
+
+def test_state_that_an_optimizer_made_before_initialize_moves_to_the_masters():
+    """XLM's Adam fills its state in its constructor, and never again."""
+    model = Linear()
+    optimizer = torch.optim.Adagrad(model.parameters(), initial_accumulator_value=1e-9)
+    amp.initialize([model], [optimizer], opt_level="O2")
+    (master,) = amp.master_params(optimizer)
+    assert list(optimizer.state) == [master] and optimizer.state[master]["sum"].eq(1e-9).all()

@@ -5,20 +5,12 @@ import torch
 from torch import float16, float32
 
 import amp_C
+import apex_C
 from apex.multi_tensor_apply import multi_tensor_applier
 from tests.apex import reference
-from tests.apex.models import SHAPES
+from tests.apex.models import tensors, without_syncs
 from tests.apex.reference import exact
 from tests.support.compare import assert_close
-
-
-def tensors(backend, dtype=float32):
-    return [backend.randn(*shape, dtype=dtype) for shape in SHAPES]
-
-
-@pytest.fixture
-def flag(backend):
-    return torch.zeros(1, dtype=torch.int32, device=backend.device)
 
 
 @pytest.mark.parametrize(("source", "target"), [(float16, float32), (float32, float16)])
@@ -119,3 +111,79 @@ def test_bad_lists_change_nothing(outputs, message):
     with pytest.raises(ValueError, match=message):
         amp_C.multi_tensor_scale(65536, torch.zeros(1), [[torch.ones(3)] * 2, *outputs], 2.0)
     assert all(tensor.eq(1).all() for column in outputs for tensor in column)
+
+
+def norms_of(inputs):
+    each = torch.stack([exact(input).norm() for input in inputs])
+    return each.norm().view(1), each
+
+
+def test_unscale_l2norm_changes_no_input(backend, flag):
+    inputs = tensors(backend, float16)
+    before, inv_scale = list(map(exact, inputs)), torch.full((1,), 0.3, device=backend.device)
+    norms = amp_C.multi_tensor_unscale_l2norm(65536, flag, [inputs], inv_scale, True)
+    for actual, expected in zip(norms, norms_of(inputs), strict=True):
+        assert_close(actual, expected * exact(inv_scale))
+    assert all(map(torch.equal, map(exact, inputs), before)) and flag.item() == 0
+    backend.assert_ran("amp/scaled_norms")
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_l2norm_scale_measures_before_it_scales(backend, flag, in_place):
+    inputs = tensors(backend)
+    outputs = inputs if in_place else tensors(backend, float16)
+    before = list(map(exact, inputs))
+    norms = amp_C.multi_tensor_l2norm_scale(65536, flag, [inputs, outputs], 0.3, True)
+    for actual, expected in zip(norms, norms_of(before), strict=True):
+        assert_close(actual, expected)
+    for output, input in zip(outputs, before, strict=True):
+        assert_close(output, input * 0.3)
+    backend.assert_ran("amp/scaled_norms")
+
+
+def test_l2norm_mp_is_zero_once_the_flag_is_set(backend, flag):
+    inputs = tensors(backend)
+    assert_close(amp_C.multi_tensor_l2norm_mp(65536, flag, [inputs])[0], norms_of(inputs)[0])
+    total, each = amp_C.multi_tensor_l2norm_mp(65536, flag.fill_(1), [inputs], True)
+    assert total.tolist() == [0] and each.tolist() == [0, 0, 0]
+
+
+@pytest.mark.parametrize("shape", [(), (1,)], ids=str)
+@pytest.mark.parametrize("start", [1024.0, 2.0**126])
+def test_update_scale_hysteresis(backend, shape, start):
+    """NeMo's scaler gives GradScaler's scalars, beside a tracker and a flag of shape (1,)."""
+    scale = torch.full(shape, start, device=backend.device)
+    growth = torch.zeros(shape, dtype=torch.int32, device=backend.device)
+    patience = torch.full((1,), 3, dtype=torch.int32, device=backend.device)
+    expected, good, left = start, 0, 3
+    for overflows in [0, 0, 0, 0, 1, 1, 0, 1, 1, 1, 1, 0, 0, 0, 2, 0, 0]:
+        found_inf = torch.full((1,), float(overflows), device=backend.device)
+        with without_syncs(backend):
+            result = amp_C.update_scale_hysteresis(
+                scale, growth, patience, found_inf, 3, 0.25, 2, 3
+            )
+        good, left = (0, left - 1) if overflows else (good + 1, 3)
+        if overflows and left <= 0:
+            expected *= 0.25
+        elif good == 2:
+            good, expected = 0, expected * 3 if expected * 3 < 2.0**128 else expected
+        assert result is scale
+        assert (scale.item(), growth.item(), patience.item()) == (expected, good, left)
+
+
+def test_update_scale_hysteresis_refuses_a_list_of_flags():
+    scale, counter = torch.ones(1), torch.zeros(1, dtype=torch.int32)
+    with pytest.raises(ValueError, match="found_inf must have one element"):
+        amp_C.update_scale_hysteresis(scale, counter, counter, torch.ones(2), 2.0, 0.5, 1, 1)
+    assert (scale.item(), counter.item()) == (1, 0)
+
+
+def test_flatten_and_unflatten(backend):
+    parts = [*tensors(backend), backend.randn(4, 3).T, backend.randn(0, 2)]
+    flat = apex_C.flatten(parts)
+    assert flat.tolist() == [value for part in parts for value in part.flatten().tolist()]
+    views = apex_C.unflatten(flat.neg_(), parts)
+    flat.neg_()
+    assert all(map(torch.equal, views, parts)) and len(views) == len(parts)
+    with pytest.raises(ValueError, match="flat has shape"):
+        apex_C.unflatten(flat[1:], parts)

@@ -7,6 +7,8 @@ from torch import bfloat16, float16, float32, nn
 
 import fused_layer_norm_cuda
 from apex import normalization
+from apex.contrib.layer_norm import FastLayerNorm
+from apex.contrib.layer_norm.layer_norm import FastLayerNormFN
 from apex.normalization import fused_layer_norm as functions
 from tests.apex import reference
 from tests.support.compare import assert_close
@@ -191,3 +193,76 @@ def test_extension_names_a_bad_argument(position, value, named):
     arguments[position] = value
     with pytest.raises((TypeError, ValueError), match=named):
         fused_layer_norm_cuda.backward_affine(*arguments)
+
+
+@pytest.mark.parametrize("memory_efficient", [False, True])
+@pytest.mark.parametrize("count", [1, 2])
+def test_the_extension_s_rms_functions(backend, count, memory_efficient):
+    input, *weight = operands(backend)[:count]
+    suffix, grad = "_affine" * len(weight), backend.randn(*input.shape)
+    forward, backward = (
+        getattr(fused_layer_norm_cuda, f"rms_{way}{suffix}") for way in ("forward", "backward")
+    )
+    output, invvar = forward(input, (WIDTH,), *weight, 1e-5)
+    saved = output if memory_efficient else input
+    grads = backward(grad, invvar, saved, (WIDTH,), *weight, 1e-5, memory_efficient)
+    theirs = leaves(input, *weight, dtype=torch.float64)
+    expected, _, expected_invvar = reference.layer_norm(*theirs, centered=False)
+    expected.backward(reference.exact(grad).to(expected.device))
+    assert_close(output, expected)
+    assert_close(invvar, expected_invvar)
+    for actual, wanted in zip(grads if weight else [grads], theirs, strict=True):
+        assert_close(actual, wanted.grad)
+    backend.assert_ran("normalization/forward", "normalization/backward")
+
+
+@pytest.mark.parametrize(("dtype", "weight_dtype"), [(float32, float16), (float16, float32)])
+@pytest.mark.parametrize("centered", [False, True])
+def test_mixed_functions_return_the_weight_s_dtype(backend, centered, dtype, weight_dtype):
+    input, *weights = tensors = operands(backend, dtype, weight_dtype)[: 2 + centered]
+    function = getattr(
+        functions, f"Fused{'Layer' if centered else 'RMS'}NormAffineMixedDtypesFunction"
+    )
+    output = check(backend, lambda *t: function.apply(*t, (WIDTH,), 1e-5), tensors, 1e-5, centered)
+    raw = getattr(fused_layer_norm_cuda, "rms_" * (not centered) + "forward_affine_mixed_dtypes")
+    assert output.dtype == weight_dtype
+    assert torch.equal(raw(input, (WIDTH,), *weights, 1e-5)[0], output)
+
+
+def test_manual_rms_norm(backend):
+    def run(input, weight):
+        return functions.manual_rms_norm(input, (WIDTH,), weight, 1e-5)
+
+    assert (
+        check(backend, run, operands(backend, float32, float16)[:2], 1e-5, False).dtype == float16
+    )
+
+
+@pytest.mark.parametrize("extra", [(), (True,)])
+def test_fast_layer_norm(backend, extra):
+    check(
+        backend, lambda *t: FastLayerNormFN.apply(*t, 1e-3, *extra), operands(backend), 1e-3, True
+    )
+    norm, input = (
+        FastLayerNorm(WIDTH, 1e-3, *extra).to(backend.device),
+        operands(backend, float16)[0],
+    )
+    expected = reference.layer_norm(reference.exact(input), eps=norm.epsilon)[0]
+    for dtype in (float32, float16):
+        with torch.autocast(backend.device.type, float16, enabled=dtype == float16):
+            output = norm(input)
+        assert output.dtype == dtype
+        assert_close(output, expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize("convert", [torch.jit.script, torch.fx.symbolic_trace])
+@pytest.mark.parametrize("name", ["FusedLayerNorm", "FusedRMSNorm"])
+def test_a_norm_that_replaces_torchs_can_be_scripted_and_traced(name, convert):
+    norm, input = (
+        getattr(normalization, name)(WIDTH, device="cpu", dtype=float32),
+        torch.randn(3, WIDTH),
+    )
+    weight = reference.exact(nn.init.normal_(norm.weight))
+    expected = reference.layer_norm(input.double(), weight, centered="Layer" in name)[0]
+    assert_close(convert(nn.Sequential(norm))(input), expected)

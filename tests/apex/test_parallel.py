@@ -14,8 +14,15 @@ import torch.distributed as dist
 from torch import nn
 
 from apex import amp
-from apex.parallel import DistributedDataParallel, SyncBatchNorm, convert_syncbn_model
+from apex.parallel import (
+    DistributedDataParallel,
+    Reducer,
+    SyncBatchNorm,
+    convert_syncbn_model,
+    create_syncbn_process_group,
+)
 from tests.apex.models import Linear, backward, gradient, scale_of
+from tests.distributed.ranks import run_ranks
 from tests.support.compare import assert_close
 
 LEVELS = {"O0": 1, "O1": 2**15, "O2": 2**15}  # and the scale after one overflow
@@ -69,6 +76,23 @@ def run_rank(rank):
             optimizer.step()
             optimizer.zero_grad()
         results[level] = model.weight.detach(), scale_of()
+
+    model = Linear()
+    wrapped, results["switched"] = DistributedDataParallel(model), []
+    for switch in (wrapped.disable_allreduce, wrapped.enable_allreduce):
+        loss = wrapped(grad)
+        switch()
+        loss.backward()
+        results["switched"].append(model.weight.grad.clone())
+
+    torch.manual_seed(rank)
+    model = Linear()
+    reducer = Reducer(model)
+    model(grad).backward()
+    reducer.reduce()
+    results["reducer"] = model.weight.detach(), model.weight.grad
+    groups = [create_syncbn_process_group(size) for size in (1, 2)]
+    results["groups"] = list(map(dist.get_process_group_ranks, groups))
 
     norm = convert_syncbn_model(batch_norm())
     wrapped = DistributedDataParallel(norm, gradient_average=False)
@@ -126,11 +150,37 @@ def check_batch_norm(ranks):
             assert_close(*pair)
 
 
+def check_reducing_by_hand(ranks):
+    grads = data()[0]
+    torch.manual_seed(0)
+    first_weight = Linear().weight
+    for rank, results in enumerate(ranks):
+        assert all(map(torch.equal, results["switched"], (grads[rank], sum(grads))))
+        assert all(map(torch.equal, results["reducer"], (first_weight, sum(grads) / 2)))
+        assert results["groups"] == [[rank], [0, 1]]
+
+
 def test_two_ranks_agree_with_one_process(ranks):
     """One test, so that parallel workers do not each start the ranks."""
     check_reductions(ranks)
     check_amp(ranks)
     check_batch_norm(ranks)
+    check_reducing_by_hand(ranks)
+
+
+def one_rank_on_a_device(backend):
+    model, grad = Linear().to(backend.device), gradient(backend.device)
+    model.unused = nn.Parameter(grad.clone())
+    optimizer = amp.initialize(model, torch.optim.SGD(model.parameters()), opt_level="O2")[1]
+    wrapped = DistributedDataParallel(model)
+    for switch in (wrapped.disable_allreduce, wrapped.enable_allreduce):
+        switch()
+        backward(wrapped(grad), optimizer)
+    return next(amp.master_params(optimizer)).grad.cpu(), 2 * grad.cpu()
+
+
+def test_it_runs_on_each_backend(backend):
+    assert torch.equal(*run_ranks(1, backend.name, one_rank_on_a_device)[0])
 
 
 def test_sync_batch_norm_alone_with_channels_last_a_residual_and_relu():

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import bfloat16, float16, float32
 
+from apex.optimizers import FusedAdagrad
 from halfstep.amp._simd import decide, scaled_norms
 from halfstep.amp.scale_state import Rules, ScaleState
 from halfstep.core import half_matmul
@@ -69,7 +70,7 @@ def test_the_tests_below_know_every_kernel():
         *("xentropy/forward", "xentropy/total", "xentropy/backward"),
         *("amp/scaled_norms", "amp/decide", "amp/move_scale", "optimizers/adam"),
         *("optimizers/compact_adam", "optimizers/lamb", "optimizers/gradient_norm"),
-        *("optimizers/sgd", "optimizers/momentum_sgd"),
+        *("optimizers/sgd", "optimizers/momentum_sgd", "optimizers/decayed_adagrad"),
         *("models/attention_forward", "models/attention_backward"),
         *("models/bias_gelu", "models/column_sums", "models/take_rows", "models/product"),
     }
@@ -240,6 +241,19 @@ def test_lamb_and_sgd(program):
             kind(each, lr=0.1, weight_decay=0.1, master_weights=masters).step()
         assert_close(torch.cat(params), torch.cat(twins))
     program.assert_ran("optimizers/lamb", "optimizers/sgd", "optimizers/momentum_sgd")
+
+
+def test_adagrad(program):
+    for dtype in DTYPES:
+        params = [LAYOUTS["offset"](program.randn(size, dtype=dtype)) for size in SIZES]
+        twins = [param.double() for param in params]
+        for param, twin in zip(params, twins, strict=True):
+            param.grad = LAYOUTS["offset"](program.randn(len(param), dtype=dtype))
+            twin.grad = param.grad.double()
+        for each in (params, twins):
+            FusedAdagrad(each, 0.1, 0.5, 0.1).step()
+        assert_close(torch.cat(params), torch.cat(twins))
+    program.assert_ran("optimizers/decayed_adagrad")
 
 
 def test_attention(program):

@@ -2,11 +2,13 @@
 
 from torch import Tensor
 
+from apex._absent import explain_missing
+from apex.multi_tensor_apply._update import update
 from halfstep.optimizers.adam import Adam
 from halfstep.optimizers.formula import Settings
-from halfstep.optimizers.update import Update
 
 __all__ = ["adam"]
+__getattr__ = explain_missing(__name__)
 
 
 def adam(
@@ -34,4 +36,4 @@ def adam(
         raise ValueError(f"eps_mode must be 0 or 1, got {eps_mode!r}")
     adam = Adam(beta1, beta2, eps, weight_decay, bias_correction=bool(bias_correction))
     adam.folds_corrections, adam.eps_inside_root = True, eps_mode == 0
-    Update([(p, grad, m, v, p_out, None)], adam, Settings(lr, scale, step=int(step))).run()
+    update(adam, Settings(lr, scale, step=int(step)), [grad], [p], [[m], [v]], [p_out])

@@ -8,7 +8,18 @@ from apex.normalization import _passes
 from apex.normalization._passes import Norm
 from halfstep.normalization.op import Shape
 
-__all__ = ["backward", "backward_affine", "forward", "forward_affine"]
+__all__ = [
+    "backward",
+    "backward_affine",
+    "forward",
+    "forward_affine",
+    "forward_affine_mixed_dtypes",
+    "rms_backward",
+    "rms_backward_affine",
+    "rms_forward",
+    "rms_forward_affine",
+    "rms_forward_affine_mixed_dtypes",
+]
 
 
 def forward(input: Tensor, normalized_shape: Shape, eps: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -21,6 +32,13 @@ def forward_affine(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the output, and each row's mean and reciprocal standard deviation."""
     return _passes.forward(input, Norm(normalized_shape, weight, bias, eps))
+
+
+def forward_affine_mixed_dtypes(
+    input: Tensor, normalized_shape: Shape, weight: Tensor, bias: Tensor, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """As :func:`forward_affine`, with the output in the weight's dtype."""
+    return _passes.forward(input, Norm(normalized_shape, weight, bias, eps, is_mixed=True))
 
 
 def backward(
@@ -52,3 +70,51 @@ def backward_affine(
     norm = Norm(normalized_shape, weight, bias, eps)
     grads = _passes.backward(dout, mean, invvar, input, norm, memory_efficient)
     return cast(tuple[Tensor, Tensor, Tensor], grads)
+
+
+def rms_forward(input: Tensor, normalized_shape: Shape, eps: float) -> tuple[Tensor, Tensor]:
+    """Return the output, and each row's reciprocal root mean square."""
+    return _passes.forward(input, Norm(normalized_shape, None, None, eps, centered=False))[::2]
+
+
+def rms_forward_affine(
+    input: Tensor, normalized_shape: Shape, weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    """Return the output, and each row's reciprocal root mean square."""
+    return _passes.forward(input, Norm(normalized_shape, weight, None, eps, centered=False))[::2]
+
+
+def rms_forward_affine_mixed_dtypes(
+    input: Tensor, normalized_shape: Shape, weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    """As :func:`rms_forward_affine`, with the output in the weight's dtype."""
+    norm = Norm(normalized_shape, weight, None, eps, centered=False, is_mixed=True)
+    return _passes.forward(input, norm)[::2]
+
+
+def rms_backward(
+    dout: Tensor,
+    invvar: Tensor,
+    input: Tensor,
+    normalized_shape: Shape,
+    eps: float,
+    memory_efficient: bool = False,
+) -> Tensor:
+    """Return the input's gradient. With ``memory_efficient``, ``input`` is forward's output."""
+    norm = Norm(normalized_shape, None, None, eps, centered=False)
+    return _passes.backward(dout, None, invvar, input, norm, memory_efficient)[0]
+
+
+def rms_backward_affine(
+    dout: Tensor,
+    invvar: Tensor,
+    input: Tensor,
+    normalized_shape: Shape,
+    weight: Tensor,
+    eps: float,
+    memory_efficient: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """As :func:`rms_backward`, and the weight's gradient too."""
+    norm = Norm(normalized_shape, weight, None, eps, centered=False)
+    grads = _passes.backward(dout, None, invvar, input, norm, memory_efficient)
+    return cast(tuple[Tensor, Tensor], grads[:2])

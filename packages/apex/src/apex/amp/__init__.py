@@ -1,6 +1,9 @@
 """Apex's automatic mixed precision."""
 
-from apex.amp._amp_state import _amp_state
+from apex._absent import explain_missing
+from apex.amp import _initialize  # noqa: F401
+from apex.amp._amp_state import _amp_state, master_params
+from apex.amp._backward import scale_loss
 from apex.amp._casts import (
     disable_casts,
     float_function,
@@ -10,13 +13,15 @@ from apex.amp._casts import (
     register_half_function,
     register_promote_function,
 )
-from apex.amp._frontend import initialize, load_state_dict, master_params, scale_loss, state_dict
+from apex.amp.amp import init
+from apex.amp.frontend import initialize, load_state_dict, state_dict
 
 __all__ = [
     "_amp_state",
     "disable_casts",
     "float_function",
     "half_function",
+    "init",
     "initialize",
     "load_state_dict",
     "master_params",
@@ -27,3 +32,4 @@ __all__ = [
     "scale_loss",
     "state_dict",
 ]
+__getattr__ = explain_missing(__name__)

@@ -57,6 +57,27 @@ class GradientAccumulator:
         """Scripts that skip a step by hand clear the masters' gradients through this name."""
         return list(self.masters().values())
 
+    @property
+    def all_fp16_params(self) -> list[Tensor]:
+        return list(self.masters())
+
+    @property
+    def fp16_groups(self) -> list[list[Tensor]]:
+        """The parameters that have masters, by group."""
+        params = {master: param for param, master in self.masters().items()}
+        return [[params[master] for master in group] for group in self.fp32_from_fp16_groups]
+
+    @property
+    def fp32_from_fp16_groups(self) -> list[list[Tensor]]:
+        masters = set(self.masters().values())
+        groups = self.optimizer.param_groups
+        return [[tensor for tensor in group["params"] if tensor in masters] for group in groups]
+
+    @property
+    def already_patched(self) -> bool:
+        """Scripts read this to learn that the next step will be skipped."""
+        return self.skips_step
+
     def set_aside(self, scaler: LossScaler) -> None:
         """Make room for a backward pass, unless it adds to one that is still scaled."""
         if self.pending is not None:

@@ -1,17 +1,45 @@
-"""What the last call of ``initialize`` set up. As in Apex, there is one for the process."""
+"""What the last ``initialize`` or ``init`` set up. As in Apex, there is one for the process."""
 
 import dataclasses
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-from apex.amp._options import Options
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim import Optimizer
+
+from apex.amp._options import Options, disabled
 from apex.amp.scaler import LossScaler
+
+if TYPE_CHECKING:
+    from apex.amp.handle import AmpHandle
 
 
 @dataclasses.dataclass
 class AmpState:
-    opt_properties: Options | None = None
+    opt_properties: Options = dataclasses.field(default_factory=disabled)
     loss_scalers: list[LossScaler] = dataclasses.field(default_factory=list)
     verbosity: int = 1
-    casts_disabled: bool = False
+    casts_disabled: bool = False  # inside `disable_casts`
+    deactivated: bool = False  # by the handle, until the next one is made
+    casts_everywhere: bool = False  # since `init`
+    # Programs ask `hasattr(_amp_state, "handle")`, so it is there only once functions are cast.
+    handle: "AmpHandle" = dataclasses.field(init=False, repr=False, compare=False)
 
 
 _amp_state = AmpState()
+
+
+def master_params(optimizer: Optimizer) -> Iterator[Tensor]:
+    """The tensors that the optimizer updates. After ``scale_loss`` they hold true gradients."""
+    if (accumulator := getattr(optimizer, "_amp_stash", None)) is not None:
+        tensors: Iterator[Tensor] = iter(accumulator.pairs().values())
+        return tensors
+    return (param for group in optimizer.param_groups for param in group["params"])
+
+
+def maybe_print(msg: str, rank0: bool = False) -> None:
+    """Print unless amp was told to be quiet; with ``rank0``, only on the first rank."""
+    is_left_out = rank0 and dist.is_available() and dist.is_initialized() and dist.get_rank()
+    if _amp_state.verbosity > 0 and not is_left_out:
+        print(msg)

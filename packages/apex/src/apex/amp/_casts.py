@@ -74,10 +74,9 @@ def _casting(
 ) -> Callable[Arguments, Result]:
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        options = _amp_state.opt_properties
-        if options is None or not options.patch_torch_functions or _amp_state.casts_disabled:
+        if (half := _half_dtype()) is None:
             return function(*args, **kwargs)
-        cast = Cast(choose(options.half_dtype or torch.float16, (args, kwargs)))
+        cast = Cast(choose(half, (args, kwargs)))
         args, kwargs = cast.of_arguments((), args, kwargs)
         try:
             with contextlib.nullcontext() if cast.dtype.itemsize == 2 else disable_casts():
@@ -86,3 +85,13 @@ def _casting(
             cast.write_back()
 
     return wrapper
+
+
+def _half_dtype() -> torch.dtype | None:
+    """None unless functions are being cast."""
+    if _amp_state.casts_disabled or _amp_state.deactivated:
+        return None
+    options = _amp_state.opt_properties
+    if options.enabled and options.patch_torch_functions:
+        return options.half_dtype
+    return torch.float16 if _amp_state.casts_everywhere else None

@@ -8,17 +8,18 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from apex.amp._amp_state import _amp_state
 from apex.amp._options import Options
+from apex.amp._outside_forward import widen_outside_forward
 from halfstep.amp.policy import Policy, Precision, check_wrappable, entry_points
 from halfstep.core.tensors import HALF_DTYPES
 from halfstep.core.torch_private import NormWithStatistics, has_state_dict_hook, uncompiled
 
 
 class _Casting(Precision):
-    """Autocast, except inside ``disable_casts``."""
+    """Autocast, except inside ``disable_casts`` and once the handle has been deactivated."""
 
     @property
     def autocast(self) -> bool:
-        return not _amp_state.casts_disabled
+        return not (_amp_state.casts_disabled or _amp_state.deactivated)
 
     @autocast.setter
     def autocast(self, value: object) -> None:
@@ -57,6 +58,8 @@ def apply_options(models: list[nn.Module], options: Options, outputs: torch.dtyp
         together.float()
     for model in models:
         policy.wrap(model)
+        if options.half_dtype is not None:
+            widen_outside_forward(model, not policy.rounds_weights)
         if policy.rounds_weights and not has_state_dict_hook(model, _widen_state):
             model.register_state_dict_post_hook(_widen_state)
 

@@ -1,20 +1,31 @@
 """What each opt level means, and how ``initialize``'s other arguments change that."""
 
-from typing import Any, NamedTuple
+import dataclasses
+from typing import Any
 
 import torch
 
 from halfstep.core.tensors import HALF_DTYPES
 
 
-class Options(NamedTuple):
-    opt_level: str
+@dataclasses.dataclass
+class Options:
+    """Programs read and write these as ``_amp_state.opt_properties``."""
+
+    opt_level: str | None  # None until ``initialize`` is called
     cast_model_type: torch.dtype | None  # None leaves the weights as they are
     patch_torch_functions: bool
     keep_batchnorm_fp32: bool
     master_weights: bool
     loss_scale: float | str
     enabled: bool = True
+
+    def __bool__(self) -> bool:
+        return self.opt_level is not None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return vars(self)
 
     @property
     def has_half_weights(self) -> bool:
@@ -34,7 +45,10 @@ _LEVELS = {
     "O2": Options("O2", torch.float16, False, True, True, "dynamic"),
     "O3": Options("O3", torch.float16, False, False, False, 1.0),
 }
-DISABLED = _LEVELS["O0"]._replace(enabled=False)
+
+
+def disabled(opt_level: str | None = None) -> Options:
+    return dataclasses.replace(_LEVELS["O0"], opt_level=opt_level, enabled=False)
 
 
 def resolve_options(
@@ -53,7 +67,7 @@ def resolve_options(
         changes["cast_model_type"] = _model_dtype(cast_model_type)
     if loss_scale is not None:
         changes["loss_scale"] = _scale(loss_scale)
-    options = _LEVELS[opt_level]._replace(**changes)
+    options = dataclasses.replace(_LEVELS[opt_level], **changes)
     if options.patch_torch_functions and not options.has_half_weights:
         if not options.keep_batchnorm_fp32:
             raise ValueError("keep_batchnorm_fp32=False needs 16-bit weights; use O2 or O3")

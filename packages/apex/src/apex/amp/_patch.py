@@ -1,5 +1,6 @@
 """Changes an optimizer in place, since schedulers and trainers already hold it."""
 
+import contextlib
 import functools
 import types
 from collections.abc import Mapping
@@ -9,6 +10,9 @@ from torch.optim import Optimizer
 
 from apex.amp._accumulator import GradientAccumulator, check_masters, load_masters
 from apex.amp._amp_state import _amp_state
+from apex.amp._casts import disable_casts
+from apex.amp.scaler import LossScaler
+from apex.parallel.LARC import LARC
 
 _MASTERS_KEY = "fp32_masters"
 
@@ -18,7 +22,12 @@ def accumulator_of(optimizer: Optimizer) -> GradientAccumulator | None:
     return accumulator
 
 
-def patch_optimizer(optimizer: Optimizer, master_weights: bool) -> None:
+def inner_optimizer(optimizer: Any) -> Any:
+    """amp patches the optimizer inside a LARC, which is stepped through it."""
+    return optimizer.optim if isinstance(optimizer, LARC) else optimizer
+
+
+def patch_optimizer(optimizer: Optimizer, master_weights: bool) -> GradientAccumulator:
     """Make it skip after an overflow; with ``master_weights``, also step and save masters."""
     accumulator = optimizer._amp_stash = GradientAccumulator(optimizer, master_weights)  # type: ignore[attr-defined]
 
@@ -27,9 +36,12 @@ def patch_optimizer(optimizer: Optimizer, master_weights: bool) -> None:
         if callable(closure):
             if accumulator.masters():
                 raise ValueError("a closure cannot be combined with master weights; use O1")
-            args = (lambda: accumulator.until_finite(closure, _amp_state.loss_scalers), *args[1:])
+            args = (lambda: accumulator.until_finite(closure, _scalers()), *args[1:])
         accumulator.settle()
-        return accumulator.step(original, *args, **kwargs)
+        # Some optimizers multiply matrices. A closure runs the model, so it keeps the casts.
+        is_cast = _amp_state.casts_everywhere and not callable(closure)
+        with disable_casts() if is_cast else contextlib.nullcontext():
+            return accumulator.step(original, *args, **kwargs)
 
     def zero_grad(original: Any, *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
@@ -53,6 +65,17 @@ def patch_optimizer(optimizer: Optimizer, master_weights: bool) -> None:
     _wrap_methods(optimizer, step, zero_grad)
     if master_weights:
         _wrap_methods(optimizer, state_dict, load_state_dict)
+        # Scripts call Apex's private methods around their own edits of the masters.
+        vars(optimizer).update(
+            _lazy_init_maybe_master_weights=accumulator.refresh_masters,
+            _master_params_to_model_params=accumulator.copy_masters_to_model,
+        )
+    return accumulator
+
+
+def _scalers() -> list[LossScaler]:
+    handles = [_amp_state.handle._default_scaler] if _amp_state.casts_everywhere else []
+    return [*_amp_state.loss_scalers, *handles]
 
 
 def _wrap_methods(optimizer: Optimizer, *wrappers: Any) -> None:

@@ -51,6 +51,7 @@ class LossScaler:
         self._state = ScaleState(start, rules)
         # Not zero once an overflow has been seen. Scripts that unscale by hand swap in their own.
         self._overflow_buf: Tensor = torch.zeros(1, dtype=torch.int32, device="cpu")
+        self._overflowed = False
 
     def loss_scale(self) -> float:
         return self._loss_scale
@@ -73,9 +74,49 @@ class LossScaler:
         last = self._state.rules.growth_interval - 1
         self._state.good_steps.fill_(min(int(saved_number("unskipped", count)), last))
 
+    @property
+    def _scale_seq_len(self) -> int:
+        return self._state.rules.growth_interval
+
+    @_scale_seq_len.setter
+    def _scale_seq_len(self, count: int) -> None:
+        # Scripts write a huge float, or inf, to stop the growth.
+        self._state.change_rules(growth_interval=int(min(count, 2**31 - 1)))
+
+    @property
+    def _min_loss_scale(self) -> float:
+        return self._state.rules.min_scale
+
+    @_min_loss_scale.setter
+    def _min_loss_scale(self, value: float | None) -> None:
+        if self.dynamic:
+            self._state.change_rules(min_scale=value or _DEFAULT_FLOOR)
+
+    @property
+    def _max_loss_scale(self) -> float:
+        return self._state.rules.max_scale
+
+    @_max_loss_scale.setter
+    def _max_loss_scale(self, value: float) -> None:
+        if self.dynamic:
+            self._state.change_rules(max_scale=value)
+
+    @property
+    def _has_overflow(self) -> bool:
+        """Whether the last pass overflowed. A script that sets it marks the pass under way."""
+        return self._overflowed
+
+    @_has_overflow.setter
+    def _has_overflow(self, overflowed: bool) -> None:
+        self._overflowed = bool(overflowed)
+        self._overflow_buf.fill_(self._overflowed)
+
+    def clear_overflow_state(self) -> None:
+        self._has_overflow = False
+
     def update_scale(self) -> bool:
         """Move the scale after a backward pass, and return whether that overflowed."""
-        overflowed = bool(self._overflow_buf.any())
+        overflowed = self._overflowed = bool(self._overflow_buf.any())
         self._overflow_buf = torch.zeros_like(self._overflow_buf)
         self._state.update(torch.tensor(overflowed, device="cpu"))
         if self._state.has_diverged():

@@ -1,1 +1,7 @@
-"""What Apex built only on request: ``multihead_attn``, ``optimizers`` and ``xentropy``."""
+"""What Apex built only on request. As there, only ``optimizers`` comes with ``import apex``."""
+
+from apex._absent import explain_missing
+from apex.contrib import optimizers
+
+__all__ = ["optimizers"]
+__getattr__ = explain_missing(__name__)

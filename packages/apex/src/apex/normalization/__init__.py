@@ -1,5 +1,6 @@
 """Apex's layer norm and RMS norm."""
 
+from apex._absent import explain_missing
 from apex.normalization.fused_layer_norm import (
     FusedLayerNorm,
     FusedRMSNorm,
@@ -8,3 +9,4 @@ from apex.normalization.fused_layer_norm import (
 )
 
 __all__ = ["FusedLayerNorm", "FusedRMSNorm", "MixedFusedLayerNorm", "MixedFusedRMSNorm"]
+__getattr__ = explain_missing(__name__)

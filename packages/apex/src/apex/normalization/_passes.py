@@ -19,11 +19,16 @@ class Norm(NamedTuple):
     bias: Tensor | None
     eps: float
     centered: bool = True  # False for RMS norm
+    is_mixed: bool = False  # whether the output has the weight's dtype, not the input's
 
 
 @torch.no_grad()
 def forward(input: Tensor, norm: Norm) -> tuple[Tensor, Tensor, Tensor]:
     """The output, and each row's mean and reciprocal deviation."""
+    if norm.is_mixed and norm.weight is not None:
+        plain = norm._replace(is_mixed=False)
+        output, mean, invvar = forward(at_least_as_wide(input, norm.weight), plain)
+        return output.to(norm.weight.dtype), mean, invvar
     output, stats = NORM.run(_operands(input, norm))
     return output, stats[0], stats[1]
 
@@ -38,6 +43,7 @@ def backward(
     check_float("invvar", invvar, saved.device, (operands.rows,))
     if is_output:
         operands = operands._replace(input=_centered_input(operands, invvar))
+    if is_output or not norm.centered:
         mean = torch.zeros_like(invvar)
     if mean is None:
         raise ValueError("mean may be None only with memory_efficient=True")
@@ -48,8 +54,15 @@ def backward(
     return grads[0].to(saved.dtype), grads[2], grads[3]
 
 
+def at_least_as_wide(input: Tensor, weight: Tensor) -> Tensor:
+    """halfstep's output has the input's dtype, and must not be rounded below the weight's."""
+    if not input.is_floating_point():
+        return input  # for the norm to refuse
+    return input.to(torch.promote_types(input.dtype, weight.dtype))
+
+
 def _operands(input: Tensor, norm: Norm) -> Operands:
-    operands = checked_operands(input, *norm)
+    operands = checked_operands(input, *norm[:5])
     if not operands.width:
         raise ValueError(f"normalized_shape {norm.shape} has no elements")
     return operands
@@ -130,4 +143,33 @@ class FusedRMSNormFunction(_NormFunction):
         ctx: Any, input: Tensor, normalized_shape: Shape, eps: float, memory_efficient: bool = False
     ) -> Tensor:
         norm = Norm(normalized_shape, None, None, eps, centered=False)
+        return _forward_and_save(ctx, input, norm, memory_efficient)
+
+
+class FusedLayerNormAffineMixedDtypesFunction(FusedLayerNormAffineFunction):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        normalized_shape: Shape,
+        eps: float,
+        memory_efficient: bool = False,
+    ) -> Tensor:
+        norm = Norm(normalized_shape, weight, bias, eps, is_mixed=True)
+        return _forward_and_save(ctx, input, norm, memory_efficient)
+
+
+class FusedRMSNormAffineMixedDtypesFunction(FusedRMSNormAffineFunction):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        weight: Tensor | None,
+        normalized_shape: Shape,
+        eps: float,
+        memory_efficient: bool = False,
+    ) -> Tensor:
+        norm = Norm(normalized_shape, weight, None, eps, centered=False, is_mixed=True)
         return _forward_and_save(ctx, input, norm, memory_efficient)

@@ -2,18 +2,25 @@
 
 ``memory_efficient`` saves the output for backward in place of the input. The gradients are then
 only as good as the rounded output, and wrong for a weight of exactly zero.
+
+Programs swap these in for torch's norms, so TorchScript and FX get torch's functions.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.fx import Proxy
 
 from apex.normalization._passes import (
     FusedLayerNormAffineFunction,
+    FusedLayerNormAffineMixedDtypesFunction,
     FusedLayerNormFunction,
     FusedRMSNormAffineFunction,
+    FusedRMSNormAffineMixedDtypesFunction,
     FusedRMSNormFunction,
+    at_least_as_wide,
 )
 from halfstep import normalization
 from halfstep.normalization.op import Shape
@@ -21,9 +28,11 @@ from halfstep.normalization.op import Shape
 __all__ = [
     "FusedLayerNorm",
     "FusedLayerNormAffineFunction",
+    "FusedLayerNormAffineMixedDtypesFunction",
     "FusedLayerNormFunction",
     "FusedRMSNorm",
     "FusedRMSNormAffineFunction",
+    "FusedRMSNormAffineMixedDtypesFunction",
     "FusedRMSNormFunction",
     "MixedFusedLayerNorm",
     "MixedFusedRMSNorm",
@@ -31,6 +40,7 @@ __all__ = [
     "fused_layer_norm_affine",
     "fused_rms_norm",
     "fused_rms_norm_affine",
+    "manual_rms_norm",
     "mixed_dtype_fused_layer_norm_affine",
     "mixed_dtype_fused_rms_norm_affine",
 ]
@@ -44,6 +54,8 @@ def fused_layer_norm_affine(
     eps: float = 1e-6,
     memory_efficient: bool = False,
 ) -> Tensor:
+    if isinstance(input, Proxy):
+        return F.layer_norm(input, normalized_shape, weight, bias, eps)
     if not memory_efficient:
         return normalization.layer_norm(input, normalized_shape, weight, bias, eps)
     arguments = (input, weight, bias, normalized_shape, eps, True)
@@ -58,6 +70,8 @@ def fused_rms_norm_affine(
     eps: float = 1e-6,
     memory_efficient: bool = False,
 ) -> Tensor:
+    if isinstance(input, Proxy):
+        return F.rms_norm(input, normalized_shape, weight, eps)
     if not memory_efficient:
         return normalization.rms_norm(input, normalized_shape, weight, eps)
     arguments = (input, weight, normalized_shape, eps, True)
@@ -77,6 +91,14 @@ def fused_rms_norm(
     return fused_rms_norm_affine(input, None, normalized_shape, eps, memory_efficient)
 
 
+def manual_rms_norm(
+    input: Tensor, normalized_shape: Shape, weight: Tensor | None, eps: float
+) -> Tensor:
+    """What Apex's FusedRMSNorm computes on a CPU. A 16-bit weight gives the output its dtype."""
+    norm: Any = mixed_dtype_fused_rms_norm_affine if _narrows(weight) else fused_rms_norm_affine
+    return cast(Tensor, norm(input, weight, normalized_shape, eps))
+
+
 def mixed_dtype_fused_layer_norm_affine(
     input: Tensor,
     weight: Tensor,
@@ -86,7 +108,7 @@ def mixed_dtype_fused_layer_norm_affine(
     memory_efficient: bool = False,
 ) -> Tensor:
     """The output has the weight's dtype."""
-    input = _at_least_as_wide(input, weight)
+    input = at_least_as_wide(input, weight)
     output = fused_layer_norm_affine(input, weight, bias, normalized_shape, eps, memory_efficient)
     return output.to(weight.dtype)
 
@@ -99,16 +121,9 @@ def mixed_dtype_fused_rms_norm_affine(
     memory_efficient: bool = False,
 ) -> Tensor:
     """The output has the weight's dtype."""
-    input = _at_least_as_wide(input, weight)
+    input = at_least_as_wide(input, weight)
     output = fused_rms_norm_affine(input, weight, normalized_shape, eps, memory_efficient)
     return output.to(weight.dtype)
-
-
-def _at_least_as_wide(input: Tensor, weight: Tensor) -> Tensor:
-    """halfstep's output has the input's dtype, and must not be rounded below the weight's."""
-    if not input.is_floating_point():
-        return input  # for the norm to refuse
-    return input.to(torch.promote_types(input.dtype, weight.dtype))
 
 
 class _ApexArguments(torch.nn.Module):
@@ -123,8 +138,9 @@ class _ApexArguments(torch.nn.Module):
         eps: float = 1e-5,
         elementwise_affine: bool = True,
         memory_efficient: bool = False,
+        **torch_options: Any,  # such as device and dtype
     ) -> None:
-        super().__init__(normalized_shape, eps, elementwise_affine)
+        super().__init__(normalized_shape, eps, elementwise_affine, **torch_options)
         self.memory_efficient = memory_efficient
 
 
@@ -136,20 +152,27 @@ class _MixedArguments(_ApexArguments):
         *,
         memory_efficient: bool = False,
         elementwise_affine: bool = True,
+        **torch_options: Any,
     ) -> None:
         if not elementwise_affine:
             raise ValueError(
                 f"{type(self).__name__} takes its dtype from the weight, "
                 "so it cannot have elementwise_affine=False"
             )
-        super().__init__(normalized_shape, eps, True, memory_efficient)
+        super().__init__(normalized_shape, eps, True, memory_efficient, **torch_options)
 
 
 class FusedLayerNorm(_ApexArguments, normalization.FusedLayerNorm):
     """Layer norm on any device. The output has the input's dtype."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if not self.memory_efficient:
+        if torch.jit.is_scripting():  # type: ignore[attr-defined]
+            return F.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+        return self._fused(input)
+
+    @torch.jit.unused
+    def _fused(self, input: Tensor) -> Tensor:
+        if not (self.memory_efficient or isinstance(input, Proxy)):
             return super().forward(input)
         return fused_layer_norm_affine(
             input, self.weight, self.bias, self.normalized_shape, self.eps, True
@@ -160,9 +183,14 @@ class FusedRMSNorm(_ApexArguments, normalization.FusedRMSNorm):
     """RMS norm on any device. The output has a 16-bit weight's dtype, otherwise the input's."""
 
     def forward(self, x: Tensor) -> Tensor:
+        if torch.jit.is_scripting():  # type: ignore[attr-defined]
+            return F.rms_norm(x, self.normalized_shape, self.weight, self.eps)
+        return self._fused(x)
+
+    @torch.jit.unused
+    def _fused(self, x: Tensor) -> Tensor:
         # An fp16 T5 keeps its residual stream in fp32, and relies on the norm to narrow it.
-        narrows = self.weight is not None and self.weight.itemsize == 2
-        norm = mixed_dtype_fused_rms_norm_affine if narrows else fused_rms_norm_affine
+        norm = mixed_dtype_fused_rms_norm_affine if _narrows(self.weight) else fused_rms_norm_affine
         return norm(x, self.weight, self.normalized_shape, self.eps, self.memory_efficient)
 
 
@@ -182,3 +210,7 @@ class MixedFusedRMSNorm(_MixedArguments, FusedRMSNorm):
         return mixed_dtype_fused_rms_norm_affine(
             x, self.weight, self.normalized_shape, self.eps, self.memory_efficient
         )
+
+
+def _narrows(weight: Tensor | None) -> bool:
+    return isinstance(weight, Tensor) and weight.itemsize == 2

@@ -9,9 +9,12 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from halfstep.core.moment_storage import expanded
-from halfstep.core.tensors import sum_dtype
+from halfstep.core.tensors import moved, sum_dtype
+from halfstep.core.torch_private import given_grad_scaler
 from halfstep.core.weight_storage import State
-from halfstep.optimizers.base import BaseOptimizer, Group
+from halfstep.optimizers.base import BaseOptimizer, Group, Plan, evaluate, own_step
+from halfstep.optimizers.formula import Formula, Settings
+from halfstep.optimizers.update import Row, Update
 
 Closure = Callable[[], Any] | None
 
@@ -31,6 +34,22 @@ class ApexOptimizer(BaseOptimizer):
         # torch leaves out all attributes, and Apex keeps options in some.
         options = {k: v for k, v in vars(self).items() if isinstance(v, (int, Tensor))}
         return options | super().__getstate__()
+
+    @own_step
+    def step(self, closure: Closure = None, **options: Any) -> Any:
+        """Take one step. An optimizer that unscales by itself also reads ``grad_scaler=scaler``.
+
+        GradScaler has deprecated steps whose signature names that argument, so this one does not.
+        """
+        scaler = options.pop("grad_scaler", None)
+        if given := [name for name, value in options.items() if value is not None]:
+            raise TypeError(f"{type(self).__name__}.step does not have {', '.join(given)}")
+        if scaler is None:
+            return super().step(closure)
+        loss = evaluate(closure)
+        with given_grad_scaler(self, scaler):
+            super().step()
+        return loss
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
@@ -66,3 +85,24 @@ class ApexOptimizer(BaseOptimizer):
         steps = [state.pop("step") for state in states if "step" in state]
         if steps or "step" in group:
             group["step"] = int(group.get("step", max(steps, default=0)))
+
+
+def keep_on_device(group: Group, defaults: Group) -> None:
+    """Make a group's ``lr`` and ``step`` tensors, beside its parameters."""
+    if group["params"]:
+        device = group["params"][0].device
+        lr, step = group["lr"], group.get("step", 0)
+        if lr is defaults["lr"] and isinstance(lr, Tensor):
+            lr = lr.clone()  # a scheduler fills each group's lr in place
+        group["lr"] = torch.as_tensor(lr, dtype=torch.float32, device=device)
+        group["step"] = torch.as_tensor(step, dtype=torch.int32, device=device).view(1)
+
+
+def counted_on_device(rows: list[Row], formula: Formula, settings: Settings, step: Tensor) -> Plan:
+    """A group's update, which advances ``step`` unless it is skipped."""
+    # The kernels advance a counter for each tensor, so each gets a copy of the group's.
+    devices = {row[0].device for row in rows}
+    counters = {to: iter(moved(step, to).float().repeat(len(rows))) for to in devices}
+    rows = [(*row[:-1], next(counters[row[0].device])) for row in rows]
+    taken = 1 if settings.found_inf is None else moved(settings.found_inf, step.device) == 0
+    return [Update(rows, formula, settings).run, lambda: step.add_(taken)]

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-import amp_C
-from apex.optimizers._base import ApexOptimizer, Closure
-from halfstep.amp.tensor_norms import total_norm
+from apex.multi_tensor_apply._optimizers import multi_tensor_adam, multi_tensor_adam_capturable
+from apex.optimizers._base import ApexOptimizer, Closure, counted_on_device, keep_on_device
+from halfstep.amp.tensor_norms import scaled_norms, total_norm
 from halfstep.core.checks import check_number
 from halfstep.core.cuda import is_capturing
 from halfstep.core.interrupts import whole_step
 from halfstep.core.step_protocol import Handover
-from halfstep.core.tensors import moved
 from halfstep.core.torch_private import disable_dynamo, set_takes_grad_scaler
+from halfstep.core.weight_storage import refresh_master
 from halfstep.optimizers.adam import Adam, checked_adam
 from halfstep.optimizers.base import Group, Plan, evaluate
 from halfstep.optimizers.formula import Formula, Settings
@@ -43,8 +43,10 @@ class FusedAdam(ApexOptimizer):
 
     state_keys = required_state = Adam.state_keys
     takes_handover = True
-    # Subclasses that write their own step call this, with `_dummy_overflow_buf` as its flag.
-    multi_tensor_adam = staticmethod(amp_C.multi_tensor_adam)
+    # Subclasses that write their own step call these, with `_dummy_overflow_buf` as the flag.
+    multi_tensor_adam = staticmethod(multi_tensor_adam)
+    multi_tensor_adam_capturable = staticmethod(multi_tensor_adam_capturable)
+    multi_tensor_adam_capturable_master = multi_tensor_adam_capturable
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "FusedAdam":
         is_2019 = cls is FusedAdam and _KEYWORDS_OF_2019 & kwargs.keys()
@@ -79,6 +81,20 @@ class FusedAdam(ApexOptimizer):
         device = next((p.device for group in self.param_groups for p in group["params"]), None)
         self._dummy_overflow_buf = torch.zeros(1, dtype=torch.int32, device=device)
 
+    @property
+    def param_groups_master(self) -> list[dict[str, list[Tensor | None]]]:
+        """With ``master_weights``, the fp32 tensor that a subclass updates for each weight."""
+        return [{"params": list(map(self._master_of, g["params"]))} for g in self.param_groups]
+
+    def _master_of(self, param: Tensor) -> Tensor | None:
+        if not (self.master_weights and param.requires_grad):
+            return None
+        if (master := self.fit_state(param).get("master")) is None:
+            return param
+        with torch.no_grad():
+            refresh_master(master, param)
+        return cast(Tensor, master)
+
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
         self._prepare_for_capture(param_group)
@@ -110,12 +126,12 @@ class FusedAdam(ApexOptimizer):
 
         if not isinstance(step := group.get("step", 0), Tensor):
             step = group["step"] = cast(Tensor, skipped).new_full((), step, dtype=torch.int32)
-        # The kernels advance a counter for each tensor, so each gets a copy of the group's.
-        devices = {row[0].device for row in rows}
-        counters = {to: iter(moved(step, to).float().repeat(len(rows))) for to in devices}
-        rows = [(*row[:-1], next(counters[row[0].device])) for row in rows]
-        taken = 1 if skipped is None else moved(skipped, step.device) == 0
-        return [Update(rows, formula, settings).run, lambda: step.add_(taken)]
+        plan = counted_on_device(rows, formula, settings, step)
+        if self.handover is None and (scale := handover.grad_scale) is not None and rows:
+            # Under GradScaler, Apex's kernel leaves true gradients behind.
+            grads = [row[1] for row in rows]
+            plan.append(lambda: scaled_norms(grads, grads, scale.reshape(()), inverts=True))
+        return plan
 
     def keep_masters(self, enabled: bool, unrounded: Mapping[Tensor, Tensor]) -> None:
         super().keep_masters(enabled, unrounded)
@@ -130,13 +146,8 @@ class FusedAdam(ApexOptimizer):
         return state
 
     def _prepare_for_capture(self, group: Group) -> None:
-        if self.capturable and group["params"]:
-            device = group["params"][0].device
-            lr, step = group["lr"], group.get("step", 0)
-            if lr is self.defaults["lr"] and isinstance(lr, Tensor):
-                lr = lr.clone()  # a scheduler fills each group's lr in place
-            group["lr"] = torch.as_tensor(lr, dtype=torch.float32, device=device)
-            group["step"] = torch.as_tensor(step, dtype=torch.int32, device=device).view(1)
+        if self.capturable:
+            keep_on_device(group, self.defaults)
 
     def _adopt_steps(self, group: Group) -> None:
         super()._adopt_steps(group)
@@ -178,7 +189,7 @@ class FusedAdam2019(FusedAdam):
             group.setdefault("max_grad_norm", max_grad_norm)
 
     @disable_dynamo
-    def step(
+    def step(  # type: ignore[override]
         self,
         closure: Closure = None,
         grads: Iterable[Any] | None = None,

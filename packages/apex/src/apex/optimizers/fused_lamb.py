@@ -65,7 +65,9 @@ class FusedLAMB(ApexOptimizer):
         rows = [row for group in self.param_groups for row in self.rows_of(group, handover)]
         if not rows:
             return handover
-        return handover._replace(grad_scale=clipping_divisor(gradient_norm(rows), max_norm))
+        scale = handover.grad_scale
+        divisor = clipping_divisor(gradient_norm(rows, scale), max_norm)
+        return handover._replace(grad_scale=divisor if scale is None else divisor * scale)
 
     def plan_step(self, group: Group, handover: Handover) -> Plan:
         count = group.get("step", 0) + 1

@@ -1,7 +1,9 @@
 """Apex's FusedSGD, on halfstep's SGD kernels."""
 
+import math
+
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
+from torch.optim.optimizer import ParamsT, required
 
 from apex.optimizers._base import ApexOptimizer
 from halfstep.core.step_protocol import Handover
@@ -17,6 +19,7 @@ class FusedSGD(ApexOptimizer):
     """``torch.optim.SGD``'s formula, computed in at least fp32.
 
     Args:
+        lr: may be left out if each group has its own.
         wd_after_momentum: add ``weight_decay * p`` to the update, so that it gains no momentum.
         materialize_master_grads: False only saved Apex a copy; the steps are the same.
     """
@@ -27,7 +30,7 @@ class FusedSGD(ApexOptimizer):
     def __init__(
         self,
         params: ParamsT,
-        lr: float,
+        lr: float | None = None,
         momentum: float = 0.0,
         dampening: float = 0.0,
         weight_decay: float = 0.0,
@@ -37,7 +40,7 @@ class FusedSGD(ApexOptimizer):
         set_grad_none: bool = False,
     ) -> None:
         defaults = {
-            "lr": lr,
+            "lr": required if lr is None else lr,
             "momentum": momentum,
             "dampening": dampening,
             "weight_decay": weight_decay,
@@ -46,6 +49,10 @@ class FusedSGD(ApexOptimizer):
         super().__init__(params, defaults, set_grad_none)
         self.wd_after_momentum = wd_after_momentum
         self.materialize_master_grads = materialize_master_grads
+
+    def check_options(self, group: Group, least_lr: float = -math.inf) -> None:
+        """With no default ``lr``, torch requires one of each group."""
+        super().check_options({**group, "lr": 0} if group["lr"] is required else group, least_lr)
 
     def formula_of(self, group: Group) -> Formula:
         if group.get("maximize"):

@@ -1,25 +1,29 @@
 """torch's DistributedDataParallel, under Apex's signature."""
 
+import dataclasses
 import inspect
-from typing import Any, NamedTuple
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.futures import Future
 
+from apex.parallel._flat_calls import Reducer, flat_dist_call
 from apex.parallel.sync_batchnorm import SyncBatchNorm
 from halfstep.core.tensors import sum_dtype
 
-__all__ = ["DistributedDataParallel"]
+__all__ = ["DistributedDataParallel", "Reducer", "flat_dist_call"]
 
 _TorchDDP = nn.parallel.DistributedDataParallel
 
 
-class _Reduction(NamedTuple):
+@dataclasses.dataclass
+class _Reduction:
     in_fp32: bool
     before: float  # gradients are divided by this before the sum,
     after: float  # and by this after it
+    is_enabled: bool = True  # read in backward, as scripts also switch it after forward
 
 
 class DistributedDataParallel(_TorchDDP):
@@ -32,6 +36,8 @@ class DistributedDataParallel(_TorchDDP):
         gradient_average: if False, leave the sum.
         gradient_predivide_factor: the part of the division by the world size that precedes the sum.
     """
+
+    _reduction: _Reduction | None = None  # None leaves it to torch
 
     def __init__(
         self,
@@ -66,8 +72,21 @@ class DistributedDataParallel(_TorchDDP):
 
         after = dist.get_world_size() / gradient_predivide_factor if gradient_average else 1
         if allreduce_always_fp32 or gradient_predivide_factor != 1 or not gradient_average:
-            reduction = _Reduction(allreduce_always_fp32, gradient_predivide_factor, after)
-            self.register_comm_hook(reduction, _all_reduce)
+            self._reduce_by(_Reduction(allreduce_always_fp32, gradient_predivide_factor, after))
+
+    def disable_allreduce(self) -> None:
+        """Leave the gradients of backward passes on their ranks, until ``enable_allreduce``."""
+        if self._reduction is None:
+            self._reduce_by(_Reduction(False, dist.get_world_size(), 1))
+        cast(_Reduction, self._reduction).is_enabled = False
+
+    def enable_allreduce(self) -> None:
+        if self._reduction is not None:
+            self._reduction.is_enabled = True
+
+    def _reduce_by(self, reduction: _Reduction) -> None:
+        self._reduction = reduction
+        self.register_comm_hook(reduction, _all_reduce)
 
     def _passing_sync_batchnorm_handle(self, module: nn.Module) -> None:
         """torch refuses its SyncBatchNorm on a CPU, where Apex's subclass of it works."""
@@ -78,6 +97,10 @@ class DistributedDataParallel(_TorchDDP):
 
 def _all_reduce(reduction: _Reduction, bucket: dist.GradBucket) -> Future[Tensor]:  # type: ignore[name-defined]
     grads = bucket.buffer()
+    if not reduction.is_enabled:
+        unchanged: Future[Tensor] = Future(devices=[grads.device] if grads.is_cuda else None)
+        unchanged.set_result(grads)
+        return unchanged
     total = grads.to(sum_dtype(grads) if reduction.in_fp32 else grads.dtype).div_(reduction.before)
     summed: torch.futures.Future[Any] = dist.all_reduce(total, async_op=True).get_future()
     return summed.then(lambda _: grads.copy_(total.div_(reduction.after)))

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-__all__ = ["SyncBatchNorm", "convert_syncbn_model"]
+__all__ = ["SyncBatchNorm", "convert_syncbn_model", "create_syncbn_process_group"]
 
 
 class SyncBatchNorm(nn.SyncBatchNorm):
@@ -94,3 +94,16 @@ def convert_syncbn_model(
             layer.__class__ = SyncBatchNorm
             vars(layer).update(channel_last=channel_last, fuse_relu=False)
     return converted
+
+
+def create_syncbn_process_group(group_size: int) -> Any:
+    """Split the ranks into runs of ``group_size``, and return this rank's group. All must call it.
+
+    A size of 0 gives None, which stands for all ranks.
+    """
+    if group_size == 0:
+        return None
+    if group_size < 0 or (ranks := dist.get_world_size()) % group_size:
+        raise ValueError(f"group_size must divide the number of ranks, got {group_size}")
+    groups = [dist.new_group(list(range(i, i + group_size))) for i in range(0, ranks, group_size)]
+    return groups[dist.get_rank() // group_size]

@@ -28,6 +28,7 @@ _KINDS = (
     ("Rprop", {"etas", "step_sizes"}, {"prev"}),
     ("LBFGS", {"history_size", "max_eval"}, {"n_iter"}),
     ("NAdam", {"betas", "momentum_decay"}, {"mu_product"}),
+    ("NovoGrad", {"betas", "norm_type"}, {"exp_avg"}),
     ("LAMB", {"betas", "grad_averaging"}, _MOMENTS),
     ("Adam or AdamW", {"betas", "amsgrad"}, _MOMENTS),
     ("Adam or AdamW", {"betas", "bias_correction"}, _MOMENTS),

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -41,10 +41,11 @@ from halfstep.core.weight_storage import (
 from halfstep.optimizers.formula import Formula, Settings
 from halfstep.optimizers.update import Row, Update
 
-__all__ = ["BaseOptimizer", "Group", "Plan", "evaluate"]
+__all__ = ["BaseOptimizer", "Group", "Plan", "evaluate", "own_step"]
 
 Group = dict[str, Any]
 Plan = list[Callable[[], object]]
+_Step = TypeVar("_Step", bound=Callable[..., Any])
 
 _FP32 = torch.float32
 
@@ -112,7 +113,7 @@ class BaseOptimizer(Optimizer):
 
     def is_watched(self, step: Callable[..., Any]) -> bool:
         """Whether calling ``step`` runs a user's code too: an override, a wrapper or a hook."""
-        return has_step_hooks(self) or _without_torch_wrappers(step) is not _OWN_STEP
+        return has_step_hooks(self) or _without_torch_wrappers(step) not in _OWN_STEPS
 
     def declines_handover(self) -> bool:
         return False
@@ -283,7 +284,13 @@ def _without_torch_wrappers(step: Any) -> Any:
     return step
 
 
-_OWN_STEP = _without_torch_wrappers(BaseOptimizer.step)
+_OWN_STEPS = [_without_torch_wrappers(BaseOptimizer.step)]
+
+
+def own_step(step: _Step) -> _Step:
+    """Marks an override of ``step`` that touches no tensor, and so does not count as watching."""
+    _OWN_STEPS.append(step)
+    return step
 
 
 def evaluate(closure: Callable[[], Any] | None) -> Any:

@@ -9,7 +9,7 @@ from torch import Tensor
 from halfstep.core.checks import check_finite
 from halfstep.optimizers.formula import Formula, stepped, with_decay
 
-__all__ = ["MomentumSgd", "checked_sgd", "sgd_state_keys"]
+__all__ = ["MomentumSgd", "Sgd", "checked_sgd", "sgd_state_keys"]
 
 
 @dataclasses.dataclass

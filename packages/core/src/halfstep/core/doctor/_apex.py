@@ -15,7 +15,7 @@ _DESCRIPTIONS = {
     "unrelated": "an unrelated package (PyPI's apex is a toolkit for Pyramid)",
 }
 # Python imports NVIDIA's compiled extensions of these names in preference to our modules.
-_EXTENSIONS = ("amp_C", "fused_adam_cuda", "fused_layer_norm_cuda", "xentropy_cuda")
+_EXTENSIONS = ("amp_C", "apex_C", "fused_adam_cuda", "fused_layer_norm_cuda", "xentropy_cuda")
 
 
 def check_apex() -> Iterator[Finding]:

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from torch import Tensor
 
-__all__ = ["MultiTensorApply", "multi_tensor_applier"]
+__all__ = ["MultiTensorApply"]
 
 Result = TypeVar("Result")
 
@@ -24,6 +24,3 @@ class MultiTensorApply:
         *args: object,
     ) -> Result:
         return op(self.chunk_size, noop_flag_buffer, tensor_lists, *args)
-
-
-multi_tensor_applier = MultiTensorApply(65536)

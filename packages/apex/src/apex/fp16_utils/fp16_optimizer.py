@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from apex.amp.scaler import LossScaler
+from apex.fp16_utils import loss_scaler
 from apex.optimizers._wrapper import OptimizerWrapper
 from halfstep.core.saved_state import check_keys
 
@@ -31,10 +32,13 @@ class FP16_Optimizer(OptimizerWrapper):
     @property
     def fp32_from_fp16_groups(self) -> list[list[Tensor]]:
         """The masters, by group."""
-        masters = set(self._accumulator.masters().values())
-        return [
-            [tensor for tensor in group if tensor in masters] for group in self._current_groups()
-        ]
+        self._accumulator.refresh_masters()
+        return self._accumulator.fp32_from_fp16_groups
+
+    @property
+    def fp16_groups(self) -> list[list[Tensor]]:
+        """The parameters that have masters, by group."""
+        return self._accumulator.fp16_groups
 
     def zero_grad(
         self, set_grads_to_None: bool = False, *, set_to_none: bool | None = None
@@ -93,6 +97,8 @@ class FP16_Optimizer(OptimizerWrapper):
         """Resume, before or after the model is loaded. A bad state changes nothing."""
         check_keys("FP16_Optimizer's state", state_dict, _KEYS)
         scaler = state_dict["loss_scaler"]
+        if isinstance(scaler, loss_scaler.LossScaler):  # as Apex saved it until 2019
+            scaler = scaler.for_amp()
         if not isinstance(scaler, LossScaler):
             raise TypeError(f"the saved loss_scaler is a {type(scaler).__name__}, not a LossScaler")
         saved = [master for group in state_dict["fp32_from_fp16"] for master in group]

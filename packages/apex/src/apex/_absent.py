@@ -1,0 +1,49 @@
+"""Says that a name of Apex's is out of scope, in an error that programs' probes still catch."""
+
+import importlib
+import importlib.util
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import halfstep  # noqa: F401  Its own finder knows modules that have moved, so it must come first.
+
+
+def _explanation(name: str) -> str:
+    return (
+        f"{name} is out of scope for halfstep, which provides this apex package; "
+        "halfstep's docs/apex.md lists what it has"
+    )
+
+
+def explain_missing(module: str) -> Callable[[str], Any]:
+    """A module's ``__getattr__``. It also imports a submodule at its first use."""
+
+    def find(name: str) -> Any:
+        path = f"{module}.{name}"
+        is_package = "__path__" in vars(sys.modules[module])
+        if is_package and name.isidentifier() and name[0] != "_" and importlib.util.find_spec(path):
+            return importlib.import_module(path)
+        raise AttributeError(_explanation(path))
+
+    return find
+
+
+def _is_importing() -> bool:
+    """``importlib.util.find_spec`` asks the finders too. It is a probe, which expects None."""
+    finders_caller = traceback.extract_stack(limit=4)[0]
+    return finders_caller.name == "_find_and_load_unlocked"
+
+
+class _ExplainingFinder:
+    """Stands at the end of ``sys.meta_path``, so it is asked only for modules that do not exist."""
+
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> None:
+        if name.startswith("apex.") and _is_importing():
+            # No `name=`: with it, `from apex import x` swaps this message for Python's own.
+            raise ModuleNotFoundError(_explanation(name))
+
+
+sys.meta_path.append(_ExplainingFinder)

@@ -1,0 +1,121 @@
+"""One scaled backward pass, for the optimizers that its gradients belong to."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from apex.amp._accumulator import GradientAccumulator
+from apex.amp._amp_state import _amp_state, maybe_print
+from apex.amp._options import Options
+from apex.amp._patch import accumulator_of
+from apex.amp.scaler import LossScaler
+from halfstep.amp.masters import params_of
+from halfstep.amp.policy import backward_in
+from halfstep.core.checks import check_float
+from halfstep.core.tensors import sum_dtype
+
+
+@contextlib.contextmanager
+def scale_loss(
+    loss: Tensor,
+    optimizers: Optimizer | Sequence[Optimizer],
+    loss_id: int = 0,
+    model: nn.Module | None = None,
+    delay_unscale: bool = False,
+    delay_overflow_check: bool = False,
+) -> Iterator[Tensor]:
+    """Yield the loss times its scale, in fp32, for ``backward()``::
+
+        with amp.scale_loss(loss, optimizer) as scaled_loss:
+            scaled_loss.backward()
+
+    On exit the new gradients are unscaled and added to the earlier ones, and the scale moves.
+    After an overflow, the next ``step()`` of these optimizers does nothing.
+
+    Args:
+        model: Apex never read it.
+        delay_unscale: leave the gradients scaled, for the next pass to add to.
+        delay_overflow_check: unscale, but leave the check and the scale to the next pass.
+    """
+    options = initialized_options()
+    if not options.enabled:
+        yield loss
+        return
+    if loss_id not in range(len(_amp_state.loss_scalers)):
+        raise ValueError(
+            f"loss_id is {loss_id!r}, but amp.initialize had "
+            f"num_losses={len(_amp_state.loss_scalers)}"
+        )
+    scaler = _amp_state.loss_scalers[loss_id]
+    accumulators = [_initialized_accumulator(optimizer) for optimizer in listed(optimizers)]
+    delays = delay_unscale, delay_overflow_check
+    with scaled_backward(
+        loss, accumulators, scaler, options.half_dtype, loss_id, *delays
+    ) as scaled:
+        yield scaled
+
+
+@contextlib.contextmanager
+def scaled_backward(
+    loss: Tensor,
+    accumulators: Sequence[GradientAccumulator],
+    scaler: LossScaler,
+    half_dtype: torch.dtype | None,
+    loss_id: int = 0,
+    delay_unscale: bool = False,
+    delay_overflow_check: bool = False,
+) -> Iterator[Tensor]:
+    """The work of ``scale_loss``, whose docstring describes it."""
+    check_float("loss", loss)
+    for accumulator in accumulators:
+        if accumulator.pending not in (None, scaler):  # left scaled by another loss
+            accumulator.settle()
+        accumulator.set_aside(scaler)
+
+    try:
+        with backward_in(half_dtype, loss.is_cpu):
+            yield loss.to(sum_dtype(loss)) * scaler.loss_scale()
+    except BaseException:
+        for accumulator in accumulators:
+            accumulator.abandon()
+        raise
+    if delay_unscale:
+        return
+    done: set[Tensor] = set()
+    for accumulator in accumulators:
+        accumulator.unscale(scaler, done)
+        done.update(params_of(accumulator.optimizer))
+    if not delay_overflow_check and scaler.update_scale():
+        for accumulator in accumulators:
+            accumulator.skips_step = True
+        maybe_print(
+            f"Overflow in loss {loss_id}: skipping the step; "
+            f"the loss scale is now {scaler.loss_scale():g}",
+            rank0=True,
+        )
+
+
+def initialized_options() -> Options:
+    if not _amp_state.opt_properties:
+        raise RuntimeError("call amp.initialize(model, optimizer) first")
+    return _amp_state.opt_properties
+
+
+def _initialized_accumulator(optimizer: Optimizer) -> GradientAccumulator:
+    accumulator = accumulator_of(optimizer)
+    # Wrappers such as accelerate's keep the real optimizer under this name.
+    if accumulator is None and hasattr(optimizer, "optimizer"):
+        accumulator = accumulator_of(optimizer.optimizer)
+    if accumulator is None:
+        raise RuntimeError(f"this {type(optimizer).__name__} was not passed to amp.initialize")
+    return accumulator
+
+
+def listed(value: Any) -> list[Any]:
+    if isinstance(value, (list, tuple)):
+        return list(dict.fromkeys(value))
+    return [] if value is None else [value]

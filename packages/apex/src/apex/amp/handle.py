@@ -1,0 +1,138 @@
+"""The handle of the API of 2018: it turns the casts on and off, and scales the loss."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from apex.amp._accumulator import GradientAccumulator
+from apex.amp._amp_state import _amp_state
+from apex.amp._backward import scale_loss, scaled_backward
+from apex.amp._casts import disable_casts
+from apex.amp._patch import accumulator_of, inner_optimizer, patch_optimizer
+from apex.amp.scaler import LossScaler
+from halfstep.amp.policy import Precision, computing_in
+
+__all__ = ["AmpHandle", "NoOpHandle", "OptimWrapper", "disable_casts", "scale_loss"]
+
+
+class NoOpHandle:
+    """A handle that casts and scales nothing."""
+
+    has_cache = verbose = False
+
+    def is_active(self) -> bool:
+        return False
+
+    def wrap_optimizer(self, optimizer: Optimizer, num_loss: int = 1) -> "OptimWrapper":
+        return OptimWrapper(optimizer, self, num_loss)
+
+    def scale_loss(
+        self, loss: Tensor, optimizer: Optimizer
+    ) -> contextlib.AbstractContextManager[Tensor]:
+        return contextlib.nullcontext(loss)
+
+    def _disable_casts(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def _clear_cache(self) -> None:
+        """Drop the casts of weights that autocast has kept."""
+        torch.clear_autocast_cache()
+
+    def _deactivate(self) -> None:
+        """Stop casting, if this handle started it."""
+
+
+class AmpHandle(NoOpHandle):
+    """What ``init`` returns. ``initialize`` at O1 also leaves one in ``_amp_state.handle``."""
+
+    def __init__(
+        self,
+        loss_scale: float | str = "dynamic",
+        enable_caching: bool = True,
+        verbose: bool = False,
+    ) -> None:
+        self._default_scaler = LossScaler(loss_scale)
+        self.has_cache, self.verbose = enable_caching, verbose
+        self._contexts = contextlib.ExitStack()
+
+    def is_active(self) -> bool:
+        return self._is_current() and not (_amp_state.deactivated or _amp_state.casts_disabled)
+
+    @property
+    def _is_active(self) -> bool:
+        """Scripts assign to this, to pause the casts."""
+        return self.is_active()
+
+    @_is_active.setter
+    def _is_active(self, active: bool) -> None:
+        if self._is_current():
+            self._contexts.close()
+            _amp_state.deactivated = not active
+            if active and _amp_state.casts_everywhere:
+                device_type = "cuda" if torch.cuda.is_available() else "cpu"
+                self._contexts.enter_context(
+                    computing_in(Precision(torch.float16, True), [device_type])
+                )
+
+    def scale_loss(
+        self, loss: Tensor, optimizer: Optimizer
+    ) -> contextlib.AbstractContextManager[Tensor]:
+        """As ``amp.scale_loss``, with this handle's own scale."""
+        return _scaled(self, loss, optimizer, self._default_scaler)
+
+    def _disable_casts(self) -> contextlib.AbstractContextManager[None]:
+        return disable_casts()
+
+    def _activate(self, everywhere: bool = False) -> None:
+        """Take the place of any earlier handle."""
+        if hasattr(_amp_state, "handle"):
+            _amp_state.handle._deactivate()
+        _amp_state.handle, _amp_state.casts_everywhere = self, everywhere
+        self._is_active = True
+
+    def _deactivate(self) -> None:
+        if self._is_current():
+            self._is_active = _amp_state.casts_everywhere = False
+
+    def _is_current(self) -> bool:
+        return getattr(_amp_state, "handle", None) is self
+
+
+class OptimWrapper:
+    """An optimizer with a scale for each of the ``num_loss`` losses that make up a step."""
+
+    def __init__(self, optimizer: Optimizer, amp_handle: NoOpHandle, num_loss: int) -> None:
+        if not isinstance(num_loss, int) or num_loss < 1:
+            raise ValueError(f"num_loss must be at least 1, got {num_loss!r}")
+        self._optimizer, self._amp_handle = optimizer, amp_handle
+        self._loss_scaler = [LossScaler("dynamic") for _ in range(num_loss)]
+        self._loss_idx = 0
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_optimizer"), name)
+
+    def scale_loss(self, loss: Tensor) -> contextlib.AbstractContextManager[Tensor]:
+        """Each call since the last step takes the next scale."""
+        scaler = self._loss_scaler[self._loss_idx % len(self._loss_scaler)]
+        self._loss_idx += 1
+        return _scaled(self._amp_handle, loss, self._optimizer, scaler)
+
+    def step(self, *args: Any, **kwargs: Any) -> Any:
+        self._loss_idx = 0
+        return self._optimizer.step(*args, **kwargs)
+
+
+def _scaled(
+    handle: NoOpHandle, loss: Tensor, optimizer: Optimizer, scaler: LossScaler
+) -> contextlib.AbstractContextManager[Tensor]:
+    if not handle.is_active():
+        return contextlib.nullcontext(loss)
+    return scaled_backward(loss, [_accumulator(optimizer)], scaler, torch.float16)
+
+
+def _accumulator(optimizer: Any) -> GradientAccumulator:
+    """This API first sees an optimizer at a backward pass."""
+    return accumulator_of(optimizer) or patch_optimizer(inner_optimizer(optimizer), False)

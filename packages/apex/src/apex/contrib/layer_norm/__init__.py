@@ -1,0 +1,5 @@
+"""Apex's second layer norm."""
+
+from apex.contrib.layer_norm.layer_norm import FastLayerNorm
+
+__all__ = ["FastLayerNorm"]

@@ -1,6 +1,7 @@
 """The API of 2018, and the private names through which scripts steer amp."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -181,3 +182,43 @@ def test_a_model_beside_its_own_child(backend):
     amp.initialize([model, generator], optimizer, opt_level="O2", loss_scale=8.0)
     backward(generator(backend.randn(5, 40)).sum(), optimizer)
     assert optimizer.param_groups[0]["params"][-1].grad.tolist() == [5, 5, 5]
+
+
+@pytest.mark.parametrize("replace", [amp.init, lambda: amp.initialize(Linear(), opt_level="O1")])
+def test_an_earlier_handle_still_scales_skips_and_deactivates(replace):
+    model, handle = Linear().to(DEVICE), amp.init()
+    optimizer, start = sgd(model), model.weight.detach().clone()
+    replace()
+    with handle.scale_loss(model(gradient(DEVICE) * torch.inf), optimizer) as scaled:
+        scaled.backward()
+    optimizer.step()
+    assert torch.equal(model.weight, start) and product() == float16
+    with amp.disable_casts():
+        handle._deactivate()
+    assert product() == float32
+
+
+def test_another_thread_cannot_deactivate():
+    handle = amp.init()
+    with ThreadPoolExecutor() as pool, pytest.raises(RuntimeError, match="only the thread"):
+        pool.submit(handle._deactivate).result()
+    assert handle.is_active()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_data_loader_s_workers_do_not_cast():
+    amp.init()
+    options = {"num_workers": 1, "multiprocessing_context": "fork"}
+    loader = torch.utils.data.DataLoader([0], collate_fn=lambda _: product("cpu"), **options)
+    assert list(loader) == [float32]
+
+
+def test_a_pause_inside_forward():
+    class Model(nn.Linear):
+        def forward(self, input):
+            _amp_state.handle._is_active = False
+            paused = super().forward(input).dtype
+            _amp_state.handle._is_active = True
+            return paused, super().forward(input).dtype
+
+    assert amp.initialize(Model(4, 4), opt_level="O1")(torch.ones(4)) == (float32, float16)

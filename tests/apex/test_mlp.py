@@ -32,8 +32,8 @@ def test_it_follows_float64(backend, activation, bias, function):
     for layer in (1, 2):
         expected = expected @ theirs[layer].T + (theirs[layer + 2] if bias else 0)
         expected = ACTIVATIONS[activation](expected)
-    output.square().sum().backward()
-    expected.square().sum().backward()
+    for result in (output, output, expected, expected):
+        result.square().sum().backward(retain_graph=True)
     assert_close(output, expected)
     for actual, wanted in zip(ours, theirs, strict=True):
         assert_close(actual.grad, wanted.grad)

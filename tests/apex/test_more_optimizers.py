@@ -7,9 +7,10 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from torch import float16, nn
+from torch import bfloat16, float16, nn
 
 from apex import amp
+from apex.fp16_utils import FP16_Optimizer
 from apex.optimizers import (
     FusedAdagrad,
     FusedAdam,
@@ -308,3 +309,28 @@ def test_convnext_writes_numpy_numbers_into_the_groups(backend, kind):
         param.grad = grad
         optimizer.step()
     assert torch.equal(*params) and params[0].ne(1).all()
+
+
+@pytest.mark.parametrize("kind", [FusedAdagrad, FusedNovoGrad, FusedMixedPrecisionLamb])
+def test_small_updates_add_up_in_a_bf16_weight_and_an_edit_is_kept(backend, kind):
+    params = [nn.Parameter(torch.ones(4, dtype=t, device=backend.device)) for t in (bfloat16, None)]
+    optimizer = kind(params, 1e-3, weight_decay=0.1)
+    for step in range(40):
+        for param in params:
+            param.grad = torch.ones_like(param)
+            if step == 10:
+                param.data.fill_(0.75)
+        optimizer.step()
+    assert torch.equal(params[0], params[1].bfloat16()) and params[0].lt(0.75).all()
+
+
+def test_fp16_optimizer_around_larc(backend):
+    model = Linear().half().to(backend.device)
+    plain, grad = copy.deepcopy(model).float(), gradient(backend.device)
+    optimizer = FP16_Optimizer(KINDS["larc"](model.parameters()), 8.0)
+    optimizer.backward(model(grad))
+    optimizer.step()
+    optimizer.load_state_dict(optimizer.state_dict())
+    plain.weight.grad = grad
+    KINDS["larc"](plain.parameters()).step()
+    assert_close(optimizer.fp32_from_fp16_groups[0][0], exact(plain.weight))

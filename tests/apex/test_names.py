@@ -60,6 +60,9 @@ def test_a_name_that_is_out_of_scope_says_so():
         from apex.normalization import InstanceNorm3dNVFuser  # noqa: F401
     with pytest.raises(AttributeError, match="maybe_cast is out of scope"):
         fused_adam_cuda.maybe_cast()
+    for module in ("fused_adam_cuda", "apex.contrib.multihead_attn"):
+        with pytest.raises(ModuleNotFoundError, match="other is out of scope"):
+            exec(f"from {module} import other")
     assert not hasattr(apex, "__version__")
 
 

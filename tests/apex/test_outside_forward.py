@@ -3,14 +3,17 @@
 import copy
 import inspect
 import pickle
+import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import float16, float32, nn
 from torch.utils.checkpoint import checkpoint
 
 from apex import amp
+from halfstep.models import fuse
 from halfstep.normalization import FusedLayerNorm, fuse_norms
 from tests.apex.models import backward
 from tests.apex.reference import exact
@@ -66,9 +69,9 @@ def halves(backend, *shape):
     [
         lambda: nn.Linear(8, 8),
         lambda: nn.Conv1d(3, 2, 2),
-        lambda: nn.LayerNorm(8),
+        lambda: nn.ConvTranspose1d(3, 2, 2),
         lambda: nn.PReLU(),
-        lambda: nn.RNN(8, 4),
+        lambda: nn.LSTM(8, 4),
         lambda: nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(3)),
         lambda: nn.TransformerEncoderLayer(8, 2, 16, 0.0),
     ],
@@ -110,8 +113,9 @@ def test_a_layer_s_writes_reach_its_caller(backend):
     assert cache["calls"] == 1 and cache["last"] is last and torch.equal(last, input)
 
 
+@pytest.mark.parametrize("method", ["__call__", "loss"])
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_inside_forward_a_region_without_autocast_keeps_its_dtypes(backend, reentrant):
+def test_a_region_without_autocast_keeps_its_dtypes(backend, reentrant, method):
     class Model(nn.Module):
         def __init__(self):
             super().__init__()
@@ -119,6 +123,9 @@ def test_inside_forward_a_region_without_autocast_keeps_its_dtypes(backend, reen
 
         def forward(self, input):
             return checkpoint(self.block, input, use_reentrant=reentrant)
+
+        def loss(self, input):
+            return self(input)
 
         def block(self, input):
             hidden = self.linear(input)
@@ -128,8 +135,35 @@ def test_inside_forward_a_region_without_autocast_keeps_its_dtypes(backend, reen
             return hidden.exp()
 
     model = amp.initialize(Model().to(backend.device), opt_level="O1")
-    model(backend.randn(4, 8).requires_grad_()).sum().backward()
+    getattr(model, method)(backend.randn(4, 8).requires_grad_()).sum().backward()
     assert model.seen == [float16, float16]
+    assert model.norm(halves(backend, 4, 8)).dtype == float16
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_script_checkpoints_a_layer(backend, reentrant):
+    model, input = decoder(backend), halves(backend, 3, 8).requires_grad_()
+    checkpoint(model.body, input, use_reentrant=reentrant).sum().backward()
+    assert_close(model.body.weight.grad, exact(input).sum(0).expand(8, 8))
+
+
+def test_a_loss_with_class_weights(backend):
+    model = Decoder()
+    model.criterion = nn.CrossEntropyLoss(torch.rand(8))
+    amp.initialize(model.to(backend.device), opt_level="O1")
+    logits, target = halves(backend, 3, 8), torch.arange(3, device=backend.device)
+    expected = F.cross_entropy(exact(logits), target.cpu(), exact(model.criterion.weight))
+    assert_close(model.criterion(logits, target).half(), expected, roundings=2)
+
+
+def test_an_op_that_writes_to_another_operand_is_not_repeated():
+    class Model(nn.BatchNorm1d):
+        def track(self, input, mean, variance):
+            return F.batch_norm(input, mean, variance, training=True)
+
+    model = amp.initialize(Model(4), opt_level="O1")
+    with pytest.raises(RuntimeError, match="type"):
+        model.track(torch.randn(3, 4), *torch.ones(2, 4).half())
 
 
 def test_other_errors_and_other_models_are_as_they_were():
@@ -141,8 +175,7 @@ def test_other_errors_and_other_models_are_as_they_were():
         other.head.get_scores(torch.ones(8).half())
     with amp.disable_casts(), pytest.raises(RuntimeError, match="dtype"):
         model.body(torch.ones(2, 8).half())
-    assert model.half().body(torch.ones(8).half()).dtype == float16
-    assert inspect.signature(model.head.get_scores) == inspect.signature(other.head.get_scores)
+    assert inspect.getfullargspec(model.head.get_scores).args == ["self", "hidden", "temperature"]
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
@@ -154,10 +187,49 @@ def test_a_copy_s_methods_run_its_own_weights(duplicate):
     assert twin.body(input).dtype == float32
 
 
-def test_a_data_parallel_replica_s_methods_run_its_own_weights():
-    replica = amp.initialize(Decoder(), opt_level="O1").head._replicate_for_data_parallel()
-    replica.weight = torch.zeros(5, 8)
-    assert not replica.get_scores(torch.ones(8)).any()
+def test_a_shallow_copy_s_methods_run_its_own_weights():
+    head = copy.copy(amp.initialize(Decoder(), opt_level="O1").head)
+    head._parameters = {"weight": torch.zeros(5, 8)}
+    assert not head.get_scores(torch.ones(8).half()).any()
+
+
+def test_a_model_is_freed_at_once_and_its_layers_pickle_as_torchs():
+    model = amp.initialize(Decoder(), opt_level="O1")
+    assert b"apex" not in pickle.dumps(model.body)
+    head = weakref.ref(model.head)
+    del model
+    assert head() is None
+
+
+class Scripted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(8, 8)
+
+    def forward(self, input):
+        return self.activate(self.linear(input))
+
+    def activate(self, input, slope: float = 0.2):
+        return F.leaky_relu(input, slope)
+
+
+@pytest.mark.filterwarnings("ignore")  # torch has deprecated several of these
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda layer, input: torch.jit.script(layer),
+        lambda layer, input: torch.jit.trace(layer, input),
+        lambda layer, input: torch.fx.symbolic_trace(layer),
+        lambda layer, input: torch.export.export(layer, (input,)).module(),
+        lambda layer, input: torch.export.export(layer, (input,), strict=True).module(),
+        lambda layer, input: torch.compile(layer, fullgraph=True, backend="eager"),
+    ],
+    ids=["script", "trace", "fx", "export", "strict export", "compile"],
+)
+def test_layers_and_other_instances_of_their_classes_can_be_converted(convert):
+    model, input = amp.initialize(nn.Sequential(Scripted()), opt_level="O1"), torch.randn(2, 8)
+    for layer in (model[0], Scripted()):
+        assert torch.equal(convert(layer, input)(input), layer(input))
 
 
 def test_it_compiles_in_one_graph():
@@ -168,6 +240,30 @@ def test_it_compiles_in_one_graph():
     )
 
 
+@pytest.mark.filterwarnings("error")
+def test_an_encoder_can_still_be_fused(backend):
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
+    config = transformers.BertConfig(vocab_size=50, num_hidden_layers=1, **sizes)
+    model = transformers.BertForSequenceClassification(config).to(backend.device)
+    fuse(amp.initialize(model, opt_level="O2"))
+    assert model(torch.ones(2, 5, dtype=torch.int64, device=backend.device)).logits.isfinite().all()
+    backend.assert_ran("models/bias_gelu")
+
+
 def test_norms_can_still_be_fused():
     model = amp.initialize(nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4)), opt_level="O1")
     assert isinstance(fuse_norms(model)[1], FusedLayerNorm)
+
+
+def test_a_second_initialize_wraps_nothing_again():
+    amp.initialize(Decoder(), opt_level="O1")
+    before = dict(vars(Head)), nn.Linear.__call__
+    amp.initialize(Decoder(), opt_level="O1")
+    assert (dict(vars(Head)), nn.Linear.__call__) == before
+
+
+def test_a_framework_s_base_class_is_left_alone():
+    framework = type("Base", (nn.Module,), {"__module__": "framework", "on_step": lambda self: 1})
+    before = dict(vars(framework))
+    amp.initialize(type("Model", (Head, framework), {"__module__": __name__})(), opt_level="O1")
+    assert dict(vars(framework)) == before

@@ -2,7 +2,6 @@
 
 import ast
 import ctypes
-import inspect
 import warnings
 from pathlib import Path
 
@@ -242,29 +241,6 @@ def test_wrapper_tensors():
             return func(*private.tree_map_only(cls, lambda t: torch.ones(t.shape), args), **kwargs)
 
     assert private.wrapper_tensor(Wrapper, (2,), dtype=torch.float32).half().tolist() == [1, 1]
-
-
-def test_amp_s_own_hooks_are_not_listed():
-    def hook(*args):
-        """Marked as amp marks its own."""
-
-    layer, hook.avoidable_by_halfstep = nn.Linear(1, 1), True
-    layer.register_forward_hook(hook)
-    assert private.is_avoidable(hook) and not private.has_call_hooks(layer)
-
-
-def test_knowing_of_backward():
-    leaf, seen = torch.ones(1, requires_grad=True), []
-    leaf.register_hook(lambda _: seen.append(private.is_in_backward()))
-    leaf.sum().backward()
-    assert seen == [True] and not private.is_in_backward()
-
-
-def test_editing_replicas():
-    layer, edited = nn.Linear(1, 1), []
-    private.call_in_replicas(layer, edited.append)
-    assert "._replicate_for_data_parallel()" in inspect.getsource(nn.parallel.replicate)
-    assert [layer._replicate_for_data_parallel()] == edited
 
 
 def test_reading_a_grad_scaler():

@@ -20,10 +20,12 @@ def _explanation(name: str) -> str:
 def explain_missing(module: str) -> Callable[[str], Any]:
     """A module's ``__getattr__``. It also imports a submodule at its first use."""
 
+    # Python asks the finders about `from module import name` only if the module has a path.
+    vars(sys.modules[module]).setdefault("__path__", [])
+
     def find(name: str) -> Any:
         path = f"{module}.{name}"
-        is_package = "__path__" in vars(sys.modules[module])
-        if is_package and name.isidentifier() and name[0] != "_" and importlib.util.find_spec(path):
+        if name.isidentifier() and name[0] != "_" and importlib.util.find_spec(path):
             return importlib.import_module(path)
         raise AttributeError(_explanation(path))
 
@@ -41,7 +43,7 @@ class _ExplainingFinder:
 
     @staticmethod
     def find_spec(name: str, path: object = None, target: object = None) -> None:
-        if name.startswith("apex.") and _is_importing():
+        if name.startswith(("apex.", "fused_adam_cuda.")) and _is_importing():
             # No `name=`: with it, `from apex import x` swaps this message for Python's own.
             raise ModuleNotFoundError(_explanation(name))
 

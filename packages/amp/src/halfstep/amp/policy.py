@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from halfstep.amp._distributed import check_order, has_process_group
-from halfstep.amp._function_mode import is_in_forward, widening_mode
+from halfstep.amp._function_mode import is_mode_on
 from halfstep.amp._inputs import Cast
 from halfstep.amp._keep_fp32 import entry_points, hinted_parameters, kept_modules, with_ties
+from halfstep.amp._widening_mode import WideningMode
 from halfstep.amp._wrap import (
     Precision,
     backward_in,
@@ -23,8 +24,8 @@ from halfstep.core.tensors import HALF_DTYPES, is_distributed
 from halfstep.core.torch_private import NormWithStatistics
 
 __all__ = [
-    "Cast", "Policy", "Precision", "backward_in", "check_wrappable", "computing_in", "entry_points",
-    "is_in_forward", "widening_mode",
+    "Cast", "Policy", "Precision", "WideningMode", "backward_in", "check_wrappable", "computing_in",
+    "entry_points", "is_mode_on",
 ]  # fmt: skip
 
 _OPT_LEVELS = ("O0", "O1", "O2", "O3")

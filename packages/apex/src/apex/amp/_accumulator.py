@@ -1,5 +1,6 @@
 """Apex's front on the step engine: it keeps true gradients between backward passes and a step."""
 
+import contextlib
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -10,6 +11,7 @@ from torch.optim import Optimizer
 from apex.amp.scaler import LossScaler
 from halfstep.amp.engine import StepEngine, gradients_of
 from halfstep.amp.masters import Masters, SwappedMasters, params_of
+from halfstep.core.amp_modes import outside_modes
 from halfstep.core.interrupts import whole_step
 from halfstep.core.saved_state import check_fits
 from halfstep.core.step_protocol import Handover, can_fuse
@@ -121,7 +123,9 @@ class GradientAccumulator:
 
     def step(self, step: Callable[..., Result], *args: Any, **kwargs: Any) -> Result | None:
         """Call ``step`` on the masters and round them into the model, unless a pass overflowed."""
-        with whole_step(self.optimizer), self._engine.masters.unwatched():
+        # A model's own method may take the step, under a mode that only a closure has a use for.
+        modes = contextlib.nullcontext() if args else outside_modes()
+        with whole_step(self.optimizer), self._engine.masters.unwatched(), modes:
             return self._step(step, args, kwargs)
 
     def _step(self, step: Callable[..., Result], args: Any, kwargs: Any) -> Result | None:

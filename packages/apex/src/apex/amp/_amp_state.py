@@ -22,9 +22,13 @@ class AmpState:
     verbosity: int = 1
     casts_disabled: bool = False  # inside `disable_casts`
     deactivated: bool = False  # by the handle, until the next one is made
-    casts_everywhere: bool = False  # since `init`
+    casting_thread: int | None = None  # the one whose every op is cast, since `init`
     # Programs ask `hasattr(_amp_state, "handle")`, so it is there only once functions are cast.
     handle: "AmpHandle" = dataclasses.field(init=False, repr=False, compare=False)
+
+    @property
+    def casts_everywhere(self) -> bool:
+        return self.casting_thread is not None
 
 
 _amp_state = AmpState()

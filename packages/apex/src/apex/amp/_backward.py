@@ -15,6 +15,7 @@ from apex.amp._patch import accumulator_of
 from apex.amp.scaler import LossScaler
 from halfstep.amp.masters import params_of
 from halfstep.amp.policy import backward_in
+from halfstep.core.amp_modes import outside_modes
 from halfstep.core.checks import check_float
 from halfstep.core.tensors import sum_dtype
 
@@ -53,9 +54,8 @@ def scale_loss(
     scaler = _amp_state.loss_scalers[loss_id]
     accumulators = [_initialized_accumulator(optimizer) for optimizer in listed(optimizers)]
     delays = delay_unscale, delay_overflow_check
-    with scaled_backward(
-        loss, accumulators, scaler, options.half_dtype, loss_id, *delays
-    ) as scaled:
+    backward = scaled_backward(loss, accumulators, scaler, options.half_dtype, loss_id, *delays)
+    with outside_modes(), backward as scaled:  # the modes of a model's method would only slow it
         yield scaled
 
 

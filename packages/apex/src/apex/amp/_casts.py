@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from apex.amp._amp_state import _amp_state
+from apex.amp._everywhere import device_type
 from halfstep.amp.policy import Cast
 from halfstep.core.torch_private import tree_leaves
 
@@ -20,11 +21,14 @@ Result = TypeVar("Result")
 def disable_casts() -> Iterator[None]:
     """Run ops in the dtypes of their operands: inside a model's forward, or around it."""
     previous, _amp_state.casts_disabled = _amp_state.casts_disabled, True
+    was_everywhere = _amp_state.casts_everywhere
     try:
         with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
             yield
     finally:
         _amp_state.casts_disabled = previous
+        if was_everywhere and not _amp_state.casts_everywhere:  # torch has just put them back
+            torch.set_autocast_enabled(device_type(), False)
 
 
 def half_function(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

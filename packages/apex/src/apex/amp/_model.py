@@ -59,7 +59,7 @@ def apply_options(models: list[nn.Module], options: Options, outputs: torch.dtyp
     for model in models:
         policy.wrap(model)
         if options.half_dtype is not None:
-            widen_outside_forward(model, not policy.rounds_weights)
+            widen_outside_forward(model)
         if policy.rounds_weights and not has_state_dict_hook(model, _widen_state):
             model.register_state_dict_post_hook(_widen_state)
 

@@ -1,121 +1,88 @@
 """Lets a program call a model's layers and methods itself, with 16-bit values beside fp32 ones.
 
-Apex's O1 cast in the whole process. Here, what mixes dtypes outside forward computes in fp32.
-Layers keep their classes, since programs compare those. Pickled models refer to this module.
+Apex's O1 cast in the whole process. Here, an op that refuses such a mix is repeated in fp32.
+
+The wrappers are put on the classes, and act only for marked instances. Anything stored on a layer
+would change programs that work: they compare its class, copy it, quantize it and script it.
 """
 
+import functools
 import inspect
-from typing import Any
+import types
+from collections.abc import Callable
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from apex.amp._amp_state import _amp_state
-from halfstep.amp.policy import Cast, entry_points, is_in_forward, widening_mode
+from halfstep.amp.policy import Cast, WideningMode, is_mode_on
+from halfstep.core.amp_modes import is_avoidable
 from halfstep.core.subclass import original_class
-from halfstep.core.tensors import HALF_DTYPES
-from halfstep.core.torch_private import call_in_replicas, is_in_backward, tree_leaves
-
-_IS_HOOKED = "_halfstep_is_hooked"
 
 
-def widen_outside_forward(model: nn.Module, has_fp32_weights: bool) -> None:
-    """Wrap all public methods; and with fp32 weights, hook all layers."""
-    wrapped = set(entry_points(model).values())
+def widen_outside_forward(model: nn.Module) -> None:
+    kinds = set()
     for module in model.modules():
-        if isinstance(module, torch.jit.ScriptModule) or next(module.parameters(), None) is None:
-            continue
-        if has_fp32_weights and module not in wrapped and _IS_HOOKED not in vars(module):
-            vars(module)[_IS_HOOKED] = True
-            module.register_forward_pre_hook(_widen_arguments, with_kwargs=True)
-            if not _is_torchs(original_class(module)):  # those write to no argument
-                module.register_forward_hook(_write_back)
-        if methods := {name: _Method(module, name) for name in _own_methods(module)}:
-            vars(module).update(methods)
-            call_in_replicas(module, _drop_methods)
+        if not isinstance(module, torch.jit.ScriptModule):
+            vars(module)["_halfstep_widens"] = True
+            tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+            # A torch layer that holds no tensor has nothing to mix with its input.
+            if tensors or _package(type(module)) != "torch":
+                kinds.add(original_class(module))
+    for kind in kinds:
+        _wrap(kind, "__call__", vars(kind).get("__call__") or _inherited_call(kind))
+        # A framework's base class stays as it is: Lightning compares its methods with the model's.
+        for base in kind.__mro__:
+            if _package(base) == _package(kind) != "torch":
+                for name, member in list(vars(base).items()):
+                    if name[0] != "_" and not hasattr(nn.Module, name):
+                        _wrap(base, name, member)
 
 
-def _is_left_alone() -> bool:
-    """Inside a forward, a layer runs as it is told, also when checkpointing repeats it."""
-    return (
-        torch.compiler.is_compiling()
-        or torch.is_autocast_enabled("cuda")
-        or torch.is_autocast_enabled("cpu")
-        or _amp_state.casts_disabled
-        or is_in_backward()
-    )
+def _package(kind: type) -> str:
+    return kind.__module__.partition(".")[0]
 
 
-class _Widened(tuple[Any, ...]):
-    """A call's arguments, which take their cast along from the first hook to the second."""
-
-    cast: Cast
-
-
-def _widen_arguments(module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-    if _is_left_alone() or is_in_forward():
-        return None
-    leaves = tree_leaves((args, kwargs))
-    if not any(isinstance(leaf, Tensor) and leaf.dtype in HALF_DTYPES for leaf in leaves):
-        return None
-    if any(param.dtype in HALF_DTYPES for param in module.parameters()):
-        return None
-    cast = Cast(torch.float32)
-    args, kwargs = cast.of_arguments((), args, kwargs)
-    args = _Widened(args)
-    args.cast = cast
-    return args, kwargs
+def _wrap(kind: type, name: str, member: object) -> None:
+    if inspect.isfunction(member) and not is_avoidable(member):
+        setattr(kind, name, _widening(member))
 
 
-def _write_back(module: nn.Module, args: Any, output: Any) -> None:
-    if isinstance(args, _Widened):
-        args.cast.write_back()
+def _inherited_call(kind: type[nn.Module]) -> Callable[..., Any]:
+    def __call__(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        # Looked up at each call, since tracers replace nn.Module's.
+        return super(kind, self).__call__(*args, **kwargs)  # type: ignore[misc]
+
+    return __call__
 
 
-class _Method:
-    """Stands for a bound method. Unlike a closure, it follows its module into a copy or pickle."""
+def _widening(method: Callable[..., Any]) -> Callable[..., Any]:
+    acts, widened = _acts_for, _call_widened
 
-    def __init__(self, module: nn.Module, name: str) -> None:
-        self.__self__, self.__name__ = module, name
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return widened(method, args, kwargs) if args and acts(args[0]) else method(*args, **kwargs)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        method = getattr(type(self.__self__), self.__name__)
-        if _is_left_alone():
-            return method(self.__self__, *args, **kwargs)
-        with widening_mode():
-            return method(self.__self__, *args, **kwargs)
-
-    def __repr__(self) -> str:
-        return repr(self.__wrapped__)  # transformers reads the defining class from this
-
-    @property
-    def __func__(self) -> Any:
-        return getattr(type(self.__self__), self.__name__)
-
-    @property
-    def __wrapped__(self) -> Any:
-        """For ``inspect.signature``."""
-        return self.__func__.__get__(self.__self__)
+    # TorchScript reads the wrapped source with the wrapper's globals, and torch.compile keeps its
+    # graphs by code object. So each wrapper gets the method's globals, and a code of its own.
+    code, names = wrapper.__code__.replace(co_name=method.__name__), method.__globals__
+    own = functools.wraps(method)(types.FunctionType(code, names, closure=wrapper.__closure__))
+    # getfullargspec does not follow `__wrapped__`.
+    vars(own).update(avoidable_by_halfstep=True, __signature__=inspect.signature(method))
+    return own
 
 
-for _helper in (_widen_arguments, _write_back, _Method):
-    _helper.avoidable_by_halfstep = True  # type: ignore[union-attr]
+def _acts_for(module: Any) -> bool:
+    if torch.compiler.is_compiling() or "_halfstep_widens" not in getattr(module, "__dict__", ()):
+        return False
+    if torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"):
+        return False
+    return not _amp_state.casts_disabled and (isinstance(module, nn.RNNBase) or not is_mode_on())
 
 
-def _own_methods(module: nn.Module) -> list[str]:
-    """The public methods that its class adds to nn.Module's, unless they have been replaced."""
-    kind = original_class(module)
-    names = {name for base in kind.__mro__ if not _is_torchs(base) for name in vars(base)}
-    names -= vars(module).keys()
-    public = sorted(name for name in names if not (name[0] == "_" or hasattr(nn.Module, name)))
-    return [name for name in public if inspect.isfunction(inspect.getattr_static(kind, name))]
-
-
-def _is_torchs(kind: type) -> bool:
-    return kind.__module__.startswith("torch.")
-
-
-def _drop_methods(replica: nn.Module) -> None:
-    """They would run the weights of the module that was copied."""
-    for name in [name for name, value in vars(replica).items() if isinstance(value, _Method)]:
-        del vars(replica)[name]
+def _call_widened(method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    if isinstance(args[0], nn.RNNBase):  # it checks its input before it calls any op
+        dtype = cast(Tensor, args[0].weight_ih_l0).dtype
+        args, kwargs = Cast(dtype).of_arguments((), args, kwargs)
+    with WideningMode():
+        return method(*args, **kwargs)

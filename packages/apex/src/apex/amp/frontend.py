@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from apex._absent import explain_missing
 from apex.amp._amp_state import _amp_state, maybe_print
 from apex.amp._backward import initialized_options, listed
 from apex.amp._model import apply_options, unwrapped
@@ -19,6 +20,7 @@ from halfstep.amp.scale_state import check_scale
 from halfstep.core.saved_state import check_keys, saved_number
 
 __all__ = ["initialize", "load_state_dict", "state_dict"]
+__getattr__ = explain_missing(__name__)
 
 
 def initialize(

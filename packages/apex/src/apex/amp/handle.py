@@ -11,11 +11,13 @@ from apex.amp._accumulator import GradientAccumulator
 from apex.amp._amp_state import _amp_state
 from apex.amp._backward import scale_loss, scaled_backward
 from apex.amp._casts import disable_casts
+from apex.amp._everywhere import start_casting, stop_casting
 from apex.amp._patch import accumulator_of, inner_optimizer, patch_optimizer
 from apex.amp.scaler import LossScaler
-from halfstep.amp.policy import Precision, computing_in
 
 __all__ = ["AmpHandle", "NoOpHandle", "OptimWrapper", "disable_casts", "scale_loss"]
+
+_pause = contextlib.ExitStack()
 
 
 class NoOpHandle:
@@ -56,10 +58,9 @@ class AmpHandle(NoOpHandle):
     ) -> None:
         self._default_scaler = LossScaler(loss_scale)
         self.has_cache, self.verbose = enable_caching, verbose
-        self._contexts = contextlib.ExitStack()
 
     def is_active(self) -> bool:
-        return self._is_current() and not (_amp_state.deactivated or _amp_state.casts_disabled)
+        return not (_amp_state.deactivated or _amp_state.casts_disabled)
 
     @property
     def _is_active(self) -> bool:
@@ -68,14 +69,9 @@ class AmpHandle(NoOpHandle):
 
     @_is_active.setter
     def _is_active(self, active: bool) -> None:
-        if self._is_current():
-            self._contexts.close()
-            _amp_state.deactivated = not active
-            if active and _amp_state.casts_everywhere:
-                device_type = "cuda" if torch.cuda.is_available() else "cpu"
-                self._contexts.enter_context(
-                    computing_in(Precision(torch.float16, True), [device_type])
-                )
+        _pause.close()
+        if not active:
+            _pause.enter_context(disable_casts())
 
     def scale_loss(
         self, loss: Tensor, optimizer: Optimizer
@@ -87,18 +83,16 @@ class AmpHandle(NoOpHandle):
         return disable_casts()
 
     def _activate(self, everywhere: bool = False) -> None:
-        """Take the place of any earlier handle."""
-        if hasattr(_amp_state, "handle"):
-            _amp_state.handle._deactivate()
-        _amp_state.handle, _amp_state.casts_everywhere = self, everywhere
-        self._is_active = True
+        """All handles switch the same casts. Those of an earlier ``init`` stay on."""
+        _pause.close()
+        if everywhere:
+            start_casting()
+        _amp_state.handle, _amp_state.deactivated = self, False
 
     def _deactivate(self) -> None:
-        if self._is_current():
-            self._is_active = _amp_state.casts_everywhere = False
-
-    def _is_current(self) -> bool:
-        return getattr(_amp_state, "handle", None) is self
+        _pause.close()
+        stop_casting()
+        _amp_state.deactivated = True
 
 
 class OptimWrapper:
@@ -128,7 +122,8 @@ class OptimWrapper:
 def _scaled(
     handle: NoOpHandle, loss: Tensor, optimizer: Optimizer, scaler: LossScaler
 ) -> contextlib.AbstractContextManager[Tensor]:
-    if not handle.is_active():
+    # Casts that are paused now may have been on in forward, so a real handle always scales.
+    if not isinstance(handle, AmpHandle):
         return contextlib.nullcontext(loss)
     return scaled_backward(loss, [_accumulator(optimizer)], scaler, torch.float16)
 

@@ -10,11 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from apex._absent import explain_missing
 from apex.normalization import FusedLayerNorm
 from halfstep.core.checks import check_float, check_number
 from halfstep.normalization import layer_norm
 
 __all__ = ["EncdecMultiheadAttn", "SelfMultiheadAttn"]
+__getattr__ = explain_missing(__name__)
 
 
 class _MultiheadAttn(nn.Module):

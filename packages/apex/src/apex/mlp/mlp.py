@@ -43,7 +43,8 @@ class MlpFunction(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *torch.autograd.grad(vars(ctx).pop("output"), ctx.leaves, grad)
+        # The inner graph lives as long as ctx does.
+        return None, None, *torch.autograd.grad(ctx.output, ctx.leaves, grad, retain_graph=True)
 
 
 class MLP(nn.Module):

@@ -39,16 +39,30 @@ class NovoGrad:
         running_norms: Sequence[Tensor],
         lr: float | Tensor,
         step: int,
+        copies: Sequence[Tensor | None] = (),
     ) -> None:
-        """``columns`` are the gradients, weights and momenta. ``norms`` are the gradients'."""
+        """``columns`` are the gradients, weights and momenta. ``norms`` are the gradients'.
+
+        A weight that is a master has its 16-bit parameter in ``copies``.
+        """
+        copies = copies or [None] * len(norms)
         adam, (grads, weights, _) = self.adam, columns
         beta1, beta2, decay = adam.beta1, adam.beta2, adam.weight_decay
         first, second = (1 - beta**step if adam.bias_correction else 1 for beta in (beta1, beta2))
         share = 1 - beta1 if self.grad_averaging else 1.0
         sgd = MomentumSgd(1.0, beta1, share, False, 0.0 if adam.decoupled else decay, 0.0)
         if adam.decoupled and decay:  # a scale of inf leaves nothing of the gradients
-            update(Sgd(1.0, decay), Settings(lr, math.inf, step=1), grads, weights, [])
-        for *row, norm, running in zip(*columns, norms, running_norms, strict=True):
+            update(
+                Sgd(1.0, decay),
+                Settings(lr, math.inf, refresh=True, step=1),
+                grads,
+                weights,
+                [],
+                copies,
+            )
+        for grad, weight, momentum, copy, norm, running in zip(
+            *columns, copies, norms, running_norms, strict=True
+        ):
             if self.norm_type == 2:
                 running.copy_(torch.hypot(running * beta2**0.5, norm * (1 - beta2) ** 0.5))
             else:
@@ -56,7 +70,8 @@ class NovoGrad:
             divisor = running / second**0.5 + adam.eps
             rate, scale = (lr / divisor, 1.0) if adam.decoupled else (lr, divisor)
             # SGD's first step would not dampen the gradient.
-            update(sgd, Settings(rate / first, scale, step=2), row[:1], row[1:2], [row[2:]])
+            settings = Settings(rate / first, scale, refresh=True, step=2)
+            update(sgd, settings, [grad], [weight], [[momentum]], [copy])
 
 
 def multi_tensor_novograd(

@@ -23,7 +23,7 @@ def update(
     grads: Sequence[Tensor],
     weights: Sequence[Tensor],
     states: Sequence[Sequence[Tensor]],
-    copies: Sequence[Tensor] | None = None,
+    copies: Sequence[Tensor | None] | None = None,
     step: Tensor | None = None,
 ) -> None:
     """``step`` is the number of this step, if only the device knows it."""

@@ -47,7 +47,7 @@ class FP16_Optimizer(OptimizerWrapper):
         """Unscale, move the scale, and update the weights unless a gradient overflowed."""
         if closure is not None:
             raise ValueError("a closure needs apex.fp16_utils.FP16_Optimizer")
-        with whole_step(self.optimizer):
+        with whole_step(self._accumulator.optimizer):
             self._unscale()
             if self.overflow:
                 self.last_overflow_iter = self.cur_iter

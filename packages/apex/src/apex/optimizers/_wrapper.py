@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from apex.amp._accumulator import GradientAccumulator, check_masters, load_masters
-from apex.amp._patch import accumulator_of
+from apex.amp._patch import accumulator_of, inner_optimizer
 from apex.amp.scaler import LossScaler
 from halfstep.amp.masters import check_swappable
 from halfstep.amp.policy import backward_in
@@ -41,7 +41,8 @@ class OptimizerWrapper:
         dynamic_loss_args: Mapping[str, Any] | None = None,
         verbose: bool = True,
     ) -> None:
-        check_swappable(init_optimizer)  # which also refuses what is not a torch optimizer
+        inner = inner_optimizer(init_optimizer)
+        check_swappable(inner)  # which also refuses what is not a torch optimizer
         if accumulator_of(init_optimizer) is not None:
             raise RuntimeError(
                 "this optimizer went through amp.initialize; use only one of the two"
@@ -54,7 +55,7 @@ class OptimizerWrapper:
         self.optimizer = init_optimizer
         self.verbose = verbose
         self.overflow = False
-        self._accumulator = GradientAccumulator(init_optimizer, master_weights=True)
+        self._accumulator = GradientAccumulator(inner, master_weights=True)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(renamed(state, _stash="_accumulator"))
@@ -95,10 +96,10 @@ class OptimizerWrapper:
     def _load(self, state: dict[str, Any], name: str, saved: Any, masters: list[Tensor]) -> None:
         """Load the optimizer's own state and the masters, once those are known to fit."""
         check_masters(name, saved, masters)
-        check_same_kind(state, self.optimizer)
+        check_same_kind(state, self._accumulator.optimizer)
         self.optimizer.load_state_dict(state)
         load_masters(saved, masters)
-        forget_torn_step(self.optimizer)
+        forget_torn_step(self._accumulator.optimizer)
 
     def _current_groups(self) -> list[list[Tensor]]:
         """The tensors that the optimizer updates, brought up to date with the model."""

@@ -20,7 +20,7 @@ class FusedAdagrad(ApexOptimizer):
     """
 
     state_keys = required_state = DecayedAdagrad.state_keys
-    adagrad_w_mode = 0
+    adagrad_w_mode, master_weights = 0, True
 
     def __init__(
         self,

@@ -17,10 +17,11 @@ class FusedMixedPrecisionLamb(FusedLAMB):
 
     Args:
         step: how many steps have been taken.
-        reduced_precision_dtype: if given, 16-bit parameters have fp32 masters in the state.
+        reduced_precision_dtype: 16-bit parameters have fp32 masters in the state, whatever it is.
     """
 
     reduced_precision_dtype: torch.dtype | None = None
+    master_weights = True
 
     def __init__(
         self,
@@ -44,7 +45,6 @@ class FusedMixedPrecisionLamb(FusedLAMB):
         options = bias_correction, betas, eps, weight_decay, amsgrad, adam_w_mode, grad_averaging
         super().__init__(params, lr, *options, True, max_grad_norm, use_nvlamb)
         self.reduced_precision_dtype = reduced_precision_dtype
-        self.master_weights = reduced_precision_dtype is not None
         set_takes_grad_scaler(self, True)
 
     def add_param_group(self, param_group: Group) -> None:

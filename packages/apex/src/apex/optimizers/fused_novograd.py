@@ -34,7 +34,7 @@ class FusedNovoGrad(ApexOptimizer):
     """
 
     state_keys = required_state = ("exp_avg",)
-    moment_mode = 1
+    moment_mode, master_weights = 1, True
 
     def __init__(
         self,
@@ -72,7 +72,7 @@ class FusedNovoGrad(ApexOptimizer):
         lr = self.settings_of(group, handover).lr
         params = [param for param in dict.fromkeys(group["params"]) if param.grad is not None]
         rows = self.rows_of(group, handover)
-        weights, grads, momenta = ([row[index] for row in rows] for index in range(3))
+        weights, grads, momenta, copies = ([row[index] for row in rows] for index in range(4))
 
         def take_step() -> None:
             norms, running = novograd.norms_of(grads), []
@@ -82,7 +82,7 @@ class FusedNovoGrad(ApexOptimizer):
                     state[_NORM] = torch.zeros_like(norm) if group["init_zero"] else norm.clone()
                 state[_NORM] = state[_NORM].to(norm)
                 running.append(state[_NORM])
-            novograd.step([grads, weights, momenta], norms, running, lr, count)
+            novograd.step([grads, weights, momenta], norms, running, lr, count, copies)
             group["step"] = count
 
         return [take_step]

@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 
 from halfstep.core import torch_private
-from halfstep.core.torch_private import (
-    current_function_mode,
-    has_function_mode,
-    is_avoidable,
-    pop_function_mode,
-)
+from halfstep.core.torch_private import current_function_mode, has_function_mode, pop_function_mode
 
-__all__ = ["outside_function_mode", "outside_modes"]
+__all__ = ["is_avoidable", "outside_function_mode", "outside_modes"]
 
 Arguments = ParamSpec("Arguments")
+
+
+def is_avoidable(mode: object) -> bool:
+    """Whether this is one of amp's modes or wrappers, which ops that widen themselves can skip."""
+    return hasattr(mode, "avoidable_by_halfstep")
 
 
 def outside_function_mode(op: Callable[Arguments, Tensor]) -> Callable[Arguments, Tensor]:

@@ -9,6 +9,7 @@ from torch import Tensor
 from halfstep.core import torch_private
 from halfstep.core._backend_mode import Backend, backend_for, fall_back
 from halfstep.core._errors import KernelsUnavailableError, PassingFailureError
+from halfstep.core.amp_modes import is_avoidable
 from halfstep.core.cuda._gpu import gpu_of
 from halfstep.core.tensors import without_autocast
 
@@ -56,7 +57,7 @@ class Backends:
         If a kernel that it needs will not load, PyTorch takes the call.
         """
         has_mode = torch_private.count_dispatch_modes()
-        if has_mode and torch_private.is_avoidable(torch_private.current_dispatch_mode()):
+        if has_mode and is_avoidable(torch_private.current_dispatch_mode()):
             with torch_private.pop_dispatch_mode():
                 return self.run(backend, function, *arguments)
         module = self.modules[backend]

@@ -5,7 +5,6 @@ The ``torch._foreach_*`` functions are not here: despite the underscore, torch d
 """
 
 import contextlib
-import functools
 import operator
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
@@ -21,14 +20,14 @@ from torch.utils import _python_dispatch, _pytree
 
 __all__ = [
     "OWN_HOOK", "NormWithStatistics", "TorchDispatchMode", "base_of", "call_hooks",
-    "call_in_replicas", "converting_copy", "current_dispatch_mode", "current_function_mode",
-    "disable_dynamo", "fused_adam_", "fused_adamw_", "given_grad_scaler", "grad_scaler_inputs",
-    "gradient_buckets", "has_call_hooks", "has_kernel", "has_memory", "has_state_dict_hook",
-    "has_step_hooks", "is_avoidable", "is_in_backward", "is_transforming", "join_is_enabled",
-    "load_hooks", "mark_stepped", "onednn_has_bf16", "pop_dispatch_mode", "pop_function_mode",
-    "run_composite_kernel", "run_while_tracing", "running_ddp", "set_takes_grad_scaler",
-    "step_pre_hooks", "stored_values", "tree_leaves", "tree_map_only", "uncompiled",
-    "update_scale_", "version_of", "without_global_step_hooks", "wrapper_tensor",
+    "converting_copy", "current_dispatch_mode", "current_function_mode", "disable_dynamo",
+    "fused_adam_", "fused_adamw_", "given_grad_scaler", "grad_scaler_inputs", "gradient_buckets",
+    "has_call_hooks", "has_kernel", "has_memory", "has_state_dict_hook", "has_step_hooks",
+    "is_transforming", "join_is_enabled", "load_hooks", "mark_stepped", "onednn_has_bf16",
+    "pop_dispatch_mode", "pop_function_mode", "run_composite_kernel", "run_while_tracing",
+    "running_ddp", "set_takes_grad_scaler", "step_pre_hooks", "stored_values", "tree_leaves",
+    "tree_map_only", "uncompiled", "update_scale_", "version_of", "without_global_step_hooks",
+    "wrapper_tensor",
 ]  # fmt: skip
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -136,7 +135,7 @@ def has_call_hooks(layer: nn.Module) -> bool:
     """Whether calling the module would run a hook. Hooks can be added, but not listed."""
     forward = layer._forward_hooks or layer._forward_pre_hooks
     backward = layer._backward_hooks or layer._backward_pre_hooks
-    return bool((forward or backward or module._has_any_global_hook()) and call_hooks(layer))
+    return bool(forward or backward or module._has_any_global_hook())
 
 
 def call_hooks(layer: nn.Module) -> list[Any]:
@@ -147,30 +146,7 @@ def call_hooks(layer: nn.Module) -> list[Any]:
         *(module._global_forward_hooks, module._global_forward_pre_hooks),
         *(module._global_backward_hooks, module._global_backward_pre_hooks),
     )
-    return [hook for hooks in kinds for hook in hooks.values() if not is_avoidable(hook)]
-
-
-def is_avoidable(helper: object) -> bool:
-    """Whether a mode, hook or wrapper is one of amp's, which ops that widen themselves can skip."""
-    return hasattr(helper, "avoidable_by_halfstep")
-
-
-def is_in_backward() -> bool:
-    """True also while gradient checkpointing repeats a forward."""
-    return torch._C._current_graph_task_id() != -1
-
-
-def call_in_replicas(layer: nn.Module, edit: Callable[[nn.Module], None]) -> None:
-    """Have ``edit`` change each of DataParallel's replicas, which start as shallow copies."""
-    vars(layer)["_replicate_for_data_parallel"] = functools.partial(_edited_replica, layer, edit)
-
-
-def _edited_replica(layer: nn.Module, edit: Callable[[nn.Module], None]) -> nn.Module:
-    """Pickled models refer to this function by name."""
-    replica: nn.Module = type(layer)._replicate_for_data_parallel(layer)
-    del vars(replica)["_replicate_for_data_parallel"]
-    edit(replica)
-    return replica
+    return [hook for hooks in kinds for hook in hooks.values()]
 
 
 def load_hooks(of: Optimizer) -> tuple[Iterable[Any], Iterable[Any]]:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from halfstep.core.subclass import forward_overrides, original_class
-from halfstep.core.torch_private import call_hooks, has_call_hooks, is_avoidable
+from halfstep.core.torch_private import call_hooks, has_call_hooks
 from halfstep.models._known_code import methods_run_by, qualified_name, why_unknown
 from halfstep.normalization import FusedLayerNorm
 
@@ -67,7 +67,7 @@ def why_foreign(module: nn.Module) -> str | None:
     kind = original_class(module)
     methods = methods_run_by(kind)  # type: ignore[arg-type]
     for name in methods:
-        if name in vars(module) and not is_avoidable(vars(module)[name]):
+        if name in vars(module):
             return f"its {name} has been replaced"
     # Another library may patch a method at any time.
     key = type(module), *(getattr(kind, name) for name in methods)

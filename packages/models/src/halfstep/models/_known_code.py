@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from halfstep.core.amp_modes import is_avoidable
 from halfstep.core.torch_private import run_while_tracing
 
 TABLE = Path(__file__).with_name("known_code.json")
@@ -54,12 +55,18 @@ def methods_run_by(kind: type) -> tuple[str, ...]:
 
 
 def is_the_librarys(function: Any) -> bool:
+    function = _without_amps_wrapper(function)
     file = getattr(getattr(function, "__code__", None), "co_filename", "")
     return file.startswith(sys.modules["transformers"].__path__[0])
 
 
+def _without_amps_wrapper(function: Any) -> Any:
+    return function.__wrapped__ if is_avoidable(function) else function
+
+
 def _comes_from(function: Any, module: Any) -> bool:
     """Whether a function is the module's own, with none but transformers' wrappers around it."""
+    function = _without_amps_wrapper(function)
     file = getattr(getattr(function, "__code__", None), "co_filename", "")
     if not hasattr(function, "__wrapped__"):
         return bool(file == module.__file__)

@@ -1,6 +1,7 @@
 """Layers and methods that a program calls itself, as XLM does when it generates."""
 
 import copy
+import functools
 import inspect
 import pickle
 import weakref
@@ -175,7 +176,9 @@ def test_other_errors_and_other_models_are_as_they_were():
         other.head.get_scores(torch.ones(8).half())
     with amp.disable_casts(), pytest.raises(RuntimeError, match="dtype"):
         model.body(torch.ones(2, 8).half())
-    assert inspect.getfullargspec(model.head.get_scores).args == ["self", "hidden", "temperature"]
+    rewrapped = functools.wraps(model.head.get_scores)(lambda *args: None)
+    for method in (model.head.get_scores, rewrapped):  # transformers counts a method's arguments
+        assert list(inspect.signature(method).parameters) == ["hidden", "temperature"]
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])

@@ -67,8 +67,7 @@ def _widening(method: Callable[..., Any]) -> Callable[..., Any]:
     # graphs by code object. So each wrapper gets the method's globals, and a code of its own.
     code, names = wrapper.__code__.replace(co_name=method.__name__), method.__globals__
     own = functools.wraps(method)(types.FunctionType(code, names, closure=wrapper.__closure__))
-    # getfullargspec does not follow `__wrapped__`.
-    vars(own).update(avoidable_by_halfstep=True, __signature__=inspect.signature(method))
+    vars(own)["avoidable_by_halfstep"] = True
     return own
 
 

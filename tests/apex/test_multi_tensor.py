@@ -149,7 +149,7 @@ def test_l2norm_mp_is_zero_once_the_flag_is_set(backend, flag):
 
 
 @pytest.mark.parametrize("shape", [(), (1,)], ids=str)
-@pytest.mark.parametrize("start", [1024.0, 2.0**126])
+@pytest.mark.parametrize("start", [1024.0, 2.0**126, 2.0**-126])
 def test_update_scale_hysteresis(backend, shape, start):
     """NeMo's scaler gives GradScaler's scalars, beside a tracker and a flag of shape (1,)."""
     scale = torch.full(shape, start, device=backend.device)
@@ -164,7 +164,7 @@ def test_update_scale_hysteresis(backend, shape, start):
             )
         good, left = (0, left - 1) if overflows else (good + 1, 3)
         if overflows and left <= 0:
-            expected *= 0.25
+            expected = expected / 4 if expected / 4 >= 2.0**-126 else 0
         elif good == 2:
             good, expected = 0, expected * 3 if expected * 3 < 2.0**128 else expected
         assert result is scale

@@ -113,6 +113,7 @@ def update_scale_hysteresis(
     grown, lowered = (
         (scale.double() * by).to(scale.dtype) for by in (growth_factor, backoff_factor)
     )
+    lowered.masked_fill_(lowered < torch.finfo(scale.dtype).tiny, 0)  # Apex has no subnormals
     is_due = good_steps == growth_interval
     scale = torch.where(is_due & grown.isfinite() & ~overflowed, grown, scale)
     scale = torch.where(overflowed & (patience <= 0), lowered, scale)

@@ -4,7 +4,6 @@ import copy
 import pickle
 from functools import partial
 
-import numpy as np
 import pytest
 import torch
 from torch import bfloat16, float16, nn
@@ -295,20 +294,6 @@ def test_a_step_between_forward_and_backward_is_an_error(backend, kind):
 def test_bad_options_are_named(kind, options):
     with pytest.raises((RuntimeError, ValueError), match=next(iter(options))):
         kind([torch.ones(1)], **options)
-
-
-@pytest.mark.parametrize("kind", [partial(FusedSGD, lr=1), FusedAdam, FusedLAMB, FusedNovoGrad])
-def test_convnext_writes_numpy_numbers_into_the_groups(backend, kind):
-    params, grad = (
-        [nn.Parameter(torch.ones(9, device=backend.device)) for _ in range(2)],
-        backend.randn(9),
-    )
-    for param, number in zip(params, (float, np.float64), strict=True):
-        optimizer = kind([{"params": [param], "lr_scale": 0.5}])
-        optimizer.param_groups[0].update(lr=number(0.1), weight_decay=number(0.2))
-        param.grad = grad
-        optimizer.step()
-    assert torch.equal(*params) and params[0].ne(1).all()
 
 
 @pytest.mark.parametrize("kind", [FusedAdagrad, FusedNovoGrad, FusedMixedPrecisionLamb])

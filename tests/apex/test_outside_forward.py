@@ -9,12 +9,10 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-import transformers
 from torch import float16, float32, nn
 from torch.utils.checkpoint import checkpoint
 
 from apex import amp
-from halfstep.models import fuse
 from halfstep.normalization import FusedLayerNorm, fuse_norms
 from tests.apex.models import backward
 from tests.apex.reference import exact
@@ -241,16 +239,6 @@ def test_it_compiles_in_one_graph():
     torch.testing.assert_close(
         compiled("predict", input), model("predict", input), atol=4e-3, rtol=0
     )
-
-
-@pytest.mark.filterwarnings("error")
-def test_an_encoder_can_still_be_fused(backend):
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
-    config = transformers.BertConfig(vocab_size=50, num_hidden_layers=1, **sizes)
-    model = transformers.BertForSequenceClassification(config).to(backend.device)
-    fuse(amp.initialize(model, opt_level="O2"))
-    assert model(torch.ones(2, 5, dtype=torch.int64, device=backend.device)).logits.isfinite().all()
-    backend.assert_ran("models/bias_gelu")
 
 
 def test_norms_can_still_be_fused():

@@ -183,6 +183,11 @@ class GradientAccumulator:
         return self.pairs() if is_scaled else self.masters()
 
 
+def accumulator_of(optimizer: Optimizer) -> GradientAccumulator | None:
+    accumulator: GradientAccumulator | None = getattr(optimizer, "_amp_stash", None)
+    return accumulator
+
+
 def check_masters(name: str, saved: Sequence[Tensor | None], masters: Sequence[Tensor]) -> None:
     if len(saved) != len(masters):
         raise ValueError(f"{name} has {len(saved)} tensors, but needs {len(masters)}")

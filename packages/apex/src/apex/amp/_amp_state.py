@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
+from apex.amp._accumulator import accumulator_of
 from apex.amp._options import Options, disabled
 from apex.amp.scaler import LossScaler
 
@@ -27,6 +28,10 @@ class AmpState:
     handle: "AmpHandle" = dataclasses.field(init=False, repr=False, compare=False)
 
     @property
+    def allows_casts(self) -> bool:
+        return not (self.casts_disabled or self.deactivated)
+
+    @property
     def casts_everywhere(self) -> bool:
         return self.casting_thread is not None
 
@@ -36,9 +41,8 @@ _amp_state = AmpState()
 
 def master_params(optimizer: Optimizer) -> Iterator[Tensor]:
     """The tensors that the optimizer updates. After ``scale_loss`` they hold true gradients."""
-    if (accumulator := getattr(optimizer, "_amp_stash", None)) is not None:
-        tensors: Iterator[Tensor] = iter(accumulator.pairs().values())
-        return tensors
+    if (accumulator := accumulator_of(optimizer)) is not None:
+        return iter(accumulator.pairs().values())
     return (param for group in optimizer.param_groups for param in group["params"])
 
 

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from apex.amp._accumulator import GradientAccumulator
+from apex.amp._accumulator import GradientAccumulator, accumulator_of
 from apex.amp._amp_state import _amp_state, maybe_print
 from apex.amp._options import Options
-from apex.amp._patch import accumulator_of
 from apex.amp.scaler import LossScaler
 from halfstep.amp.masters import params_of
 from halfstep.amp.policy import backward_in
@@ -97,6 +96,13 @@ def scaled_backward(
             f"the loss scale is now {scaler.loss_scale():g}",
             rank0=True,
         )
+
+
+def backward_at_scale(loss: Tensor, scale: float, retain_graph: bool) -> None:
+    """For a model that its program has cast to fp16. The gradients stay scaled."""
+    check_float("loss", loss)
+    with backward_in(torch.float16, loss.is_cpu):
+        (loss.to(sum_dtype(loss)) * float(scale)).backward(retain_graph=retain_graph)
 
 
 def initialized_options() -> Options:

@@ -93,7 +93,7 @@ def _casting(
 
 def _half_dtype() -> torch.dtype | None:
     """None unless functions are being cast."""
-    if _amp_state.casts_disabled or _amp_state.deactivated:
+    if not _amp_state.allows_casts:
         return None
     options = _amp_state.opt_properties
     if options.enabled and options.patch_torch_functions:

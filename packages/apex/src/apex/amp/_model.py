@@ -19,7 +19,7 @@ class _Casting(Precision):
 
     @property
     def autocast(self) -> bool:
-        return not (_amp_state.casts_disabled or _amp_state.deactivated)
+        return _amp_state.allows_casts
 
     @autocast.setter
     def autocast(self, value: object) -> None:

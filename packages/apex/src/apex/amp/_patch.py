@@ -17,11 +17,6 @@ from apex.parallel.LARC import LARC
 _MASTERS_KEY = "fp32_masters"
 
 
-def accumulator_of(optimizer: Optimizer) -> GradientAccumulator | None:
-    accumulator: GradientAccumulator | None = getattr(optimizer, "_amp_stash", None)
-    return accumulator
-
-
 def inner_optimizer(optimizer: Any) -> Any:
     """amp patches the optimizer inside a LARC, which is stepped through it."""
     return optimizer.optim if isinstance(optimizer, LARC) else optimizer

@@ -8,11 +8,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from apex._absent import explain_missing
+from apex.amp._accumulator import accumulator_of
 from apex.amp._amp_state import _amp_state, maybe_print
 from apex.amp._backward import initialized_options, listed
 from apex.amp._model import apply_options, unwrapped
 from apex.amp._options import disabled, resolve_options
-from apex.amp._patch import accumulator_of, inner_optimizer, patch_optimizer
+from apex.amp._patch import inner_optimizer, patch_optimizer
 from apex.amp.handle import AmpHandle
 from apex.amp.scaler import LossScaler
 from halfstep.amp.masters import check_swappable, params_of

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from apex.amp._accumulator import GradientAccumulator
+from apex.amp._accumulator import GradientAccumulator, accumulator_of
 from apex.amp._amp_state import _amp_state
 from apex.amp._backward import scale_loss, scaled_backward
 from apex.amp._casts import disable_casts
 from apex.amp._everywhere import start_casting, stop_casting
-from apex.amp._patch import accumulator_of, inner_optimizer, patch_optimizer
+from apex.amp._patch import inner_optimizer, patch_optimizer
 from apex.amp.scaler import LossScaler
 
 __all__ = ["AmpHandle", "NoOpHandle", "OptimWrapper", "disable_casts", "scale_loss"]
@@ -60,7 +60,7 @@ class AmpHandle(NoOpHandle):
         self.has_cache, self.verbose = enable_caching, verbose
 
     def is_active(self) -> bool:
-        return not (_amp_state.deactivated or _amp_state.casts_disabled)
+        return _amp_state.allows_casts
 
     @property
     def _is_active(self) -> bool:

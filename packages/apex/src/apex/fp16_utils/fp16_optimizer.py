@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from apex.amp._backward import backward_at_scale
 from apex.amp.scaler import LossScaler
 from apex.fp16_utils import loss_scaler
 from apex.optimizers._wrapper import OptimizerWrapper
@@ -50,7 +51,7 @@ class FP16_Optimizer(OptimizerWrapper):
     ) -> None:
         """Scale the loss and backpropagate it. Several calls accumulate."""
         self._accumulator.set_aside(self.loss_scaler)
-        self._scaled_backward(loss, retain_graph)
+        backward_at_scale(loss, self.loss_scale, retain_graph)
         if update_master_grads:
             self.update_master_grads()
 

@@ -88,7 +88,7 @@ def model_grads_to_master_grads(
     """Copy the gradients. In a flat master, a missing one counts as zero."""
     if flat_master:
         grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in model_params]
-        master_params[0].grad = flatten([g.float() for g in grads]).clone()
+        master_params[0].grad = torch.cat([grad.flatten().float() for grad in grads])
         return
     for param, master in list(zip(model_params, master_params, strict=True)):
         master.grad = None if param.grad is None else param.grad.to(master.dtype, copy=True)

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from apex.amp import scaler
-from halfstep.amp.policy import backward_in
+from apex.amp._backward import backward_at_scale
 from halfstep.amp.scale_state import check_scale
 from halfstep.amp.tensor_norms import scaled_norms
-from halfstep.core.tensors import sum_dtype
 
 __all__ = ["DynamicLossScaler", "LossScaler"]
 
@@ -39,8 +38,7 @@ class LossScaler:
         return tuple(None if grad is None else grad * self.loss_scale for grad in grad_in)
 
     def backward(self, loss: Tensor, retain_graph: bool = False) -> None:
-        with backward_in(torch.float16, loss.is_cpu):
-            (loss.to(sum_dtype(loss)) * float(self.loss_scale)).backward(retain_graph=retain_graph)
+        backward_at_scale(loss, self.loss_scale, retain_graph)
 
     def for_amp(self) -> scaler.LossScaler:
         return scaler.LossScaler(self.cur_scale)

@@ -6,7 +6,8 @@ only as good as the rounded output, and wrong for a weight of exactly zero.
 Programs swap these in for torch's norms, so TorchScript and FX get torch's functions.
 """
 
-from typing import Any, cast
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -95,8 +96,7 @@ def manual_rms_norm(
     input: Tensor, normalized_shape: Shape, weight: Tensor | None, eps: float
 ) -> Tensor:
     """What Apex's FusedRMSNorm computes on a CPU. A 16-bit weight gives the output its dtype."""
-    norm: Any = mixed_dtype_fused_rms_norm_affine if _narrows(weight) else fused_rms_norm_affine
-    return cast(Tensor, norm(input, weight, normalized_shape, eps))
+    return _rms_norm_for(weight)(input, weight, normalized_shape, eps)
 
 
 def mixed_dtype_fused_layer_norm_affine(
@@ -189,8 +189,7 @@ class FusedRMSNorm(_ApexArguments, normalization.FusedRMSNorm):
 
     @torch.jit.unused
     def _fused(self, x: Tensor) -> Tensor:
-        # An fp16 T5 keeps its residual stream in fp32, and relies on the norm to narrow it.
-        norm = mixed_dtype_fused_rms_norm_affine if _narrows(self.weight) else fused_rms_norm_affine
+        norm = _rms_norm_for(self.weight)
         return norm(x, self.weight, self.normalized_shape, self.eps, self.memory_efficient)
 
 
@@ -212,5 +211,7 @@ class MixedFusedRMSNorm(_MixedArguments, FusedRMSNorm):
         )
 
 
-def _narrows(weight: Tensor | None) -> bool:
-    return isinstance(weight, Tensor) and weight.itemsize == 2
+def _rms_norm_for(weight: Tensor | None) -> Callable[..., Tensor]:
+    """An fp16 T5 keeps its residual stream in fp32, and relies on the norm to narrow it."""
+    narrows = isinstance(weight, Tensor) and weight.itemsize == 2
+    return mixed_dtype_fused_rms_norm_affine if narrows else fused_rms_norm_affine

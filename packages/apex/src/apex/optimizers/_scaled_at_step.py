@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from apex.amp._backward import backward_at_scale
 from apex.amp.scaler import LossScaler
 from apex.optimizers._wrapper import OptimizerWrapper
 from halfstep.core.interrupts import whole_step
@@ -41,7 +42,7 @@ class FP16_Optimizer(OptimizerWrapper):
 
     def backward(self, loss: Tensor, retain_graph: bool = False) -> None:
         """Scale the loss and backpropagate it. Several calls accumulate."""
-        self._scaled_backward(loss, retain_graph)
+        backward_at_scale(loss, self.loss_scale, retain_graph)
 
     def step(self, closure: None = None) -> None:
         """Unscale, move the scale, and update the weights unless a gradient overflowed."""

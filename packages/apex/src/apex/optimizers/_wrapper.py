@@ -3,20 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from apex.amp._accumulator import GradientAccumulator, check_masters, load_masters
-from apex.amp._patch import accumulator_of, inner_optimizer
+from apex.amp._accumulator import GradientAccumulator, accumulator_of, check_masters, load_masters
+from apex.amp._patch import inner_optimizer
 from apex.amp.scaler import LossScaler
 from halfstep.amp.masters import check_swappable
-from halfstep.amp.policy import backward_in
-from halfstep.core.checks import check_float
 from halfstep.core.interrupts import forget_torn_step
 from halfstep.core.optimizer_kind import check_same_kind
 from halfstep.core.saved_state import renamed
-from halfstep.core.tensors import sum_dtype
 
 
 def _of_optimizer(name: str) -> Any:
@@ -76,12 +72,6 @@ class OptimizerWrapper:
         self.optimizer.zero_grad(set_to_none)
         self._accumulator.forget()
         self._accumulator.skips_step = False
-
-    def _scaled_backward(self, loss: Tensor, retain_graph: bool) -> None:
-        check_float("loss", loss)
-        with backward_in(torch.float16, loss.is_cpu):
-            scaled = loss.to(sum_dtype(loss)) * self.loss_scale
-            scaled.backward(retain_graph=retain_graph)
 
     def _unscale(self) -> None:
         self._accumulator.unscale(self.loss_scaler)

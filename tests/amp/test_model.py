@@ -297,7 +297,6 @@ def test_bad_argument_is_refused_before_the_model_changes(options, error, text):
     [
         (lambda model: model.last.bias.data.fill_(1e5), "'last.bias' holds values beyond"),
         (lambda model: setattr(model, "last", nn.LazyLinear(3)), "'last.weight' has no shape"),
-        (lambda model: setattr(model, "forward", model.forward), "replaced on the instance"),
     ],
 )
 def test_model_that_cannot_be_cast_is_left_alone(change, text):

@@ -13,6 +13,7 @@ from torch import bfloat16, float16, float32, nn
 
 from apex import amp
 from apex.optimizers import FP16_Optimizer, FusedAdam
+from tests.amp.test_instance_forward import INPUT, Doubled, hooked, replaced
 from tests.apex.models import backward, network, scale_of
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -259,9 +260,19 @@ def test_calls_in_the_wrong_order_are_refused():
         backward(loss, sgd(model))
     with pytest.raises(ValueError, match="num_losses=1"):
         backward(loss, optimizer, loss_id=1)
-    model.forward = model.forward
-    with pytest.raises(ValueError, match=r"call amp\.initialize before"):
-        amp.initialize(model)
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+@pytest.mark.parametrize("make", [replaced, hooked])
+def test_a_forward_that_is_set_on_the_instance_trains_as_one_in_a_class(make, level):
+    results = []
+    for model in (make(), Doubled()):
+        amp.initialize(model, optimizer := sgd(model), opt_level=level, loss_scale=8)
+        backward(model(INPUT).square().mean(), optimizer)
+        optimizer.step()
+        results.append([model.state_dict(), model(INPUT)])
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    assert not torch.allclose(model(INPUT), Doubled()(INPUT), atol=0.01)
 
 
 @pytest.mark.parametrize("level", ["O1", "O2"])

@@ -50,7 +50,8 @@ def entry_points(module: nn.Module, name: str = "") -> dict[str, nn.Module]:
     A container such as ModuleList is never called, so its members stand in for it.
     """
     # On an instance, forward may have been replaced; on a ScriptModule's class, it cannot be read.
-    if inspect.unwrap(getattr(module.forward, "__func__", module.forward)) is not nn.Module.forward:
+    forward = inspect.unwrap(module.forward)
+    if getattr(forward, "__func__", forward) is not nn.Module.forward:
         return {name: module}
     parts: dict[str, nn.Module] = {}
     for child_name, child in module.named_children():

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, nn
 
 from halfstep.amp._distributed import check_order
-from halfstep.amp._keep_fp32 import entry_points
 from halfstep.amp._wrap import precision_of
 from halfstep.amp.policy import Policy, exceeds
 from halfstep.core.tensors import HALF_DTYPES, is_plain
@@ -98,9 +97,7 @@ class _Overflow(NamedTuple):
 def _cure(model: nn.Module, overflow: _Overflow, kept: list[str], dtype: torch.dtype) -> str:
     in_fp32 = {inner for name in kept for inner in model.get_submodule(name).modules()}
     for name in filter(None, overflow.suspects):
-        module = model.get_submodule(name)
-        parts = entry_points(module).values()
-        if module not in in_fp32 and not any("forward" in vars(part) for part in parts):
+        if model.get_submodule(name) not in in_fp32:
             return name
     other_dtype = "use dtype=torch.bfloat16, " if dtype == torch.float16 else ""
     raise ValueError(

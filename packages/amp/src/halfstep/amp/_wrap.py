@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -21,10 +22,11 @@ from halfstep.core.torch_private import disable_dynamo, tree_leaves
 
 __all__ = [
     "Precision", "backward_in", "check_wrappable", "computing_in", "describe_overflowing_input",
-    "positional_names", "precision_of", "set_precision", "unwrap",
+    "drop_redundant_forward", "positional_names", "precision_of", "set_precision", "unwrap",
 ]  # fmt: skip
 
 _ATTRIBUTE = "_halfstep_precision"
+_METHODS = ("forward", "generate")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,14 +41,13 @@ class Precision:
     device_types: tuple[str, ...] = ()
     # Whether weights were rounded to ``dtype``. If so, all this holds only while some still are.
     rounded: bool = False
+    # Whether methods that are set on the instance run inside it. One that is set later does not.
+    wraps_instance: bool = dataclasses.field(default=True, compare=False)
 
 
-def check_wrappable(name: str, module: nn.Module, cure: str = "create MixedPrecision") -> None:
+def check_wrappable(name: str, module: nn.Module) -> None:
     if isinstance(module, torch.jit.ScriptModule):
         raise TypeError(f"{name} is a ScriptModule, whose forward cannot be wrapped")
-    if "forward" in vars(module):
-        replaced = f"the forward of {name} has been replaced on the instance"
-        raise ValueError(f"{replaced}; {cure} before whatever does that")
 
 
 def set_precision(module: nn.Module, precision: Precision) -> None:
@@ -55,6 +56,8 @@ def set_precision(module: nn.Module, precision: Precision) -> None:
         precision = dataclasses.replace(precision, rounded=False)  # it has none to lose
     if precision.dtype is not None:
         keep_fast_paths(module)
+    if precision.wraps_instance and not _wrap_instance(module):
+        precision = dataclasses.replace(precision, wraps_instance=False)
     if not hasattr(type(module), _ATTRIBUTE):
         add_override(module, _run_in_precision)
     setattr(module, _ATTRIBUTE, precision)
@@ -64,6 +67,7 @@ def unwrap(module: nn.Module) -> None:
     """Give a module back the forward, and if possible the class, that it had."""
     vars(module).pop(_ATTRIBUTE, None)
     forget_inputs(module)
+    _unwrap_instance(module)
     remove_overrides(module, "halfstep.amp")
 
 
@@ -117,34 +121,76 @@ def _in_precision(base: type[nn.Module], name: str) -> Callable[..., Any]:
 
     @functools.wraps(getattr(base, name))  # trainers read the signature
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        precision, cast = precision_of(self), None
-        if precision is None:
-            forget_inputs(self)
-            return getattr(base, name)(self, *args, **kwargs)
-        note_running_wrapper()
-        if precision.inputs and may_need_cast((*args, *kwargs.values()), precision.inputs):
-            prepare = _cast_inputs if torch.compiler.is_compiling() else _cast_inputs_eagerly
-            cast, args, kwargs = prepare(self, precision.inputs, names, args, kwargs)
-        else:
-            forget_inputs(self)
-        device_types = precision.device_types or (_device_type(self, (args, kwargs)),)
-        try:
-            with (  # `computing_in`, in a form that is quicker and that torch.compile can follow
-                _autocast(precision, device_types[0]),
-                _autocast(precision if len(device_types) > 1 else Precision(), device_types[-1]),
-                cpu_mode(precision.dtype if "cpu" in device_types else None, precision.autocast),
-                forward_mode(precision.dtype is not None),
-            ):
-                outputs = getattr(base, name)(self, *args, **kwargs)
-        except RuntimeError as error:
-            add_cure(error)
-            raise
-        finally:
-            if cast is not None:
-                (Cast.write_back if torch.compiler.is_compiling() else _write_back_eagerly)(cast)
-        return outputs if precision.outputs is None else cast_nested(outputs, precision.outputs)
+        return _call(self, getattr(base, name), names, (self,), args, kwargs)
 
     return forward
+
+
+def _wrap_instance(module: nn.Module) -> bool:
+    """A method on the instance, as Accelerate's hooks and TRL set, hides the class's. Is there one?
+
+    A partial, unlike a closure, follows the module into a copy or a pickle.
+    """
+    _unwrap_instance(module)
+    methods = {name: vars(module)[name] for name in _METHODS if callable(vars(module).get(name))}
+    for name, method in methods.items():
+        wrapper = functools.partial(_call_on_instance, module, method, _names_in(method))
+        vars(module)[name] = functools.update_wrapper(wrapper, method, updated=())
+    return bool(methods)
+
+
+def _unwrap_instance(module: nn.Module) -> None:
+    for name in vars(module).keys() & _METHODS:
+        method = vars(module)[name]
+        if isinstance(method, functools.partial) and method.func is _call_on_instance:
+            vars(module)[name] = method.args[1]
+    drop_redundant_forward(module)
+
+
+def drop_redundant_forward(module: nn.Module) -> None:
+    """Lightning and Accelerate undo a patch by leaving the class's own method on the instance."""
+    forward = vars(module).get("forward")
+    if inspect.ismethod(forward) and forward == types.MethodType(type(module).forward, module):
+        del module.forward
+
+
+def _call_on_instance(
+    module: nn.Module, method: Any, names: Sequence[str], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Pickled models refer to this function by name."""
+    return _call(module, method, names, (), args, kwargs)
+
+
+def _call(
+    module: nn.Module, method: Any, names: Sequence[str], bound: Any, args: Any, kwargs: Any
+) -> Any:
+    """``method(*bound, *args, **kwargs)`` in the module's precision. ``names`` are of ``args``."""
+    precision, cast = precision_of(module), None
+    if precision is None:
+        forget_inputs(module)
+        return method(*bound, *args, **kwargs)
+    note_running_wrapper()
+    if precision.inputs and may_need_cast((*args, *kwargs.values()), precision.inputs):
+        prepare = _cast_inputs if torch.compiler.is_compiling() else _cast_inputs_eagerly
+        cast, args, kwargs = prepare(module, precision.inputs, names, args, kwargs)
+    else:
+        forget_inputs(module)
+    device_types = precision.device_types or (_device_type(module, (args, kwargs)),)
+    try:
+        with (  # `computing_in`, in a form that is quicker and that torch.compile can follow
+            _autocast(precision, device_types[0]),
+            _autocast(precision if len(device_types) > 1 else Precision(), device_types[-1]),
+            cpu_mode(precision.dtype if "cpu" in device_types else None, precision.autocast),
+            forward_mode(precision.dtype is not None),
+        ):
+            outputs = method(*bound, *args, **kwargs)
+    except RuntimeError as error:
+        add_cure(error)
+        raise
+    finally:
+        if cast is not None:
+            (Cast.write_back if torch.compiler.is_compiling() else _write_back_eagerly)(cast)
+    return outputs if precision.outputs is None else cast_nested(outputs, precision.outputs)
 
 
 def _cast_inputs(
@@ -164,8 +210,15 @@ _write_back_eagerly = disable_dynamo(Cast.write_back)
 
 def positional_names(method: Callable[..., Any]) -> tuple[str, ...]:
     """Those after ``self``, and before any ``*args``."""
-    parameters = inspect.signature(method).parameters.values()
-    return tuple(each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD)[1:]
+    return _names_in(method)[1:]
+
+
+def _names_in(function: Callable[..., Any]) -> tuple[str, ...]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # a builtin
+        return ()
+    return tuple(each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD)
 
 
 def _has_weights_in(module: nn.Module, dtype: torch.dtype | None) -> bool:

@@ -20,7 +20,7 @@ from halfstep.amp._guard import StepGuard
 from halfstep.amp._mixed_precision import MixedPrecision
 from halfstep.amp._scaler import LossScaler, make_scaler
 from halfstep.amp._wide_gradients import set_gradient
-from halfstep.amp._wrap import Precision, autocast_off, computing_in
+from halfstep.amp._wrap import Precision, autocast_off, computing_in, drop_redundant_forward
 from halfstep.amp.engine import GradientCheck, gradients_of
 from halfstep.amp.masters import ByParam, SwappedMasters, weights_of
 from halfstep.amp.policy import Policy, device_types_of
@@ -30,7 +30,7 @@ from halfstep.core.tensors import HALF_DTYPES, moved
 from halfstep.core.torch_private import uncompiled
 from halfstep.core.weight_storage import STORAGE_KEYS
 
-__all__ = ["HostedRun", "Settings", "add_cure", "widen_to_resume"]
+__all__ = ["HostedRun", "Settings", "add_cure", "drop_redundant_forward", "widen_to_resume"]
 
 
 class Settings:
@@ -89,7 +89,6 @@ class HostedRun:
         self.settings, self._model, self._cure = settings, uncompiled(model), cure
         self._cast = CastModel.of(self._model)
         self._wrappers: dict[Optimizer, _Hosted] = {}
-        _drop_redundant_forward(self._model)
         if optimizer is not None:
             self._wrappers[optimizer] = _Hosted(self._model, settings, cure, optimizer, False)
             self._cast = self._wrappers[optimizer]._cast
@@ -178,7 +177,6 @@ class HostedRun:
     def release(self) -> None:
         """Leave the model in fp32; or as it came, if that was in 16 bits and mostly frozen."""
         if not self._cast.is_released:
-            _drop_redundant_forward(self._model)
             self._cast.release(spares_base=True)
         self._wrappers = {}
 
@@ -282,9 +280,3 @@ def _without_masters(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, A
         for key, state in saved["state"].items()
     }
     return {**saved, "state": states}
-
-
-def _drop_redundant_forward(model: nn.Module) -> None:
-    """Lightning and Accelerate undo a patch by leaving the class's own method on the instance."""
-    if getattr(vars(model).get("forward"), "__func__", None) is type(model).forward:
-        del model.forward

@@ -36,7 +36,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
         )
     inner = uncompiled(model)
     for module in entry_points(inner).values():
-        check_wrappable("the model", module, "call amp.initialize")
+        check_wrappable("the model", module)
     return inner
 
 

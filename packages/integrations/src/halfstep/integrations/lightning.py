@@ -102,12 +102,7 @@ class HalfstepPrecision(Precision):
             )
         trainer = inner.trainer
         _check_strategy(trainer.strategy)
-        # Lightning puts a compiled module's forward on the instance. It runs in forward_context.
-        compiled = {name: vars(inner).pop(name) for name in vars(inner).keys() & {"forward"}}
-        try:
-            run = HostedRun(inner, self._settings, _THROUGH_LIGHTNING)
-        finally:
-            vars(inner).update(compiled)
+        run = HostedRun(inner, self._settings, _THROUGH_LIGHTNING)
         self._run, self._module = run, inner
         self._undo.callback(self._end_run)
         self._in_fp32(trainer.strategy, "lightning_module_state_dict", run, for_saving=True)

@@ -13,7 +13,13 @@ from accelerate.utils import convert_to_fp32
 from torch import nn
 
 from halfstep.amp import LossScaler
-from halfstep.amp.hosted import HostedRun, Settings, add_cure, widen_to_resume
+from halfstep.amp.hosted import (
+    HostedRun,
+    Settings,
+    add_cure,
+    drop_redundant_forward,
+    widen_to_resume,
+)
 from halfstep.core.tensors import HALF_DTYPES
 from halfstep.integrations._accelerator import HostingAccelerator, Training, plain_optimizer
 from halfstep.integrations._compact import make_compact
@@ -151,6 +157,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         if self._is_compact and optimizer is not None:
             make_compact(optimizer)
         self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)  # another Trainer's
+        drop_redundant_forward(self.model)  # it would hide the fused one
         if self._fuses:
             with warnings.catch_warnings():  # the user did not ask, and loses nothing
                 warnings.filterwarnings("ignore", "halfstep found nothing to fuse")

@@ -8,6 +8,7 @@ import importlib
 import inspect
 import json
 import pkgutil
+import re
 import sys
 from pathlib import Path
 from pkgutil import resolve_name
@@ -15,23 +16,26 @@ from pkgutil import resolve_name
 import torch
 
 import apex
+from halfstep import models
 from halfstep.amp import MixedPrecision, find_overflow
 from tests.compatibility.signatures import accepts_every_call, signature_text
 
 FILE = Path(__file__).with_name("api.json")
 OPS, RETURNED = "torch.ops.halfstep", "returned by"
 
-_PACKAGES = ["amp", "normalization", "optimizers", "xentropy"]
-_EXTENSIONS = ["amp_C", "fused_adam_cuda", "fused_layer_norm_cuda", "xentropy_cuda"]
+_MANUAL = Path(__file__).parents[2] / "docs"
+PACKAGES = ["amp", "models", "normalization", "optimizers", "xentropy"]
+_INTEGRATIONS = ["integrations.lightning", "integrations.transformers"]
+_EXTENSIONS = ["amp_C", "apex_C", "fused_adam_cuda", "fused_layer_norm_cuda", "xentropy_cuda"]
 _FORWARD_OPS = ["norm", "cross_entropy", "linear_cross_entropy"]  # exported programs name them
 _SPECIAL_METHODS = ["__init__", "__call__", "__bool__", "__str__", "__enter__", "__exit__"]
 _HOMES_OF_BASES = ["builtins", "torch.autograd", "torch.nn", "torch.nn.parallel", "torch.optim"]
 
 
-def public_objects():
+def public_objects(packages=(*PACKAGES, *_INTEGRATIONS)):
     """Each section's objects, by name."""
     inside_apex = [module.name for module in pkgutil.walk_packages(apex.__path__, "apex.")]
-    names = ["halfstep", *(f"halfstep.{name}" for name in _PACKAGES), "apex", *inside_apex]
+    names = ["halfstep", *(f"halfstep.{name}" for name in packages), "apex", *inside_apex]
     modules = [importlib.import_module(name) for name in names + _EXTENSIONS if "._" not in name]
     sections = {
         module.__name__: {name: getattr(module, name) for name in getattr(module, "__all__", [])}
@@ -43,7 +47,8 @@ def public_objects():
     mp = MixedPrecision(model, torch.optim.SGD(model.parameters()), "O0")
     with find_overflow(model) as report:
         mp.backward(model(torch.ones(1)).sum())
-    return sections | {RETURNED: {"step": mp.step(), "find_overflow": report}}
+    returned = {"step": mp.step(), "find_overflow": report, "report": models.report(model)}
+    return sections | {RETURNED: returned}
 
 
 def describe():
@@ -73,7 +78,8 @@ def describe():
                 if owner.__module__.startswith("torch."):  # its parameters vary with the version
                     promises[section][f"{name}.__init__"] = f"like {paths[owner]}"
             for member in _own_members(value):
-                promises[section][f"{name}.{member}"] = _describe_member(value, member)
+                if _is_promised(value, member):
+                    promises[section][f"{name}.{member}"] = _describe_member(value, member)
     return promises
 
 
@@ -136,6 +142,21 @@ def _describe_member(owner, name):
     return f"value {member!r}" if is_constant else "attribute"
 
 
+def _is_promised(owner, name):
+    """Apex's names are. Of halfstep's, those that the manual shows or that torch has too."""
+    if not hasattr(owner, name):  # a field that is set later
+        return False
+    if name == "__init__":  # a Trainer shows the parameters of the installed transformers
+        return "__signature__" not in vars(owner.__init__)
+    bases = (owner if inspect.isclass(owner) else type(owner)).__mro__
+    homes = {base.__module__.partition(".")[0] for base in bases if hasattr(base, name)}
+    if name in _SPECIAL_METHODS or "torch" in homes or homes == {"apex"}:
+        return True
+    pages = (page.read_text() for page in _MANUAL.glob("*.md") if page.stem != "architecture")
+    shown = rf"precision(_plugin)?\.{name}\b" if "lightning" in homes else rf"[.`]{name}\b"
+    return any(re.search(shown, text) for text in pages)
+
+
 def _own_members(value):
     """The public members of a class or an instance, but for those that torch or Python defines."""
     if isinstance(value, tuple):
@@ -147,12 +168,14 @@ def _own_members(value):
         for name in vars(base)
         if name in _SPECIAL_METHODS or not name.startswith("_")
     ]
-    if dataclasses.is_dataclass(value):
+    if dataclasses.is_dataclass(value) and not inspect.isclass(value):
         names += [field.name for field in dataclasses.fields(value) if field.name[0] != "_"]
     return sorted({name for name in names if name != "__init__" or inspect.isclass(value)})
 
 
 if __name__ == "__main__":
-    if FILE.exists() and (lines := broken(json.loads(FILE.read_text()))):
+    earlier = json.loads(FILE.read_text())
+    if lines := broken(earlier):
         sys.exit("\n".join(lines))
-    FILE.write_text(json.dumps(describe(), indent=1) + "\n")
+    merged = {section: earlier.get(section, {}) | now for section, now in describe().items()}
+    FILE.write_text(json.dumps(merged, indent=1) + "\n")

@@ -12,10 +12,12 @@ import torch
 from torch.export.passes import move_to_device_pass
 
 import apex.contrib.optimizers
+from apex.contrib.layer_norm import FastLayerNorm
 from apex.contrib.multihead_attn import EncdecMultiheadAttn, SelfMultiheadAttn
-from halfstep.optimizers import FusedAdam
+from apex.mlp import MLP
+from halfstep.optimizers import FusedAdam, FusedLAMB, FusedSGD
 from halfstep.xentropy import FusedCrossEntropyLoss
-from tests.compatibility import loops, models
+from tests.compatibility import compact, fused_models, loops, models, trainers
 from tests.compatibility.loops import AFTER, BEFORE
 from tests.compatibility.models import WIDTH, at_level, randomized
 
@@ -29,6 +31,7 @@ class Case:
     resume: Callable  # from that and a device to tensors, by name
     kernels: tuple[str, ...] = ()
     computes_in: torch.dtype | None = None  # for results that are not just rounded once
+    layers: int = 4  # how many times such a result may have been rounded
 
 
 def state_dicts(loop, kernels, before=BEFORE):
@@ -89,6 +92,45 @@ def within_a_step(loop, kernels, *, unscaled):
     return Case(make, resume, kernels)
 
 
+def without_its_gradients(loop, kernels):
+    """What torch.save alone keeps between backward and the step. That batch is run again."""
+    make = within_a_step(loop, kernels, unscaled=False).make
+    return Case(lambda: make()[0], lambda parts, device: loop.train(parts, AFTER), kernels)
+
+
+def fused_model(name, level, before, **options):
+    def make():
+        parts = fused_models.start(name, level, **options)
+        fused_models.train(parts, before)
+        return parts
+
+    def resume(parts, device):
+        return fused_models.continued(parts, AFTER, options.get("keep_padding", False))
+
+    kernels = (XENTROPY if name in DECODERS else "models", NORM, ADAM)
+    return Case(make, resume, kernels, torch.float16 if level else torch.float32, layers=16)
+
+
+def compact_run(level, dtype, *, pickled):
+    def make():
+        parts = compact.start(level, dtype)
+        compact.train(parts, BEFORE)
+        return parts if pickled else {name: part.state_dict() for name, part in parts.items()}
+
+    def resume(saved, device):
+        parts = saved if pickled else compact.start(level, dtype, device, lr=0.5)
+        for name, state in () if pickled else saved.items():
+            parts[name].load_state_dict(state)
+        return compact.continued(parts, AFTER)
+
+    return Case(make, resume, (UNSCALE, ADAM), torch.float16, layers=16)
+
+
+def checkpoint(train, computes_in=None):
+    make, resume = partial(trainers.written_by, train), partial(trainers.resumed_by, train)
+    return Case(make, lambda saved, device: resume(saved), (), computes_in, layers=16)
+
+
 def model(make, kernels, call=models.with_input, wrap=None):
     return Case(
         lambda: wrap(randomized(make())) if wrap else randomized(make()),
@@ -117,6 +159,10 @@ adamw = partial(torch.optim.AdamW, betas=(0.8, 0.9), weight_decay=0.1)
 sgd = partial(torch.optim.SGD, momentum=0.9)
 apex_adam = partial(apex.optimizers.FusedAdam, betas=(0.8, 0.9), weight_decay=0.1)
 adam_2019 = partial(apex.contrib.optimizers.FusedAdam, eps_inside_sqrt=True, max_grad_norm=2.0)
+lamb = partial(FusedLAMB, betas=(0.8, 0.9), adam_w_mode=False, max_grad_norm=0.5)
+fused_sgd = partial(FusedSGD, momentum=0.9, nesterov=True, weight_decay=0.1)
+adagrad = partial(apex.optimizers.FusedAdagrad, weight_decay=0.1, adagrad_w_mode=True)
+novograd = partial(apex.optimizers.FusedNovoGrad, weight_decay=0.1, reg_inside_moment=True)
 
 UNDER_MIXED_PRECISION = {
     "adam": (adam, (UNSCALE, ADAM)),
@@ -143,13 +189,49 @@ OTHER_LOOPS = {
         (ADAM,),
     ),
     "fp16_utils": (loops.fp16_optimizer(apex.fp16_utils.FP16_Optimizer, sgd), (UNSCALE,)),
+    "lamb": (loops.plain(lamb, torch.float16), (ADAM,)),
+    "fused_sgd": (loops.plain(fused_sgd, torch.bfloat16), (ADAM,)),
+    "apex_adagrad": (loops.plain(adagrad), (ADAM,)),
+    "apex_novograd": (loops.plain(novograd), (ADAM,)),
+    "apex_mixed_lamb": (
+        loops.plain(apex.optimizers.FusedMixedPrecisionLamb, torch.float16),
+        (ADAM,),
+    ),
 }
+COMPACT = {
+    "O1": ("O1", torch.float16),
+    "O2": ("O2", torch.float16),
+    "bf16": ("O2", torch.bfloat16),
+}
+DECODERS = ("LlamaForCausalLM", "GPT2LMHeadModel")
+# A class, an opt level, the steps taken before saving, and keep_padding.
+FUSED_MODELS = [
+    ("BertModel", None, (), False),
+    ("BertModel", None, (), True),
+    ("BertModel", "O1", BEFORE, False),
+    ("BertModel", "O2", BEFORE, True),
+    ("BertForSequenceClassification", "O1", (), False),
+    ("BertForSequenceClassification", "O2", BEFORE, False),
+    ("BertForMaskedLM", None, BEFORE * 2, False),
+    ("RobertaForMaskedLM", "O1", BEFORE, True),
+    ("RobertaModel", None, BEFORE, False),
+    ("XLMRobertaForTokenClassification", None, BEFORE, True),
+    ("XLMRobertaForTokenClassification", "O2", (), False),
+    ("ElectraForSequenceClassification", None, (), False),
+    ("ElectraModel", "O1", BEFORE, True),
+    ("DistilBertForTokenClassification", "O1", BEFORE, False),
+    ("DistilBertModel", None, (), True),
+    ("LlamaForCausalLM", None, (), False),
+    ("LlamaForCausalLM", "O2", BEFORE, False),
+    ("GPT2LMHeadModel", "O1", BEFORE, False),
+]
 
 O1, O2 = partial(at_level, level="O1"), partial(at_level, level="O2")
 through_apex = partial(apex.amp.initialize, verbosity=0)
 smoothed_loss = partial(FusedCrossEntropyLoss, torch.arange(1.0, WIDTH + 1), label_smoothing=0.1)
 
-# By file name. State dicts start with "state", whole pickled objects with "whole".
+# By file name. State dicts start with "state", whole pickled objects with "whole", and
+# whole models of transformers with "fused".
 CASES = {
     "state_apex_amp_O2.pt": state_dicts(loops.apex_amp(apex_adam), (UNSCALE, ADAM)),
     "whole_norms.pt": model(models.halfstep_norms, (NORM,)),
@@ -167,6 +249,12 @@ CASES = {
     "whole_model_apex_O2.pt": model(
         models.net, (NORM,), wrap=partial(through_apex, opt_level="O2")
     ),
+    "whole_mlp.pt": model(partial(MLP, [WIDTH, 4, 2]), ()),
+    "whole_fast_norm.pt": model(partial(FastLayerNorm, WIDTH), (NORM,)),
+    "state_trainer.pt": checkpoint(trainers.linear),
+    "state_trainer_compact.pt": checkpoint(trainers.compact_linear, torch.float16),
+    "state_trainer_bert.pt": checkpoint(trainers.bert, torch.float16),
+    "state_lightning.pt": checkpoint(trainers.lightning),
     "three_ops.pt2": Case(export, run_exported, (NORM, XENTROPY), torch.float32),
 }
 for name, (loop, kernels) in OTHER_LOOPS.items():
@@ -181,7 +269,23 @@ for name, (optimizer, kernels) in UNDER_MIXED_PRECISION.items():
         CASES[f"whole_mp_O2_{name}.pt"] = whole(at["O2"], kernels)
         CASES[f"whole_mp_O3_{name}.pt"] = whole(at["O3"], kernels)
     if optimizer in (adam, adamw):
-        CASES[f"whole_mp_O2_{name}_backward.pt"] = within_a_step(at["O2"], kernels, unscaled=False)
-        CASES[f"whole_mp_O2_{name}_unscaled.pt"] = within_a_step(at["O2"], kernels, unscaled=True)
-        CASES[f"whole_mp_O3_{name}_unscaled.pt"] = within_a_step(at["O3"], kernels, unscaled=True)
         CASES[f"whole_mp_O2_{name}_idle.pt"] = whole(at["O2"], kernels, idles=True)
+        at["O0"] = loops.mixed_precision(optimizer, "O0")
+        for level, loop in at.items():
+            stem = f"mp_{level}_{name}"
+            CASES[f"whole_{stem}.pt"] = whole(loop, kernels)
+            CASES[f"whole_{stem}_backward.pt"] = within_a_step(loop, kernels, unscaled=False)
+            CASES[f"whole_{stem}_unscaled.pt"] = within_a_step(loop, kernels, unscaled=True)
+            CASES[f"whole_{stem}_no_gradients.pt"] = without_its_gradients(loop, kernels)
+for name, optimizer in {"lamb": lamb, "fused_sgd": fused_sgd}.items():
+    loop = loops.mixed_precision(optimizer, "O2", dtype=torch.bfloat16)
+    CASES[f"state_mp_bf16_{name}.pt"] = state_dicts(loop, (UNSCALE, ADAM))
+    CASES[f"whole_mp_bf16_{name}.pt"] = whole(loop, (UNSCALE, ADAM))
+for name, (level, dtype) in COMPACT.items():
+    CASES[f"state_compact_{name}.pt"] = compact_run(level, dtype, pickled=False)
+    CASES[f"whole_compact_{name}.pt"] = compact_run(level, dtype, pickled=True)
+for name, level, before, keep_padding in FUSED_MODELS:
+    words = [name, level, before and "stepped", keep_padding and "padding"]
+    CASES[f"fused_{'_'.join(filter(None, words))}.pt"] = fused_model(
+        name, level, before, keep_padding=keep_padding
+    )

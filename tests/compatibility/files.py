@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from tests.compatibility.api import public_objects
+from tests.compatibility.api import PACKAGES, public_objects
 
 FIXTURES = Path(__file__).with_name("fixtures")
 RESULTS = "results.json"
@@ -42,7 +42,7 @@ def load(name, device):
 
 def load_with_public_classes(name):
     """With `weights_only=True`, which knows each class by where it is defined today."""
-    ours = [value for objects in public_objects().values() for value in objects.values()]
+    ours = [value for objects in public_objects(PACKAGES).values() for value in objects.values()]
     others = [*vars(nn).values(), torch.optim.SGD, torch.optim.AdamW, collections.defaultdict, dict]
     # Leaving the block would also withdraw the classes that were allowed before it.
     added = set(filter(inspect.isclass, ours + others)) - {*torch.serialization.get_safe_globals()}

@@ -52,10 +52,12 @@ def _join(values):
     return torch.cat([torch.as_tensor(value).detach().cpu().flatten() for value in values])
 
 
-def mixed_precision(optimizer, level):
+def mixed_precision(optimizer, level, **options):
     def wrap(model, make_optimizer):
         optimizer, scaler = make_optimizer(), LossScaler(1024, growth_interval=2)
-        mp = MixedPrecision(model, optimizer, level, loss_scale=scaler, max_grad_norm=2.0)
+        mp = MixedPrecision(
+            model, optimizer, level, loss_scale=scaler, max_grad_norm=2.0, **options
+        )
         return {"model": model, "optimizer": optimizer, "mp": mp}
 
     def step(parts, step):

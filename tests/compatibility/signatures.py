@@ -14,7 +14,10 @@ def signature_text(function, *, without_self=False):
 
 
 def accepts_every_call(new, old):
-    """Whether each call that fits the text `old` fits `new`, and means the same there."""
+    """Whether each call that fits the text `old` fits `new`, and means the same there.
+
+    A default of `...` in `old` stands for one that CHANGELOG.md says has changed.
+    """
     if new == old:
         return True
     new, old = _parse(new), _parse(old)
@@ -32,7 +35,10 @@ def accepts_every_call(new, old):
         if before.kind in (before.POSITIONAL_OR_KEYWORD, before.KEYWORD_ONLY):
             found.append(keywords.get(before.name))
         now = found[0]
-        if now is None or now is not found[-1] or before.default not in (now.empty, now.default):
+        if now is None or now is not found[-1]:
+            return False
+        is_free = before.default == "..." and now.default is not now.empty
+        if not is_free and before.default not in (now.empty, now.default):
             return False
         kept.append(now)
     return all(p in kept or p.kind in _VARIADIC or p.default is not p.empty for p in new)

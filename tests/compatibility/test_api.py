@@ -29,6 +29,8 @@ def test_released_names_and_signatures_hold():
         ("(a)", "(a=1, *args, **kwargs)", True),
         ("(a, /)", "(b)", True),
         ("(*args, **kwargs)", "(*rest, a=torch.float16, **options)", True),
+        ("(a=...)", "(a=2)", True),
+        ("(a=...)", "(a)", False),
         ("(a, b=1)", "(a)", False),
         ("(a, b=1)", "(a, c=1)", False),
         ("(a, b=1)", "(a, b=2)", False),

@@ -31,14 +31,14 @@ def assert_continues(name, saved, device):
         actual = results[key].flatten()
         expected = torch.tensor(list(map(float, elements.split())), dtype=torch.float64)
         assert actual.dtype == getattr(torch, dtype), key
-        if key == "loss_scale" or not actual.is_floating_point():
-            assert actual.tolist() == expected.tolist(), key
+        if key in ("loss_scale", "loaded") or not actual.is_floating_point():
+            assert actual.tolist() == expected.to(actual.dtype).tolist(), key
         elif key == "grad_norm":  # that of a skipped step may be inf or NaN
             assert_close(actual.nan_to_num(-1, -1), expected.nan_to_num(-1, -1), roundings=2)
         elif case.computes_in is None:  # both sides were rounded
             assert_close(actual, expected, roundings=2)
-        else:  # each of up to four layers may round its largest value the other way
-            error = 4 * max(torch.finfo(case.computes_in).eps, FP32_ERROR)
+        else:  # each layer may round its largest value the other way
+            error = case.layers * max(torch.finfo(case.computes_in).eps, FP32_ERROR)
             assert_close(actual, expected, terms=expected.abs().max() * error / FP32_ERROR)
 
 

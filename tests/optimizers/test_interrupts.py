@@ -8,6 +8,7 @@ import linecache
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -15,8 +16,10 @@ from torch import nn
 
 from apex import optimizers as apex
 from apex.contrib import optimizers as contrib
+from halfstep.amp import MixedPrecision
 from halfstep.core.interrupts import whole_step
 from halfstep.optimizers import FusedAdam
+from halfstep.optimizers.update import Update
 from tests.optimizers.reference import assert_identical
 
 KINDS = {
@@ -141,6 +144,64 @@ def test_after_a_torn_step_saving_warns_and_one_step_raises(kind, error):
         run.optimizer.step()
     run.optimizer.step()
     assert all((param < 1).all() for param in run.state()[0])
+
+
+@each_kind
+@pytest.mark.parametrize("share", [0.3, 0.9])
+def test_a_failed_cpu_allocation_tears_the_step(kind, share):
+    run = Run(kind)
+    with pytest.raises(RuntimeError, match="allocate"):
+        run.step(int(unbroken(kind)[2] * share), lambda: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(RuntimeError, match="stopped by RuntimeError"):
+        run.optimizer.step()
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "fp16"])
+@pytest.mark.parametrize("error", [RuntimeError, ValueError])
+def test_any_error_after_the_first_write_tears_the_step(kind, error):
+    run, calls, update = Run(kind), itertools.count(), Update.run
+
+    def fail_the_second(self):
+        if next(calls):
+            raise error
+        update(self)
+
+    with mock.patch.object(Update, "run", fail_the_second), pytest.raises(error):
+        run.optimizer.step()
+    assert run.params[0][0] < 1 == run.params[1][0]
+    with pytest.raises(RuntimeError, match=f"stopped by {error.__name__}"):
+        run.optimizer.step()
+
+
+def under_amp(kind, level):
+    model = nn.Linear(2, 1)
+    optimizer = kind([{"params": [param]} for param in model.parameters()], lr=0.1)
+    mp = MixedPrecision(model, optimizer, level, loss_scale=8)
+    mp.backward(model(torch.ones(2)).sum())
+    return optimizer, mp
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_any_error_in_another_librarys_step_tears_it(level):
+    optimizer, mp = under_amp(torch.optim.AdamW, level)
+    optimizer.param_groups[1]["eps"] = None  # it fails after it has updated the first group
+    with pytest.raises(TypeError):
+        mp.step()
+    with pytest.warns(RuntimeWarning, match="stopped by TypeError"):
+        mp.state_dict()
+    with pytest.raises(RuntimeError, match="stopped by TypeError"):
+        mp.step()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("kind", [FusedAdam, apex.FusedLAMB])
+def test_a_step_refused_under_amp_is_not_torn(kind):
+    optimizer, mp = under_amp(kind, "O2")
+    optimizer.param_groups[1]["eps"] = -1
+    with pytest.raises(ValueError, match="eps"):
+        mp.step()
+    optimizer.param_groups[1]["eps"] = 1e-8
+    assert not mp.step().skipped
 
 
 @each_kind

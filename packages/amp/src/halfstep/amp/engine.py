@@ -134,7 +134,8 @@ class StepEngine:
         ``swapped`` has the masters in the optimizer's groups that it may change.
         """
         optimizer = self.masters.optimizer
-        with whole_step(optimizer), past_the_guard(optimizer), self.masters.unwatched():
+        with whole_step(optimizer) as whole, past_the_guard(optimizer), self.masters.unwatched():
+            whole.start_writing()
             return self._update(step, handover, swapped, fused)
 
     def _update(

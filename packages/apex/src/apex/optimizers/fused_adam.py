@@ -15,7 +15,7 @@ from halfstep.core.cuda import is_capturing
 from halfstep.core.interrupts import whole_step
 from halfstep.core.step_protocol import Handover
 from halfstep.core.torch_private import disable_dynamo, set_takes_grad_scaler
-from halfstep.core.weight_storage import refresh_master
+from halfstep.core.weight_storage import State, refresh_master
 from halfstep.optimizers.adam import Adam, checked_adam
 from halfstep.optimizers.base import Group, Plan, evaluate
 from halfstep.optimizers.formula import Formula, Settings
@@ -206,17 +206,22 @@ class FusedAdam2019(FusedAdam):
             grad_norms: each group's norm before that division; measured if not given.
         """
         loss = evaluate(closure)
-        with whole_step(self):
-            self._step_groups(grads, output_params, scale, grad_norms)
+        with whole_step(self) as step:
+            updates, counts = self._plan_groups(grads, output_params, scale, grad_norms)
+            step.start_writing()
+            for update in updates:
+                update.run()
+            for state, count in counts:
+                state["step"] = count
         return loss
 
-    def _step_groups(
+    def _plan_groups(
         self,
         grads: Iterable[Any] | None,
         output_params: Iterable[Any] | None,
         scale: float | Tensor,
         grad_norms: Sequence[float | Tensor | None] | None,
-    ) -> None:
+    ) -> tuple[list[Update], list[tuple[State, int]]]:
         groups = self.param_groups
         norms = [None] * len(groups) if grad_norms is None else grad_norms
         if len(norms) != len(groups):
@@ -235,10 +240,7 @@ class FusedAdam2019(FusedAdam):
                 by_step.setdefault(step, []).append(row)
             for step, rows in by_step.items():
                 updates.append(Update(rows, formula, Settings(group["lr"], divisor, step=step)))
-        for update in updates:
-            update.run()
-        for state, step in counts:
-            state["step"] = step
+        return updates, counts
 
     def _by_group(self, name: str, tensors: Iterable[Any] | None) -> list[dict[Tensor, Tensor]]:
         """For each group, the tensors that are not None, by parameter."""

@@ -1,5 +1,6 @@
 """Keeps Ctrl-C from stopping an optimizer half-way, and reports a step that stopped anyway."""
 
+import re
 import signal
 import threading
 import warnings
@@ -14,6 +15,7 @@ __all__ = ["forget_torn_step", "warn_of_torn_step", "whole_step"]
 
 # A step checks its input before it changes anything. These can strike at any point of it.
 _STRIKE_ANYWHERE = (KeyboardInterrupt, SystemExit, MemoryError, torch.OutOfMemoryError)
+_NO_MEMORY = re.compile("DefaultCPUAllocator|bad_alloc|out of memory")  # in plain RuntimeErrors
 
 _torn: "weakref.WeakKeyDictionary[Optimizer, str]" = weakref.WeakKeyDictionary()
 
@@ -21,31 +23,38 @@ _torn: "weakref.WeakKeyDictionary[Optimizer, str]" = weakref.WeakKeyDictionary()
 class whole_step:
     """The context for a step. Ctrl-C takes effect when it ends, and a second Ctrl-C at once.
 
-    If the step is stopped all the same, the next one raises RuntimeError, once.
+    If the step is stopped all the same, the next one raises RuntimeError, once. After
+    ``start_writing`` any error counts as that. Before it, an error is taken for a refusal, unless
+    it is an interrupt or a failed allocation.
     """
 
     # Steps nest three deep under amp, and each call into `signal` takes microseconds.
     _outermost: ClassVar["whole_step | None"] = None
     _handler: Any = None  # of SIGINT, if this object stands in for it
-    _is_pending = False
+    _is_pending = _is_writing = False
     _forced: BaseException | None = None  # what the handler raised at a second signal
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
         self._had_grad = torch.is_grad_enabled()
 
-    def __enter__(self) -> None:
+    def __enter__(self) -> "whole_step":
         if _torn and self._optimizer in _torn:
             raise RuntimeError(f"{_torn.pop(self._optimizer)}, or step again to go on as they are")
         if whole_step._outermost or threading.current_thread() is not threading.main_thread():
-            return  # no other thread gets signals
+            return self  # no other thread gets signals
         if callable(handler := signal.getsignal(signal.SIGINT)):
             self._handler = handler
             signal.signal(signal.SIGINT, self)
             whole_step._outermost = self
+        return self
+
+    def start_writing(self) -> None:
+        """Call when the checks are over, and weights or state may change."""
+        self._is_writing = True
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is not None and (isinstance(error, _STRIKE_ANYWHERE) or error is self._forced):
+        if error is not None and self._is_torn_by(error):
             _torn[self._optimizer] = (
                 f"the last step was stopped by {type(error).__name__}, so some weights may have "
                 "been updated and others not; load a checkpoint"
@@ -67,6 +76,15 @@ class whole_step:
         except BaseException as error:
             self._is_pending, self._forced = False, error
             raise
+
+    def _is_torn_by(self, error: BaseException) -> bool:
+        if isinstance(error, _STRIKE_ANYWHERE) or error is self._forced:
+            return True
+        if isinstance(error, RuntimeError) and _NO_MEMORY.search(str(error)):
+            return True
+        # amp must assume that an optimizer's step writes at once. One of ours knows better.
+        is_refusal: bool = vars(error).setdefault("_halfstep_refusal", not self._is_writing)
+        return not is_refusal
 
     def _restore_handler(self) -> None:
         whole_step._outermost = None

@@ -99,10 +99,12 @@ class BaseOptimizer(Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update each parameter that has a gradient. ``closure`` may recompute the loss first."""
         loss = evaluate(closure)
-        with whole_step(self):
+        with whole_step(self) as step:
             handover = self.completed(self.handover or Handover(*grad_scaler_inputs(self)))
             # Every group is checked before the first one changes.
-            for plan in [self.plan_step(group, handover) for group in self.param_groups]:
+            plans = [self.plan_step(group, handover) for group in self.param_groups]
+            step.start_writing()
+            for plan in plans:
                 for action in plan:
                     action()
         return loss

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from halfstep.core.moment_storage import expanded
+from halfstep.core.optimizer_kind import MODES_KEY, modes_to_save
 from halfstep.core.tensors import moved, sum_dtype
 from halfstep.core.torch_private import given_grad_scaler
 from halfstep.core.weight_storage import State
@@ -54,6 +55,13 @@ class ApexOptimizer(BaseOptimizer):
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
 
+    def state_dict(self) -> dict[str, Any]:
+        """Apex's layout. Each group also names the modes that are not at their defaults."""
+        saved = super().state_dict()
+        for group in saved["param_groups"]:
+            group[MODES_KEY] = modes_to_save(self)
+        return saved
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
         # As in torch's method: subclasses upgrade an old state here.
@@ -63,9 +71,6 @@ class ApexOptimizer(BaseOptimizer):
         """As in torch, saved options replace all of ours. A subclass's own state is kept."""
         for key in group.keys() - {"params", "param_names"}:
             del group[key]
-        # Apex has the mode of decay in an attribute. A saved one would go stale in the group.
-        for key in {"adam_w_mode", "decoupled_weight_decay"} - self.defaults.keys():
-            options.pop(key, None)
         group.update(self.defaults | options)
         for param in group["params"]:
             self.state.pop(param, None)

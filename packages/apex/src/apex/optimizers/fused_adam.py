@@ -188,6 +188,10 @@ class FusedAdam2019(FusedAdam):
         for group in self.param_groups:
             group.setdefault("max_grad_norm", max_grad_norm)
 
+    @property
+    def eps_inside_sqrt(self) -> bool:
+        return self.eps_mode == 0
+
     @disable_dynamo
     def step(  # type: ignore[override]
         self,
@@ -233,7 +237,7 @@ class FusedAdam2019(FusedAdam):
             rows = self.rows_of(group, Handover(gradients=given, copies=outputs))
             divisor = _divisor([row[1] for row in rows], scale, norm, group["max_grad_norm"])
             formula = checked_adam(group, decoupled=True)
-            formula.folds_corrections, formula.eps_inside_root = True, self.eps_mode == 0
+            formula.folds_corrections, formula.eps_inside_root = True, self.eps_inside_sqrt
             by_step: dict[int, list[Row]] = {}
             for row in rows:
                 counts.append((state := self.state[row[0]], step := state.get("step", 0) + 1))

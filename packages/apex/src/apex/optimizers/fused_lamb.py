@@ -1,5 +1,7 @@
 """Apex's FusedLAMB, on halfstep's LAMB kernels."""
 
+from typing import Any
+
 from torch.optim.optimizer import ParamsT
 
 from apex.optimizers._base import ApexOptimizer
@@ -57,6 +59,12 @@ class FusedLAMB(ApexOptimizer):
 
     def formula_of(self, group: Group) -> Formula:
         return checked_lamb(group, bool(self.adam_w_mode), self.use_nvlamb)
+
+    def state_dict(self) -> dict[str, Any]:
+        saved = super().state_dict()
+        for group in saved["param_groups"]:  # the one in force: halfstep's FusedLAMB reads it
+            group["max_grad_norm"] = self.defaults["max_grad_norm"]
+        return saved
 
     def completed(self, handover: Handover) -> Handover:
         """As in Apex, the constructor's ``max_grad_norm`` holds for all groups."""

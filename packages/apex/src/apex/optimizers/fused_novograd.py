@@ -64,6 +64,10 @@ class FusedNovoGrad(ApexOptimizer):
         super().__init__(params, defaults, set_grad_none, amsgrad)
         self.moment_mode = int(not reg_inside_moment)
 
+    @property
+    def reg_inside_moment(self) -> bool:
+        return not self.moment_mode
+
     def formula_of(self, group: Group) -> Formula:
         return self._novograd(group).adam
 

@@ -12,11 +12,23 @@ from halfstep.core.saved_state import check_keys, check_list, saved_number
 from halfstep.core.weight_storage import STORAGE_KEYS
 from halfstep.core.zero_redundancy import stepping_optimizer
 
-__all__ = ["check_same_kind", "is_torch_optimizer"]
+__all__ = ["MODES_KEY", "check_same_kind", "is_torch_optimizer", "modes_to_save", "saved_modes"]
 
 Group = Mapping[str, Any]
 
 _MOMENTS = {"exp_avg", "exp_avg_sq"}
+
+# Modes are the options that Apex keeps in attributes, and so does not save. Each has its default,
+# and the options of a group that must not be 0 for it to matter.
+_MODES = {
+    "adam_w_mode": (True, ["weight_decay"]),
+    "adagrad_w_mode": (False, ["weight_decay"]),
+    "reg_inside_moment": (False, []),
+    "eps_inside_sqrt": (False, []),
+    "use_nvlamb": (False, []),
+    "wd_after_momentum": (False, ["weight_decay", "momentum"]),
+}
+MODES_KEY = "modes"  # of a group that one of our Apex optimizers saved. Apex carries it along
 
 # A kind, the options that mark its groups, and keys of its state. The first that matches counts.
 _KINDS = (
@@ -63,6 +75,31 @@ def check_same_kind(saved_state_dict: Mapping[str, Any], optimizer: Optimizer) -
             _check_step(f"the saved state of parameter {key!r}", entry)
 
 
+def modes_to_save(optimizer: Optimizer) -> dict[str, bool]:
+    """Those that differ from their defaults.
+
+    torch.distributed.checkpoint demands each entry of a file, and older files have none of these.
+    """
+    changed = (n for n, (usual, _) in _MODES.items() if bool(getattr(optimizer, n, usual)) != usual)
+    return {name: not _MODES[name][0] for name in changed}
+
+
+def saved_modes(group: Group) -> dict[str, bool]:
+    """The modes that a group is known to have. One that Apex itself saved tells none."""
+    modes = {name: usual for name, (usual, _) in _MODES.items()}
+    if "maximize" in group:  # torch's, which may hold our keys from an earlier load
+        del modes["adam_w_mode"]
+        if "decoupled_weight_decay" in group:
+            modes["adam_w_mode"] = bool(group["decoupled_weight_decay"])
+        return modes
+    if "adam_w_mode" in group:
+        return {name: bool(group.get(name, usual)) for name, usual in modes.items()}
+    if MODES_KEY not in group:
+        return {}
+    check_keys(f"{MODES_KEY!r} in a saved parameter group", group[MODES_KEY], ())
+    return {name: bool(group[MODES_KEY].get(name, usual)) for name, usual in modes.items()}
+
+
 def is_torch_optimizer(optimizer: Optimizer) -> bool:
     """Whether it is one of torch.optim's own. Their subclasses may do anything."""
     return type(optimizer).__module__.split(".")[:2] == ["torch", "optim"]
@@ -97,12 +134,26 @@ def _check_kind(theirs: Group, entries: list[Group], ours: Group, optimizer: Opt
         )
     if saved_kind == kind == "Adam or AdamW":
         _check_adam(theirs, ours, optimizer)
+    _check_modes(theirs, ours, optimizer)
+
+
+def _check_modes(theirs: Group, ours: Group, optimizer: Optimizer) -> None:
+    """A mode in our groups is loaded with them. One in an attribute has to match."""
+    for name, saved in saved_modes(theirs).items():
+        usual, needed = _MODES[name]
+        if name in ours or (name == "adam_w_mode" and not hasattr(optimizer, name)):
+            continue
+        if saved != bool(getattr(optimizer, name, usual)) and all(map(theirs.get, needed)):
+            raise ValueError(
+                f"the saved state has {name}={saved}, unlike this {type(optimizer).__name__}; "
+                f"build the optimizer that saved it, with {name}={saved}"
+            )
 
 
 def _check_adam(theirs: Group, ours: Group, optimizer: Optimizer) -> None:
     """Adams share their state, but not all can follow each other's formula."""
     name = type(optimizer).__name__
-    saved_mode, mode = _decouples(theirs), _decouples(ours)
+    saved_mode, mode = (saved_modes(group).get("adam_w_mode") for group in (theirs, ours))
     if _is_torch_adam(ours):
         if not (_is_torch_adam(theirs) or theirs.get("bias_correction", True)):
             raise ValueError(
@@ -124,11 +175,6 @@ def _check_adam(theirs: Group, ours: Group, optimizer: Optimizer) -> None:
 
 def _is_torch_adam(group: Group) -> bool:
     return "amsgrad" in group and "decoupled_weight_decay" in group
-
-
-def _decouples(group: Group) -> bool | None:
-    """None if the group does not say. It may hold the other library's key from an earlier load."""
-    return group.get("decoupled_weight_decay" if _is_torch_adam(group) else "adam_w_mode")
 
 
 def _check_options(name: str, group: Group, defaults: Group) -> None:

@@ -1,7 +1,6 @@
 """The optimizer. Its formula is in adam.py."""
 
 import functools
-from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
@@ -165,8 +164,3 @@ class FusedAdam(FusedOptimizer):
             load_moments(state, saved, self.formula_of(group).moment_floor())
         else:
             super().load_state(group, state, saved)
-
-    def load_group(self, group: Group, options: Group, states: Mapping[Tensor, State]) -> None:
-        if "decoupled_weight_decay" in options:  # torch's name for it
-            options["adam_w_mode"] = options.pop("decoupled_weight_decay")
-        super().load_group(group, options, states)

@@ -15,7 +15,7 @@ from halfstep.core.checks import check_finite, check_float
 from halfstep.core.cuda import is_capturing
 from halfstep.core.interrupts import forget_torn_step, warn_of_torn_step, whole_step
 from halfstep.core.moment_storage import FULL_KEYS, check_saved_moments, has_compact_moments
-from halfstep.core.optimizer_kind import check_same_kind
+from halfstep.core.optimizer_kind import MODES_KEY, check_same_kind, saved_modes
 from halfstep.core.saved_state import (
     check_fits,
     check_keys,
@@ -50,7 +50,9 @@ _Step = TypeVar("_Step", bound=Callable[..., Any])
 _FP32 = torch.float32
 
 # Keys of torch's groups that only choose among its implementations, or that were checked to be off.
-_TORCH_OPTIONS = {"amsgrad", "maximize", "foreach", "capturable", "differentiable", "fused"}
+# Then those of modes that Apex has in attributes: a saved one would go stale in the group.
+_FOREIGN_OPTIONS = {"amsgrad", "maximize", "foreach", "capturable", "differentiable", "fused"}
+_FOREIGN_OPTIONS |= {"adam_w_mode", "decoupled_weight_decay", "use_nvlamb"}
 
 
 class BaseOptimizer(Optimizer):
@@ -227,7 +229,8 @@ class BaseOptimizer(Optimizer):
             check_version("the saved optimizer", state_dict.get("version", 1), self.state_version)
         check_optimizer_layout(state_dict, self.param_groups)
 
-        options, states, ignored = [], {}, {"params", *(_TORCH_OPTIONS - self.defaults.keys())}
+        options, states = [], {}
+        ignored = {"params", MODES_KEY, *(_FOREIGN_OPTIONS - self.defaults.keys())}
         for number, ours in enumerate(self.param_groups):
             theirs = state_dict["param_groups"][number]
             check_keys(f"the saved parameter group {number}", theirs, self.required_options)
@@ -238,6 +241,7 @@ class BaseOptimizer(Optimizer):
                 raise
             saved_number(f"the saved step of group {number}", theirs.get("step", 0))
             options.append({k: copy.deepcopy(v) for k, v in theirs.items() if k not in ignored})
+            options[-1] |= {k: v for k, v in saved_modes(theirs).items() if k in self.defaults}
             names = ours.get("param_names", theirs["params"])
             for key, name, param in zip(theirs["params"], names, ours["params"], strict=True):
                 entry = state_dict["state"].get(key) or {}

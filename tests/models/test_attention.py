@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import bfloat16, float16, float32
 
+from halfstep.core import backends
 from halfstep.core.doctor._ops import check_op
 from halfstep.models._ops.attention import ATTENTION, serves
 from tests.models.op_reference import attention_operands, check_attention, exact_attention
@@ -15,6 +16,21 @@ from tests.support.layouts import LAYOUTS, leaves, saved_for_backward
 
 KERNELS = ("models/attention_forward", "models/attention_backward")
 RAGGED = [(11, 11), (1, 1), (17, 9), (5, 1), (33, 31)]
+
+
+@pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
+def test_the_first_use_check_passes_where_torch_multiplies_in_tf32(backend, monkeypatch):
+    def in_tf32(left, right):
+        if left.dtype == float32:  # which keeps 10 of the 23 bits
+            left, right = ((t.view(torch.int32) & -8192).view(float32) for t in (left, right))
+        return torch.matmul(left, right)
+
+    qkv = backend.randn(3, 3 * 64)
+    monkeypatch.setattr(backends.gpu_of(qkv), "faults", {})
+    monkeypatch.setattr(torch.Tensor, "__matmul__", in_tf32)
+    ATTENTION(attention_operands(qkv, [(3, 3)], 1))
+    assert list(backends.gpu_of(qkv).faults.values()) == [None]
+    backend.assert_ran(*KERNELS[:1])
 
 
 def both_passes(qkv, sequences, heads, p=0.0, grad=None):

@@ -37,9 +37,12 @@ def _probe(backend: Any, like: AttentionOperands) -> Tensors:
         longest=19,
         p=0.0 if like.seed is None else 0.25,
     )
+    if backend is attention_torch:  # torch may be set to multiply fp32 matrices in TF32
+        operands = operands._replace(qkv=operands.qkv.double())
     output, log_sums = backend.forward(operands)
-    grad = probe_values(*output.shape, seed=1, device=device, dtype=dtype)
-    return [output, log_sums, *backend.backward(operands, [log_sums], grad, [True])]
+    grad = probe_values(*output.shape, seed=1, device=device, dtype=dtype).to(output.dtype)
+    (grad_qkv,) = backend.backward(operands, [log_sums], grad, [True])
+    return [output.to(dtype), log_sums.float(), grad_qkv.to(dtype)]
 
 
 ATTENTION = define_op(

@@ -16,7 +16,7 @@ from halfstep.models import fuse
 from halfstep.normalization import fuse_norms
 from halfstep.optimizers import FusedAdam
 from tools.benchmark.batches import Batch, cola_batches, full_batch
-from tools.benchmark.case import NORMS_ONLY, OURS, Case, Contender, Setup
+from tools.benchmark.case import AT_O2, NORMS_ONLY, OURS, Case, Contender, Setup
 
 _LR = 1e-5
 _LOSS_SCALE = 1024.0  # static, so that no timed step is a skipped one
@@ -34,6 +34,7 @@ class Work:
 
     def case(self, name: str, size: str, with_norms_only: bool = False) -> Case:
         contenders = {name: functools.partial(self.ours, fuse) for name in OURS}
+        contenders[AT_O2] = functools.partial(self.ours, fuse, opt_level="O2")
         if with_norms_only:
             contenders[NORMS_ONLY] = functools.partial(self.ours, fuse_norms)
         # With no instructions for its dtype, a step under autocast takes minutes.
@@ -59,16 +60,18 @@ class Work:
         )
         return getattr(transformers, self.head)(config).to(self.setup.device)
 
-    def ours(self, change: Callable[[Any], Any]) -> Contender:
+    def ours(self, change: Callable[[Any], Any], **options: Any) -> Contender:
         model = change(self.model())
         optimizer = FusedAdam(model.parameters(), lr=_LR, weight_decay=0.01)
-        mp = MixedPrecision(model, optimizer, "O2", dtype=self.dtype, loss_scale=_LOSS_SCALE)
+        if self.dtype == torch.float16:
+            options["loss_scale"] = _LOSS_SCALE
+        mp = MixedPrecision(model, optimizer, dtype=self.dtype, **options)
 
         def update(loss: Tensor) -> None:
             mp.backward(loss)
             mp.step()
 
-        return self._contender(model, lambda batch: model(**batch).loss, update)
+        return self._contender(model, optimizer, lambda batch: model(**batch).loss, update)
 
     def plain(self, compiled: bool = False, autocast: bool = False) -> Contender:
         model, kind = self.model(), self.setup.device.type
@@ -91,10 +94,14 @@ class Work:
             scaler.update()
             optimizer.zero_grad()
 
-        return self._contender(model, forward, update)
+        return self._contender(model, optimizer, forward, update)
 
     def _contender(
-        self, model: Any, forward: Callable[[Batch], Tensor], update: Callable[[Tensor], None]
+        self,
+        model: Any,
+        optimizer: torch.optim.Optimizer,
+        forward: Callable[[Batch], Tensor],
+        update: Callable[[Tensor], None],
     ) -> Contender:
         batches = [{k: v.to(self.setup.device) for k, v in each.items()} for each in self.batches]
         upcoming = itertools.cycle(batches)
@@ -112,7 +119,14 @@ class Work:
             run()
             return [loss]
 
-        return Contender(run, results)
+        def held_bytes() -> int:
+            params = list(model.parameters())
+            state = [value for each in optimizer.state.values() for value in each.values()]
+            tensors = *params, *(param.grad for param in params), *state
+            storages = [each.untyped_storage() for each in tensors if isinstance(each, Tensor)]
+            return sum({each.data_ptr(): each.nbytes() for each in storages}.values())
+
+        return Contender(run, results, held_bytes=held_bytes)
 
 
 def cases(setup: Setup) -> Iterator[Case]:

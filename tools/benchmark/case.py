@@ -11,6 +11,7 @@ OURS = {"native": "native", "torch path": "torch"}
 # A model with `fuse_norms` in place of `fuse`, on the kernels. It is never called the fastest peer.
 NORMS_ONLY = "norms only"
 FULL_STATE = "full state"  # FusedAdam beside its compact self, on the kernels; no peer either
+AT_O2 = "native at O2"  # a fused model with 16-bit weights, beside the default; no peer either
 
 Row = dict[str, Any]  # one case's figures, as they go into the report
 
@@ -35,6 +36,7 @@ class Contender(NamedTuple):
     run: Callable[[], object]
     results: Callable[[], Sequence[Tensor]]  # called once, before any run
     bytes_each: Callable[[], float] | None = None  # that it holds for a parameter, between runs
+    held_bytes: Callable[[], int] | None = None  # weights and optimizer state, between runs
 
 
 class Case(NamedTuple):

@@ -24,6 +24,8 @@ def table_lines(row: Row) -> list[str]:
             cells[2] = f"{_figure(entry['gb_per_s'])} ({entry['share_of_copy']:.0%})"
         if "peak_mb" in entry:
             cells[3] = f"{entry['peak_mb']:,.0f}"
+        if "whole_peak_mb" in entry:
+            cells[3] += f", or {entry['whole_peak_mb']:,.0f} with weights and state"
         if "bytes_a_parameter" in entry:
             cells[3] += f", and holds {entry['bytes_a_parameter']:.2f} B a parameter"
         if entry.get("speedup"):

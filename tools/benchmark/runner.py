@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import halfstep
-from tools.benchmark.case import FULL_STATE, NORMS_ONLY, OURS, Case, Contender, Row, Setup
+from tools.benchmark.case import AT_O2, FULL_STATE, NORMS_ONLY, OURS, Case, Contender, Row, Setup
 
 _LEAST_SAMPLE_SECONDS = 0.05
 _SECONDS_PER_CASE = 40  # past this, a case stops once it has _LEAST_ROUNDS
@@ -68,7 +68,11 @@ def _check_and_weigh(
     del results
     if contender.bytes_each:
         entry["bytes_a_parameter"] = contender.bytes_each()
-    return entry | {"peak_mb": peak_bytes(contender.run, setup.device) / 1e6}
+    held = contender.held_bytes() if contender.held_bytes else None
+    entry["peak_mb"] = peak_bytes(contender.run, setup.device) / 1e6
+    if held is not None:
+        entry["whole_peak_mb"] = held / 1e6 + entry["peak_mb"]
+    return entry
 
 
 def _agrees(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
@@ -137,7 +141,7 @@ def _summarise(row: Row, least_bytes: int, samples: dict[str, list[float]]) -> N
     if _COPY in samples:
         row["copy_gb_per_s"] = min(least_bytes, 2**31) / medians[_COPY] / 1e9
     peers = {name: time for name, time in medians.items() if name not in (*OURS, _COPY)}
-    others = peers.keys() - {NORMS_ONLY, FULL_STATE}
+    others = peers.keys() - {NORMS_ONLY, FULL_STATE, AT_O2}
     row["fastest_peer"] = min(others, key=peers.__getitem__, default=None)
     for name, entry in row["contenders"].items():
         if name not in samples:
@@ -155,7 +159,7 @@ def _summarise(row: Row, least_bytes: int, samples: dict[str, list[float]]) -> N
 
 @contextlib.contextmanager
 def _mode(contender: str) -> Iterator[None]:
-    modes = {**OURS, NORMS_ONLY: "native", FULL_STATE: "native"}
+    modes = {**OURS, NORMS_ONLY: "native", FULL_STATE: "native", AT_O2: "native"}
     previous = halfstep.set_backend(modes.get(contender, "torch"))
     try:
         yield

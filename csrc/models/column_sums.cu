@@ -40,6 +40,6 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   float total = 0.0f;
 #pragma unroll 8
   for (int row = 0; row < kRowThreads; ++row) total += partial[row][threadIdx.x];
-  Element* result = is_first ? params.first_sums : params.second_sums;
-  result[start + threadIdx.x] = round_to<Element>(total);
+  Sum* result = is_first ? params.first_sums : params.second_sums;
+  result[start + threadIdx.x] = round_to<Sum>(total);
 }

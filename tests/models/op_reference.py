@@ -88,12 +88,12 @@ def check_gelu(backend, input, bias, tanh):
     backend.assert_ran("models/bias_gelu")
 
 
-def check_column_sums(backend, first, second):
-    for matrix, sums in zip((first, second), column_sums(first, second), strict=True):
+def check_column_sums(backend, first, second, dtype=None):
+    for matrix, sums in zip((first, second), column_sums(first, second, dtype), strict=True):
         if matrix is None:
             assert sums is None
         else:
-            assert sums.dtype == matrix.dtype
+            assert sums.dtype == (dtype or matrix.dtype)
             exact = matrix.cpu().double()
             assert_close(sums, exact.sum(0), terms=exact.abs().sum(0))
     backend.assert_ran("models/column_sums")
@@ -122,12 +122,16 @@ def assert_rounded_once(actual, expected):
     torch.testing.assert_close(actual.cpu().double(), expected, rtol=eps, atol=floor)
 
 
-def check_linear(backend, rows, features, outputs, dtype):
-    shapes = [(features, rows), *((n, features) for n in outputs), *((n,) for n in outputs)]
-    leaves = [backend.randn(*shape, dtype=dtype).requires_grad_() for shape in shapes]
-    exact = [leaf.detach().cpu().double().requires_grad_() for leaf in leaves]
+def check_linear(backend, rows, features, outputs, dtype, weight_dtype=None):
+    """Weights of another dtype are used under autocast. Each result is rounded once, to its own."""
+    shapes = [*((n, features) for n in outputs), *((n,) for n in outputs)]
+    leaves = [backend.randn(features, rows, dtype=dtype)]
+    leaves += [backend.randn(*shape, dtype=weight_dtype or dtype) for shape in shapes]
+    exact = [leaf.to(dtype).cpu().double().requires_grad_() for leaf in leaves]
+    leaves = [leaf.requires_grad_() for leaf in leaves]
     grad, count = backend.randn(rows, sum(outputs), dtype=dtype), len(outputs)
-    output = Dense(leaves[1 : count + 1], leaves[count + 1 :])(leaves[0].t())
+    with torch.autocast(grad.device.type, dtype, enabled=weight_dtype is not None):
+        output = Dense(leaves[1 : count + 1], leaves[count + 1 :])(leaves[0].t())
     expected = F.linear(
         exact[0].t(), torch.cat(exact[1 : count + 1]), torch.cat(exact[count + 1 :])
     )

@@ -23,6 +23,12 @@ def test_ragged_and_unaligned(backend):
         check_column_sums(backend, *pair)
 
 
+@pytest.mark.parametrize("dtype", [float16, bfloat16])
+def test_sums_for_fp32_biases_are_not_rounded(backend, dtype):
+    matrices = (backend.randn(70, width, dtype=dtype) for width in (40, 520))
+    check_column_sums(backend, *matrices, torch.float32)
+
+
 def test_one_matrix(backend):
     check_column_sums(backend, backend.randn(5, 40), None)
 

@@ -261,9 +261,10 @@ class CountingOps(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("backend", ["cuda"], indirect=True)
-def test_a_step_of_twelve_layers_takes_few_launches(backend):
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_a_step_of_twelve_layers_takes_few_launches(backend, level):
     model = fuse(tiny(dropout=0.1, num_hidden_layers=12).to(backend.device))
-    mp = MixedPrecision(model, FusedAdam(model.parameters()), "O2", max_grad_norm=1.0)
+    mp = MixedPrecision(model, FusedAdam(model.parameters()), level, max_grad_norm=1.0)
     batch = batch_for("BertFor", device=backend.device)
     for _ in range(2):  # the first step makes the optimizer's state
         backend.launches.clear()

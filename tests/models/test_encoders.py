@@ -96,6 +96,54 @@ def test_mixed_precision(backend, name, level, dtype, fuses_first, library_layer
     assert not library_layers
 
 
+@pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16, torch.float16])
+def test_under_autocast_activations_have_16_bits_and_outputs_the_librarys_dtypes(backend, weights):
+    model = tiny("BertModel").to(backend.device, weights)
+    batch = batch_for("BertModel", device=backend.device) | {"output_hidden_states": True}
+    dtype, saved = torch.bfloat16 if weights == torch.float32 else weights, []
+
+    def dtypes(output):
+        return [each.dtype for each in (*output[:2], *output.hidden_states)]
+
+    with torch.autocast(backend.device.type, dtype):
+        expected = dtypes(model(**batch))
+        assert dtypes(fuse(model)(**batch)) == expected
+        del batch["output_hidden_states"]
+        model.embeddings.requires_grad_(False)
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+            assert model(**batch)[0].dtype == expected[0]
+    assert {t.dtype for t in saved if t.shape[1:] == (WIDTH,) and len(t) in (16, 28)} == {dtype}
+    backend.assert_ran("normalization/forward")
+
+
+def test_an_edit_of_the_weights_counts_under_autocast(backend):
+    model = fuse(tiny().to(backend.device))
+    batch = batch_for("BertFor", device=backend.device)
+    with torch.autocast(backend.device.type, torch.float16):
+        model(**batch)
+        model.bert.encoder.layer[0].output.dense.weight.data.neg_()
+        logits = model(**batch).logits
+    assert_near(logits, exact_twin(model)(**on_cpu(batch)).logits, 1e-2)
+    backend.assert_ran("normalization/forward")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_fp32_adapters_on_a_frozen_16_bit_base(backend, dtype, library_layers):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(task_type="SEQ_CLS", r=2, init_lora_weights=False)
+    model = peft.get_peft_model(tiny().half().bfloat16(), config).to(backend.device)
+    for param in model.parameters():
+        param.data = param.data.float() if param.requires_grad else param.data
+    twin, batch = exact_twin(model), batch_for("BertFor", device=backend.device)
+    with torch.autocast(backend.device.type, dtype):
+        loss = fuse(model)(**batch).loss
+    loss.backward()
+    twin(**on_cpu(batch)).loss.backward()
+    assert_same_gradients(model, twin, 16 * torch.finfo(torch.bfloat16).eps)
+    assert not library_layers
+    backend.assert_ran("normalization/backward")
+
+
 @pytest.mark.parametrize("padding", [1, 30])
 def test_long_sequences(backend, padding):
     """On a GPU these take torch's attention, and stay padded if little would be saved."""

@@ -137,6 +137,14 @@ def test_rows_are_filled_up_for_onednn_where_no_output_shows_it(
     assert [packing.counts for packing in packings] == [counts]
 
 
+def test_rows_are_filled_up_under_autocast_too(packings, monkeypatch):
+    monkeypatch.setattr(half_matmul, "has_matrix_hardware", lambda dtype: True)
+    mask = (torch.arange(9) < torch.tensor([[9], [1], [3]])).long()
+    with torch.autocast("cpu", torch.bfloat16):
+        fuse(tiny())(**batch_for("BertFor", mask))
+    assert [packing.counts for packing in packings] == [[9, 4, 3]]
+
+
 @pytest.mark.parametrize("mask", ["right", "ragged"])
 @pytest.mark.parametrize("p", [0.0, 1e-12])  # neither drops anything, but their code differs
 def test_rows_that_fill_up_change_no_result(backend, mask, p, packings, monkeypatch):

@@ -25,8 +25,9 @@ def no_matrix_hardware(monkeypatch):
         (3100, 9, [24]),  # more rows than are widened at once, and a long sum in backward
     ],
 )
-def test_output_and_gradients(backend, dtype, rows, features, outputs):
-    check_linear(backend, rows, features, outputs, dtype)
+@pytest.mark.parametrize("weight_dtype", [None, torch.float32])
+def test_output_and_gradients(backend, dtype, rows, features, outputs, weight_dtype):
+    check_linear(backend, rows, features, outputs, dtype, weight_dtype)
     if rows:
         backend.assert_ran("models/product" if backend.name == "simd" else "models/column_sums")
 

@@ -290,6 +290,7 @@ def test_products(program, monkeypatch):
     shapes = [(1, 1, [1]), (5, 17, [33, 7, 130]), (26, 401, [19]), (390, 3, [9, 8])]
     for shape, dtype in zip(shapes, itertools.cycle([float16, bfloat16]), strict=False):
         op_reference.check_linear(program, *shape, dtype)
+        op_reference.check_linear(program, *shape, dtype, float32)
     program.assert_ran("models/product")
 
 

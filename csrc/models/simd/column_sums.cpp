@@ -11,8 +11,8 @@ namespace {
 constexpr i64 kStrip = 512;
 constexpr i64 kRowsAtOnce = 16;
 
-template <class T>
-HALFSTEP_LOOPS void sum_strip(const T* matrix, i64 rows, i64 stride, i64 width, T* result) {
+template <class T, class Sum>
+HALFSTEP_LOOPS void sum_strip(const T* matrix, i64 rows, i64 stride, i64 width, Sum* result) {
   alignas(Floats) float sums[kStrip] = {};
   for (i64 first = 0; first < rows; first += kRowsAtOnce) {
     const i64 end = std::min(rows, first + kRowsAtOnce);
@@ -36,7 +36,12 @@ void column_sums(Team team, Array first, Array second, Array first_sums, Array s
       const Array matrix = is_first ? first : second, sums = is_first ? first_sums : second_sums;
       const i64 column = (is_first ? strip : strip - first_strips) * kStrip;
       const T* top = rows ? matrix.as<T>() + column : nullptr;
-      sum_strip(top, rows, sums.size, std::min(kStrip, sums.size - column), sums.as<T>() + column);
+      const i64 width = std::min(kStrip, sums.size - column);
+      if (sums.dtype == Dtype::kFloat) {
+        sum_strip(top, rows, sums.size, width, sums.as<float>() + column);
+      } else {
+        sum_strip(top, rows, sums.size, width, sums.as<T>() + column);
+      }
     });
   });
 }

@@ -1,6 +1,7 @@
 // A product of 16-bit matrices, summed in fp32 and rounded once, for CPUs that have no instructions
 // for it. Any fast product first copies its operands into panels that suit the caches. This one
-// widens them as it does so, and rounds from registers, so no fp32 matrix ever exists.
+// widens them as it does so, and rounds from registers, so no fp32 copy ever exists.
+// Under autocast it also rounds fp32 weights as it reads them, and stores their gradients in fp32.
 #include <memory>
 
 #include "common/simd/kernel.h"
@@ -63,12 +64,13 @@ HALFSTEP_LOOPS void multiply_panels(const float* left, const float* right, i64 d
   }
 }
 
-template <class T>
+template <class T, class Right, class Out>
 struct Product {
-  Stack<T> left, right;
+  Stack<T> left;
+  Stack<T, Right> right;
   bool left_transposed, right_transposed;
-  std::vector<T> bias;  // empty if there is none
-  T* out;
+  std::vector<Right> bias;  // empty if there is none
+  Out* out;
   bool adds_to_out;
   i64 rows, depth, columns;
 
@@ -96,8 +98,8 @@ struct Product {
       team.run(blocks() * pieces(count, kRowsWidenedTogether), [&](i64 task) {
         const i64 block = task % blocks(), row = first + task / blocks() * kRowsWidenedTogether;
         const Range lines = {row, std::min(first + count, row + kRowsWidenedTogether)};
-        const auto fill =
-            left_transposed ? fill_panels<kTileRows, T> : fill_panels_transposing<kTileRows, T>;
+        const auto fill = left_transposed ? fill_panels<kTileRows, Stack<T>>
+                                          : fill_panels_transposing<kTileRows, Stack<T>>;
         fill(left, lines, steps_of(block), panels_at(block, row));
       });
 
@@ -125,8 +127,8 @@ struct Product {
       const Range steps = steps_of(block);
       const i64 length = steps.end - steps.begin;
       const bool is_last = block + 1 == blocks();
-      const auto fill = right_transposed ? fill_panels_transposing<kTileColumns, T>
-                                         : fill_panels<kTileColumns, T>;
+      const auto fill = right_transposed ? fill_panels_transposing<kTileColumns, Stack<T, Right>>
+                                         : fill_panels<kTileColumns, Stack<T, Right>>;
       fill(right, some_columns, steps, panels);
 
       Tile* tile = sums;
@@ -153,9 +155,9 @@ struct Product {
 
   HALFSTEP_LOOPS void round_tile(const Tile& tile, i64 row, int count, i64 column) const {
     for_each_vector(column, std::min(columns, column + kTileColumns), [&](auto lanes) {
-      const Floats shift = bias.empty() ? Floats{} : lanes.load(bias.data());
+      const Floats shift = bias.empty() ? Floats{} : right.rounded(lanes.load(bias.data()));
       for (int i = 0; i < count; ++i) {
-        T* const to = out + (row + i) * columns;
+        Out* const to = out + (row + i) * columns;
         const Floats sum = tile[i][lanes.at != column] + shift;
         lanes.store(to, adds_to_out ? sum + lanes.load(to) : sum);
       }
@@ -164,30 +166,36 @@ struct Product {
 };
 
 // out = left @ right + bias, or that is added to out. Each operand is a list of contiguous pieces,
-// stacked before any transposing. No side is empty.
+// stacked before any transposing. No side is empty. All have the left's dtype, except that either
+// the right and the biases, or out, may be fp32.
 void product(Team team, const Arrays& left, bool left_transposed, const Arrays& right,
              bool right_transposed, const Arrays& biases, Array out, bool adds_to_out, i64 depth,
              i64 columns) {
-  const auto run = [&](auto type) {
-    using T = decltype(type);
+  const auto run = [&](auto type, auto right_type, auto out_type) {
+    using Right = decltype(right_type);
+    using Out = decltype(out_type);
     const i64 rows = out.size / columns;
-    std::vector<T> bias;
+    std::vector<Right> bias;
     for (const Array& part : biases)
-      bias.insert(bias.end(), part.as<T>(), part.as<T>() + part.size);
-    Product<T>{{left, left_transposed ? rows : depth},
-               {right, right_transposed ? depth : columns},
-               left_transposed,
-               right_transposed,
-               std::move(bias),
-               out.as<T>(),
-               adds_to_out,
-               rows,
-               depth,
-               columns}
+      bias.insert(bias.end(), part.as<Right>(), part.as<Right>() + part.size);
+    Product<decltype(type), Right, Out>{{left, left_transposed ? rows : depth},
+                                        {right, right_transposed ? depth : columns},
+                                        left_transposed,
+                                        right_transposed,
+                                        std::move(bias),
+                                        out.as<Out>(),
+                                        adds_to_out,
+                                        rows,
+                                        depth,
+                                        columns}
         .run(team.sized_for(out.size * depth / 32));
   };
   if (!adds_to_out) prefer_huge_pages(out);
-  out.dtype == Dtype::kHalf ? run(half{}) : run(bfloat16{});
+  const auto run_in = [&](auto type) {
+    if (right[0].dtype == Dtype::kFloat) return run(type, float{}, type);
+    out.dtype == Dtype::kFloat ? run(type, type, float{}) : run(type, type, type);
+  };
+  left[0].dtype == Dtype::kHalf ? run_in(half{}) : run_in(bfloat16{});
 }
 HALFSTEP_KERNEL(models, product);
 

@@ -23,7 +23,7 @@ from halfstep.models._bypass import Obstacle, check_known, class_name_of, is_wat
 from halfstep.models._encoders.packing import EVERYTHING, Packing, Reads, Selection, plan
 from halfstep.models._encoders.padding_watch import PaddingWatch, may_skip_padding
 from halfstep.models._encoders.parts import LayerParts, read_layer
-from halfstep.models._encoders.stack import Encoded, encode
+from halfstep.models._encoders.stack import Encoded, encode, output_dtype
 from halfstep.models._encoders.sublayer import tensors_of
 from halfstep.models._families import ENCODERS
 from halfstep.models._fusion import Fusion
@@ -97,14 +97,15 @@ class Call(NamedTuple):
             raise ValueError("the embeddings changed the batch's shape or device; do not fuse")
         if not self.wants_hidden_states:
             return encode(embedded, self.layers, self.packing), None
-        states = [embedded]
+        dtype = output_dtype(embedded)
+        states = [embedded.to(dtype) if embedded.is_cuda else embedded]
 
         def through_state(rows: Tensor, selection: Selection) -> Tensor:
             """The model goes on from each state, so that a state's gradient is the whole one."""
-            states.append(self.padded(rows, selection))
-            return selection.take(states[-1].flatten(0, 1))
+            states.append(self.padded(rows, selection).to(dtype))
+            return selection.take(states[-1].to(rows.dtype).flatten(0, 1))
 
-        return encode(embedded, self.layers, self.packing, through_state), tuple(states)
+        return encode(states[0], self.layers, self.packing, through_state), tuple(states)
 
     def _embedded(self) -> Tensor:
         model, given = self.model, self.arguments
@@ -203,7 +204,7 @@ def fuse_encoder(base: type[nn.Module]) -> dict[str, Any]:
             return base.forward(self, *args, **kwargs)
         request.call = call
         encoded, hidden_states = call.run()
-        last = hidden_states[-1] if hidden_states else call.padded(encoded.read)
+        last = hidden_states[-1] if hidden_states else call.padded(encoded.read).to(encoded.dtype)
         fields: dict[str, Tensor | None] = {"last_hidden_state": last}
         if hasattr(self, "pooler"):
             fields["pooler_output"] = None if self.pooler is None else self.pooler(last)

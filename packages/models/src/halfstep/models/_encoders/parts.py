@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from halfstep.core.amp_modes import outside_modes
 from halfstep.core.subclass import original_class
 from halfstep.core.tensors import ORDINARY_TYPES
 from halfstep.models._bypass import LORA_LINEAR, Obstacle, part_at
@@ -18,12 +19,18 @@ from halfstep.models._encoders.packing import Packing
 from halfstep.models._encoders.sublayer import Called, Gelu, Sublayer
 from halfstep.models._families._shared import ACTIVATIONS, LayerPaths
 from halfstep.models._known_code import qualified_name
-from halfstep.models._ops.linear import Dense
+from halfstep.models._ops.linear import Dense, stack_together
 
 
 class Layer(NamedTuple):
     attention: Sublayer
     feed_forward: Sublayer
+
+    def stacked(self, input: Tensor, must_copy: bool = False) -> "Layer":
+        """The layer with its weights joined and rounded for an input like this, in one launch."""
+        with outside_modes():
+            parts = stack_together([*self.attention, *self.feed_forward], input, must_copy)
+        return Layer(Sublayer(*parts[:4]), Sublayer(*parts[4:]))
 
 
 class LayerParts(NamedTuple):

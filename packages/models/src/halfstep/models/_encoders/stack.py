@@ -9,6 +9,7 @@ from torch import Tensor
 from halfstep.models._encoders.packing import Packing, Selection
 from halfstep.models._encoders.parts import Layer, LayerParts
 from halfstep.models._encoders.sublayer import Sublayer
+from halfstep.models._ops.product import product_dtype
 
 
 class LastLayer(NamedTuple):
@@ -27,6 +28,14 @@ class Encoded(NamedTuple):
     packing: Packing
     read: Tensor  # the last layer's output on the rows that are read
     last: LastLayer | None  # None if every packed row is read
+    dtype: torch.dtype  # of the library's hidden states
+
+
+def output_dtype(embedded: Tensor) -> torch.dtype:
+    """That of the library's layers. Under autocast ours keep 16 bits, also in the residual sums."""
+    dtype = torch.promote_types(embedded.dtype, product_dtype(embedded))
+    widens_norms = embedded.is_cuda and torch.is_autocast_enabled("cuda")
+    return torch.promote_types(dtype, torch.float32) if widens_norms else dtype
 
 
 def encode(
@@ -37,12 +46,13 @@ def encode(
 ) -> Encoded:
     """``after_layer`` is given each layer's output, and which rows of the batch those are."""
     seeds = _seeds(3 * len(parts), embedded.device)
-    hidden = packing.from_batch.take(embedded.reshape(-1, embedded.shape[-1]))
+    hidden = packing.from_batch.take(embedded.to(product_dtype(embedded)).flatten(0, 1))
     last = None
     for index, part in enumerate(parts):
         layer = _for_batch(part, packing, seeds)
         if index + 1 == len(parts) and not packing.reads_all:
             # Backward starts with this layer, so a checkpoint of it would save nothing.
+            layer = layer.stacked(hidden)
             last = LastLayer(layer, layer.attention.mixed(hidden), hidden)
             hidden = last.output(packing.read_from_packed)
         elif part.checkpoint:
@@ -50,10 +60,11 @@ def encode(
         else:
             hidden = _output(layer, hidden)
         hidden = after_layer(hidden, packing.read_from_batch if last else packing.from_batch)
-    return Encoded(packing, hidden, last)
+    return Encoded(packing, hidden, last, output_dtype(embedded))
 
 
 def _output(layer: Layer, input: Tensor) -> Tensor:
+    layer = layer.stacked(input)
     return layer.feed_forward(layer.attention(input))
 
 

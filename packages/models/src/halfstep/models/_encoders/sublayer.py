@@ -18,13 +18,7 @@ from halfstep.models._encoders.norm import Norm, Saved
 from halfstep.models._ops.bias_gelu import BIAS_GELU, GeluOperands, gelu_backward
 from halfstep.models._ops.column_sums import column_sums
 from halfstep.models._ops.linear import Dense, needs_torch_ops, split_like
-from halfstep.models._ops.product import (
-    input_gradient,
-    output_of,
-    product_dtype,
-    stack,
-    weight_gradient,
-)
+from halfstep.models._ops.product import input_gradient, output_of, weight_gradient
 
 
 class Called(NamedTuple):
@@ -51,10 +45,11 @@ class Sublayer(NamedTuple):
     norm: Norm
 
     def __call__(self, x: Tensor) -> Tensor:
-        if not self._is_one_node(x):
-            return self.finish(self.mixed(x), x)
+        """``x`` has the dtype of the products."""
         with outside_modes():
-            return _Whole.apply(x, self, *tensors_of(self))  # type: ignore[no-any-return,no-untyped-call]
+            if self._is_one_node(x):
+                return _Whole.apply(x, self, *tensors_of(self))  # type: ignore[no-any-return,no-untyped-call]
+        return self.finish(self.mixed(x), x)
 
     def mixed(self, x: Tensor) -> Tensor:
         mixed: Tensor = self.mix(self.inward(x))
@@ -66,7 +61,9 @@ class Sublayer(NamedTuple):
 
     def _is_one_node(self, x: Tensor) -> bool:
         inward, mix, outward, _ = self
-        if not (isinstance(inward, Dense) and isinstance(outward, Dense) and inward.takes(x)):
+        if not (isinstance(inward, Dense) and isinstance(outward, Dense)):
+            return False
+        if not (inward.stacked and outward.stacked and inward.takes(x)):
             return False
         width = sum(weight.shape[0] for weight in inward.weights)
         if isinstance(mix, Attention):
@@ -92,7 +89,8 @@ def tensors_of(part: Any) -> Iterator[Tensor]:
 def with_tensors(part: Any, tensors: Iterator[Tensor]) -> Any:
     """The same nest on other parameters, which come in the order of ``tensors_of``."""
     if isinstance(part, Dense):
-        return Dense(*([next(tensors) for _ in some] for some in part))
+        weights, biases = ([next(tensors) for _ in some] for some in part.parameters)
+        return Dense(weights, biases)
     if isinstance(part, Norm):
         return part._replace(weight=next(tensors), bias=next(tensors))
     if isinstance(part, tuple) and not isinstance(part, (Attention, Called)):
@@ -103,16 +101,17 @@ def with_tensors(part: Any, tensors: Iterator[Tensor]) -> Any:
 class _Whole(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, layer: Any, *parameters: Tensor) -> Tensor:
-        dtype = product_dtype(x)
-        inward, outward = (stack(d.weights, d.biases, dtype) for d in (layer.inward, layer.outward))
-        inner = output_of(in_memory(x.to(dtype)), inward)
+        inward, outward = layer.inward.stacked, layer.outward.stacked
+        inner = output_of(in_memory(x), inward)
         kept: Sequence[Tensor | None] = None, None, None
         if isinstance(layer.mix, Attention):
             mixed, *_ = kept = layer.mix.forward(inner)
         else:
             (mixed,) = BIAS_GELU.run(GeluOperands(inner, None, layer.mix.tanh))
         output, for_norm = layer.norm.forward(output_of(mixed, outward), x)
-        ctx.layer, ctx.count = layer, len(parameters)
+        # Copies of the weights are kept as saved tensors alone, so that backward frees them.
+        first, second = Dense(*layer.inward.parameters), Dense(*layer.outward.parameters)
+        ctx.layer, ctx.count = Sublayer(first, layer.mix, second, layer.norm), len(parameters)
         weights = *outward.weights, *inward.weights
         ctx.save_for_backward(x, inner, *kept, *for_norm, *parameters, *weights)
         return output  # type: ignore[no-any-return]
@@ -125,7 +124,7 @@ class _Whole(torch.autograd.Function):
             layer = ctx.layer._replace(norm=ctx.layer.norm._replace(mask=mask))
             if dropped is not None:
                 layer = layer._replace(mix=layer.mix._replace(dropped=dropped))
-            return _differentiate_parts(layer, x, parameters, inner.dtype, grad)
+            return _differentiate_parts(layer, x, parameters, grad)
         layer = with_tensors(ctx.layer, iter(parameters))
         wants_x, _, *wanted = ctx.needs_input_grad
         wants = with_tensors(layer, iter(wanted))
@@ -142,14 +141,15 @@ class _Whole(torch.autograd.Function):
 
             inward_grad = outward_grad = inward_sums = outward_sums = None
             if any(wants.outward.weights):
-                outward_grad = weight_gradient(grad_outer, mixed)
+                outward_grad = weight_gradient(grad_outer, mixed, layer.outward.weights[0])
             if any(wants.inward.weights):
-                inward_grad = weight_gradient(grad_inner, in_memory(x.to(inner.dtype)))
+                inward_grad = weight_gradient(grad_inner, in_memory(x), layer.inward.weights[0])
             if any((*wants.inward.biases, *wants.outward.biases)):
-                inward_sums, outward_sums = column_sums(grad_inner, grad_outer)
+                dtype = layer.inward.biases[0].dtype
+                inward_sums, outward_sums = column_sums(grad_inner, grad_outer, dtype)
             # Last, because without dropout `grad_x` is `grad_outer` itself.
             grad_x = input_gradient(grad_inner, inward_weights, grad_x) if wants_x else None
-        inward = map(split_like, (inward_grad, inward_sums), layer.inward)
+        inward = map(split_like, (inward_grad, inward_sums), layer.inward.parameters)
         return (
             grad_x,
             None,
@@ -161,11 +161,12 @@ class _Whole(torch.autograd.Function):
 
 
 def _differentiate_parts(
-    layer: Sublayer, x: Tensor, parameters: Sequence[Tensor], dtype: torch.dtype, grad: Tensor
+    layer: Sublayer, x: Tensor, parameters: Sequence[Tensor], grad: Tensor
 ) -> tuple[Tensor | None, ...]:
     """Backward in ops that have derivatives of their own."""
     create_graph = torch.is_grad_enabled()
-    is_cast = any(tensor.dtype != dtype for tensor in (x, parameters[0]))
+    dtype = x.dtype
+    is_cast = any(tensor.dtype != dtype for tensor in tensors_of((layer.inward, layer.outward)))
     with torch.enable_grad(), torch.autocast(x.device.type, dtype if is_cast else None, is_cast):
         x, *views = inputs = [tensor.view_as(tensor) for tensor in (x, *parameters)]
         layer = with_tensors(layer, iter(views))

@@ -113,7 +113,7 @@ def predict_words(model: Any, paths: WordHead, arguments: dict[str, Any], output
     loss = None
     targets = None if labels is None else _read_labels(labels, encoded)
     if defers and isinstance(words.decoder, Dense):
-        (weight,), biases = words.decoder
+        (weight,), biases = words.decoder.parameters
         features, bias = words.features(encoded.read), biases[0] if biases else None
         loss = linear_cross_entropy(features, weight, targets, linear_bias=bias)  # type: ignore[arg-type]
         logits = _deferred_logits(words, encoded)
@@ -150,7 +150,7 @@ def _read_labels(labels: Tensor, encoded: Encoded) -> Tensor:
 
 
 def _deferred_logits(words: Words, encoded: Encoded) -> Tensor:
-    packing, _, last = encoded
+    packing, _, last, _ = encoded
     layer = None
     if last is not None:  # Q, K and V have been computed for every row, and need no copy
         layer = last.layer._replace(attention=last.layer.attention._replace(inward=Dense([], [])))

@@ -1,7 +1,8 @@
 """The sums over the rows of two matrices, which are the gradients of two biases."""
 
-from typing import Any, overload
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from halfstep.core.backends import Backends, probe_values
@@ -13,7 +14,7 @@ __all__ = ["column_sums"]
 KERNEL = Kernel(
     "models/column_sums.cu",
     "column_sums",
-    "const Element* first; const Element* second; Element* first_sums; Element* second_sums",
+    "const Element* first; const Element* second; Sum* first_sums; Sum* second_sums",
     "i64 rows; i64 first_width; i64 second_width; u32 first_blocks",
 )
 
@@ -21,53 +22,55 @@ _THREADS = 256
 _BLOCK_COLUMNS = 32  # few, because blocks cannot share the rows
 
 
-def _on_torch(first: Tensor, second: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    return first.sum(0), None if second is None else second.sum(0)
+# A backend is one function, which fills `sums`.
 
 
-def _on_cuda(first: Tensor, second: Tensor | None) -> tuple[Tensor, Tensor | None]:
+def _on_torch(first: Tensor, second: Tensor | None, sums: list[Any]) -> None:
+    for matrix, out in zip((first, second), sums, strict=True):
+        if matrix is not None:
+            torch.sum(matrix, 0, dtype=out.dtype, out=out)
+
+
+def _on_cuda(first: Tensor, second: Tensor | None, sums: list[Any]) -> None:
     rows, first_width = first.shape
     second_width = 0 if second is None else second.shape[1]
     vector = 16 // first.itemsize
     if first_width % vector or second_width % vector or not is_aligned(first, second):
         vector = 1
-    variant = KERNEL.variant(_THREADS, Element=first.dtype, kVector=vector, kColumns=_BLOCK_COLUMNS)
+    variant = KERNEL.variant(
+        _THREADS, Element=first.dtype, Sum=sums[0].dtype, kVector=vector, kColumns=_BLOCK_COLUMNS
+    )
     first_blocks = -(-first_width // _BLOCK_COLUMNS)
     blocks = first_blocks + -(-second_width // _BLOCK_COLUMNS)
-    sums, scalars = _empty_sums(first, second), (rows, first_width, second_width, first_blocks)
+    scalars = rows, first_width, second_width, first_blocks
     gpu_of(first).launch(variant, blocks, (first, second, *sums), scalars)
-    return sums
 
 
-def _on_simd(first: Tensor, second: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    sums = _empty_sums(first, second)
+def _on_simd(first: Tensor, second: Tensor | None, sums: list[Any]) -> None:
     LIBRARY.call("column_sums", first, second, *sums, first.shape[0])
+
+
+def _run(backend: Any, first: Tensor, second: Tensor | None, dtype: torch.dtype) -> list[Any]:
+    sums = [None if m is None else m.new_empty(m.shape[1], dtype=dtype) for m in (first, second)]
+    backend(first, second, sums)
     return sums
 
 
-def _empty_sums(first: Tensor, second: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    return first.new_empty(first.shape[1]), None if second is None else first.new_empty(
-        second.shape[1]
-    )
-
-
-def _run(backend: Any, first: Tensor, second: Tensor | None) -> Any:
-    return backend(first, second)
-
-
-def _probe(backend: Any, like: Tensor) -> Any:
+def _probe(backend: Any, like: Tensor, dtype: torch.dtype) -> list[Any]:
     first = probe_values(70, 72, seed=0, device=like.device, dtype=like.dtype)
-    return backend(first, first[:, 32:].contiguous())
+    return _run(backend, first, first[:, 32:].contiguous(), dtype)
 
 
 _BACKENDS = Backends("column_sums", torch=_on_torch, cuda=_on_cuda, simd=_on_simd)
 
 
-@overload
-def column_sums(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]: ...
-@overload
-def column_sums(first: Tensor, second: None = None) -> tuple[Tensor, None]: ...
-def column_sums(first: Tensor, second: Tensor | None = None) -> Any:
-    """The matrices have one dtype and as many rows. Sums are taken in fp32, outside autograd."""
-    backend = _BACKENDS.choose((first,), lambda module: _probe(module, first))
-    return _BACKENDS.run(backend, _run, first, second)
+def column_sums(
+    first: Tensor, second: Tensor | None = None, dtype: torch.dtype | None = None
+) -> list[Any]:
+    """The matrices have one dtype and as many rows. Sums are taken in fp32, outside autograd.
+
+    They are returned in the matrices' dtype, unless ``dtype``, the biases', is fp32.
+    """
+    result = dtype if dtype == torch.float32 else first.dtype
+    backend = _BACKENDS.choose((first,), lambda module: _probe(module, first, result), result)
+    return _BACKENDS.run(backend, _run, first, second, result)  # type: ignore[no-any-return]

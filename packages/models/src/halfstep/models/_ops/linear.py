@@ -12,6 +12,7 @@ from halfstep.core.tensors import in_memory, is_plain
 from halfstep.core.torch_private import has_memory
 from halfstep.models._ops.column_sums import column_sums
 from halfstep.models._ops.product import (
+    Stacked,
     input_gradient,
     output_of,
     product_dtype,
@@ -25,15 +26,19 @@ class Dense(NamedTuple):
 
     weights: Sequence[Tensor]
     biases: Sequence[Tensor]  # one for each weight, or none
+    stacked: Stacked | None = None  # from `stack_together`, for inputs like the one that it saw
+
+    @property
+    def parameters(self) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        return self[:2]
 
     def __call__(self, input: Tensor) -> Tensor:
         """``input`` is a matrix. It follows autocast, and needs none of amp's modes to be quick."""
-        if not self.takes(input):  # torch has an error to report, or a subclass to serve
-            return self.on_torch(input)
         with outside_modes():
-            return _Linear.apply(input, len(self.weights), *self.weights, *self.biases)  # type: ignore[no-any-return,no-untyped-call]
-
-    def on_torch(self, input: Tensor) -> Tensor:
+            if self.takes(input):
+                layer = self.stacked or stack([self.parameters], product_dtype(input))[0]
+                return _Linear.apply(input, layer, len(self.weights), *self.weights, *self.biases)  # type: ignore[no-any-return,no-untyped-call]
+        # torch has an error to report, or a subclass to serve.
         bias = torch.cat(list(self.biases)) if self.biases else None
         return F.linear(input, torch.cat(list(self.weights)), bias)
 
@@ -42,17 +47,34 @@ class Dense(NamedTuple):
 
         Given ``features``, it answers for an input that is like this one but so wide.
         """
-        dtype, device = product_dtype(input), input.device
         width = input.shape[1:] if features is None else (features,)
+        if not is_plain(input) or self.weights[0].shape[1:] != width:
+            return False
+        if self.stacked:
+            return True
+        tensors, device = (*self.weights, *self.biases), input.device
+        one_of_each_dtype = {tensor.dtype: tensor for tensor in (input, *tensors)}.values()
         return (
-            is_plain(input)
-            and all(weight.shape[1:] == width for weight in self.weights)
+            all(weight.shape[1:] == width for weight in self.weights)
             and all(b.shape == w.shape[:1] for b, w in zip(self.biases, self.weights, strict=False))
-            and all(
-                is_plain(tensor) and tensor.device == device and product_dtype(tensor) == dtype
-                for tensor in (*self.weights, *self.biases)
-            )
+            and all(is_plain(tensor) and tensor.device == device for tensor in tensors)
+            and len(set(map(product_dtype, one_of_each_dtype))) == 1
         )
+
+
+def stack_together(parts: Sequence[Any], input: Tensor, must_copy: bool = False) -> list[Any]:
+    """The same parts, with each ``Dense`` stacked for inputs of this dtype and device."""
+    parts = list(parts)
+    places = [
+        place
+        for place, part in enumerate(parts)
+        if isinstance(part, Dense) and part.takes(input, part.weights[0].shape[-1])
+    ]
+    layers = [parts[place].parameters for place in places]
+    stacked = stack(layers, product_dtype(input), must_copy)
+    for place, layer, operands in zip(places, layers, stacked, strict=True):
+        parts[place] = Dense(layer[0], layer[1], operands)
+    return parts
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -73,18 +95,16 @@ def split_like(gradient: Tensor | None, pieces: Sequence[Tensor]) -> Sequence[Te
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, input: Tensor, count: int, *parameters: Tensor) -> Tensor:
-        dtype = product_dtype(input)
-        layer = stack(parameters[:count], parameters[count:], dtype)
+    def forward(ctx: Any, input: Tensor, layer: Stacked, count: int, *parameters: Tensor) -> Tensor:
         ctx.count, ctx.parameter_count = count, len(parameters)
         ctx.save_for_backward(input, *parameters, *layer.weights)
-        return output_of(in_memory(input.to(dtype)), layer)
+        return output_of(in_memory(input.to(product_dtype(input))), layer)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         input, *saved = ctx.saved_tensors
         weights, biases = saved[: ctx.count], saved[ctx.count : ctx.parameter_count]
-        wants_input, _, *wanted = ctx.needs_input_grad
+        wants_input, _, _, *wanted = ctx.needs_input_grad
         grad_input = grad_weight = grad_bias = None
         if needs_torch_ops(grad):
             grad_input = grad @ torch.cat(weights).to(grad.dtype)
@@ -95,7 +115,8 @@ class _Linear(torch.autograd.Function):
                 if wants_input:
                     grad_input = input_gradient(grad, saved[ctx.parameter_count :])
                 if any(wanted[: ctx.count]):
-                    grad_weight = weight_gradient(grad, in_memory(input.to(grad.dtype)))
+                    grad_weight = weight_gradient(grad, in_memory(input.to(grad.dtype)), weights[0])
                 if any(wanted[ctx.count :]):
-                    grad_bias = column_sums(grad)[0]
-        return grad_input, None, *split_like(grad_weight, weights), *split_like(grad_bias, biases)
+                    grad_bias = column_sums(grad, dtype=biases[0].dtype)[0]
+        grads = *split_like(grad_weight, weights), *split_like(grad_bias, biases)
+        return grad_input, None, None, *grads

@@ -3,6 +3,7 @@
 Several layers that read one input count as one, whose weights are stacked.
 """
 
+import functools
 import sys
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -18,10 +19,11 @@ from halfstep.models._ops import LIBRARY
 
 
 class Stacked(NamedTuple):
-    """One piece each, unless the SIMD kernel is to read the layers' own."""
+    """What the products read: one piece each, unless the SIMD kernel reads the layers' own."""
 
     weights: Sequence[Tensor]
     biases: Sequence[Tensor]  # empty if the layers have none
+    copies: Sequence[Tensor] = ()  # if it is a copy: a view for each weight, then for each bias
 
 
 def product_dtype(input: Tensor) -> torch.dtype:
@@ -42,13 +44,40 @@ def best_row_multiple(weight: Tensor) -> int:
     return 16 if is_onednn else 1
 
 
-def stack(weights: Sequence[Tensor], biases: Sequence[Tensor], dtype: torch.dtype) -> Stacked:
-    if len(weights) == 1 or _takes_kernel(weights[0], dtype):
-        return Stacked(*([in_memory(t.to(dtype)) for t in some] for some in (weights, biases)))
-    # One copy serves both, and the weights stay aligned by coming first.
-    joined = torch.cat([tensor.reshape(-1) for tensor in (*weights, *biases)]).to(dtype)
-    size = sum(map(Tensor.numel, weights))
-    return Stacked([joined[:size].view(-1, weights[0].shape[1])], [joined[size:]] if biases else [])
+def stack(
+    layers: Sequence[tuple[Sequence[Tensor], Sequence[Tensor]]],
+    dtype: torch.dtype,
+    must_copy: bool = False,
+) -> list[Stacked]:
+    """Joins each layer's weights and biases, and rounds them to ``dtype``, all in one launch."""
+    stacked, sources, targets = [], list[Tensor](), list[Tensor]()
+    for weights, biases in layers:
+        if not must_copy and _can_be_read_in_place(weights, biases, dtype):
+            stacked.append(Stacked([*map(in_memory, weights)], [*map(in_memory, biases)]))
+            continue
+        first, rows = weights[0], [weight.shape[0] for weight in weights]
+        joined = [first.new_empty(sum(rows), first.shape[1], dtype=dtype)]
+        if biases:
+            joined.append(first.new_empty(sum(rows), dtype=dtype))
+        copies = joined
+        if len(rows) > 1:
+            copies = [piece for whole in joined for piece in whole.split_with_sizes(rows)]
+        stacked.append(Stacked(joined[:1], joined[1:], copies))
+        sources += *weights, *biases
+        targets += copies
+    if sources:
+        with torch.no_grad():
+            torch._foreach_copy_(targets, sources)
+    return stacked
+
+
+def _can_be_read_in_place(
+    weights: Sequence[Tensor], biases: Sequence[Tensor], dtype: torch.dtype
+) -> bool:
+    dtypes = {tensor.dtype for tensor in (*weights, *biases)}
+    if _takes_kernel(weights[0], dtype):  # which rounds fp32 as it reads
+        return dtypes in ({dtype}, {torch.float32})
+    return len(weights) == 1 and dtypes == {dtype}
 
 
 def output_of(input: Tensor, layer: Stacked) -> Tensor:
@@ -56,26 +85,43 @@ def output_of(input: Tensor, layer: Stacked) -> Tensor:
     if _takes_kernel(input, input.dtype):
         output = input.new_empty(input.shape[0], sum(weight.shape[0] for weight in layer.weights))
         return _on_kernel([input], False, layer.weights, True, layer.biases, output, input.shape[1])
-    bias = _joined(layer.biases) if layer.biases else None
-    return _on_torch(input, _joined(layer.weights).t(), bias)
+    bias = _joined(layer.biases, input) if layer.biases else None
+    return _on_torch(input, _joined(layer.weights, input).t(), bias)
 
 
 def input_gradient(grad: Tensor, weights: Sequence[Tensor], total: Tensor | None = None) -> Tensor:
     """``grad @ weight``. Given a ``total``, it adds to that in place."""
-    if total is not None and total.dtype != grad.dtype:
-        return total.add_(input_gradient(grad, weights))
     if _takes_kernel(grad, grad.dtype):
         out = grad.new_empty(grad.shape[0], weights[0].shape[1]) if total is None else total
         return _on_kernel([grad], False, weights, False, [], out, grad.shape[1], total is not None)
-    return _on_torch(grad, _joined(weights), total, total)
+    return _on_torch(grad, _joined(weights, grad), total, total)
 
 
-def weight_gradient(grad: Tensor, input: Tensor) -> Tensor:
-    """``grad.T @ input``."""
+def weight_gradient(grad: Tensor, input: Tensor, weight: Tensor) -> Tensor:
+    """``grad.T @ input``. For an fp32 ``weight`` it stays in fp32, if the route can do that."""
+    shape = grad.shape[1], input.shape[1]
+    is_wide = weight.dtype == torch.float32 != grad.dtype and _has_fp32_results(grad)
+    out = grad.new_empty(shape, dtype=torch.float32 if is_wide else grad.dtype)
     if _takes_kernel(grad, grad.dtype):
-        out = grad.new_empty(grad.shape[1], input.shape[1])
         return _on_kernel([grad], True, [input], False, [], out, grad.shape[0])
-    return _on_torch(grad.t(), input)
+    if is_wide and not grad.is_cpu:
+        return torch.mm(grad.t(), input, out_dtype=out.dtype, out=out)
+    return _on_torch(grad.t(), input, None, out)
+
+
+def _has_fp32_results(operand: Tensor) -> bool:
+    """Whether a product of 16-bit matrices like this one can be stored in fp32."""
+    if not operand.numel():
+        return False
+    if operand.is_cpu:
+        return not half_matmul.has_matrix_hardware(operand.dtype)
+    is_nvidia = operand.is_cuda and torch.version.cuda is not None
+    return is_nvidia and (operand.dtype == torch.float16 or _has_bf16_cores(operand.device))
+
+
+@functools.cache
+def _has_bf16_cores(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device)[0] >= 8
 
 
 def _takes_kernel(tensor: Tensor, dtype: torch.dtype) -> bool:
@@ -121,5 +167,7 @@ def _on_torch(
     return torch.addmm(addend, left, right, out=out)
 
 
-def _joined(pieces: Sequence[Tensor]) -> Tensor:
-    return pieces[0] if len(pieces) == 1 else torch.cat(list(pieces))
+def _joined(pieces: Sequence[Tensor], like: Tensor) -> Tensor:
+    """Has work to do only if the pieces were left for the SIMD kernel, which is not taken."""
+    joined = pieces[0] if len(pieces) == 1 else torch.cat(list(pieces))
+    return joined if joined.dtype == like.dtype else joined.to(like.dtype)

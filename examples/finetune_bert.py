@@ -14,14 +14,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import transformers
-from bert_batches import IGNORED, Examples
-from bert_data import load_task
-from bert_files import Checkpoint, save_pretrained
-from bert_lines import InputError
-from bert_options import parse_options
 from torch import nn
 from tqdm import tqdm
 
+from finetuning.batches import IGNORED, Examples
+from finetuning.data import load_task
+from finetuning.lines import InputError
+from finetuning.options import parse_options
+from finetuning.saving import Checkpoint, save_pretrained
 from halfstep.amp import DivergenceError, MixedPrecision
 from halfstep.models import fuse, report
 from halfstep.optimizers import FusedAdam

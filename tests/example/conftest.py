@@ -54,9 +54,9 @@ def tokenizer(inputs):
 
 @pytest.fixture
 def module(monkeypatch):
-    """Imports one of the example's files."""
+    """Imports one of the example's parts."""
     monkeypatch.syspath_prepend(SCRIPT.parent)
-    return importlib.import_module
+    return lambda name: importlib.import_module(f"finetuning.{name}")
 
 
 @dataclasses.dataclass

@@ -87,7 +87,7 @@ def test_a_decoders_held_out_loss_is_the_mean_over_its_real_tokens(example, modu
     _, after = example.run("--model", model, "--steps", 8, "--length", 8, "--opt-level", "O0")
     trained = transformers.AutoModelForCausalLM.from_pretrained(example.folder / "out").double()
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
-    _, held_out = module("bert_text").load_text(example.inputs / "text.txt", tokenizer, 8)
+    _, held_out = module("text").load_text(example.inputs / "text.txt", tokenizer, 8)
     rows = [torch.tensor(row) for row in held_out.rows]
     assert all((row[0] == 0) == (family == "llama") for row in rows)
     logits = torch.cat([trained(row[None]).logits[0, :-1] for row in rows])

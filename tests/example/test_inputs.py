@@ -20,7 +20,7 @@ SAVED_FORMS = {
 
 @pytest.fixture
 def data(module):
-    return module("bert_data")
+    return module("data")
 
 
 @pytest.mark.parametrize("form", SAVED_FORMS)
@@ -83,9 +83,9 @@ def test_colas_labels_may_have_zero_decimals(data, tmp_path, zeros):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "windows-1252"])
 def test_characters_and_line_ends_may_straddle_blocks(module, monkeypatch, tmp_path, encoding):
-    monkeypatch.setattr(module("bert_lines"), "_BLOCK_BYTES", 1)
+    monkeypatch.setattr(module("lines"), "_BLOCK_BYTES", 1)
     (tmp_path / "file").write_bytes("caf\xe9\r\n\r\n5 \u20ac\rend\r".encode(encoding))
-    lines = module("bert_lines").read_lines(tmp_path / "file", encoding)
+    lines = module("lines").read_lines(tmp_path / "file", encoding)
     assert list(lines) == ["caf\xe9\n", "\n", "5 \u20ac\n", "end\n"]
 
 
@@ -147,15 +147,15 @@ def test_long_paragraphs_are_tokenized_in_pieces_to_the_same_rows(data, tokenize
 def test_a_large_text_is_neither_held_nor_tokenized_whole(
     module, monkeypatch, tokenizer, tmp_path, between
 ):
-    monkeypatch.setattr(module("bert_text"), "SMALLEST_SAMPLE", 1)
-    monkeypatch.setattr(module("bert_text"), "_BYTES_FOR_A_TOKEN", 1)  # so the first is too small
+    monkeypatch.setattr(module("text"), "SMALLEST_SAMPLE", 1)
+    monkeypatch.setattr(module("text"), "_BYTES_FOR_A_TOKEN", 1)  # so the first is too small
     generator, words = random.Random(0), [f"w{index}" for index in range(120)]
     halves = [words[:60]] * 2000 + [words[60:]] * 2000
     path = tmp_path / "text.txt"
     path.write_text(between.join(" ".join(generator.choices(half, k=100)) for half in halves))
     tracemalloc.start()
     try:
-        training, _ = module("bert_text").load_text(path, tokenizer, 16, rows_needed=200)
+        training, _ = module("text").load_text(path, tokenizer, 16, rows_needed=200)
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
@@ -167,5 +167,5 @@ def test_a_large_text_is_neither_held_nor_tokenized_whole(
 @pytest.mark.parametrize("text", ["--t", "--te", "--tex"])
 def test_released_abbreviations(module, monkeypatch, text):
     monkeypatch.setattr("sys.argv", ["finetune_bert.py", text, "notes.txt", "--e", "2"])
-    options = module("bert_options").parse_options(None)
+    options = module("options").parse_options(None)
     assert (options.text.name, options.epochs) == ("notes.txt", 2)

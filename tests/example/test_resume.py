@@ -141,8 +141,8 @@ def test_a_checkpoint_of_the_first_release_resumes(
     example, module, monkeypatch, task, level, losses
 ):
     monkeypatch.chdir(example.folder)  # it holds the model's name
-    monkeypatch.setattr(module("bert_text"), "SMALLEST_SAMPLE", 1)  # that release took no sample
-    monkeypatch.setattr(module("bert_text"), "_BYTES_FOR_A_TOKEN", 1)
+    monkeypatch.setattr(module("text"), "SMALLEST_SAMPLE", 1)  # that release took no sample
+    monkeypatch.setattr(module("text"), "_BYTES_FOR_A_TOKEN", 1)
     shutil.copytree(example.inputs / "bert", "bert")
     config = transformers.BertConfig.from_pretrained("bert", hidden_size=8, intermediate_size=8)
     config.hidden_dropout_prob = config.attention_probs_dropout_prob = 0.0

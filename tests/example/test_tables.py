@@ -43,7 +43,7 @@ def read(module, tmp_path):
     def read(contents, columns=COLUMNS, **options):
         path = tmp_path / "data.csv"
         path.write_bytes(contents if isinstance(contents, bytes) else contents.encode())
-        return module("bert_labelled").read_labelled(path, columns, **options)
+        return module("labelled").read_labelled(path, columns, **options)
 
     return read
 

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from bert_lines import InputError
 from torch import nn
 
+from finetuning.lines import InputError
 from halfstep.amp import MixedPrecision
 
 # A run continues exactly only if these stay the same.

@@ -11,9 +11,9 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
-from bert_batches import MOST_HELD_OUT_ROWS, Examples
-from bert_lines import InputError, read_lines
-from bert_tables import is_table, read_table
+from finetuning.batches import MOST_HELD_OUT_ROWS, Examples
+from finetuning.lines import InputError, read_lines
+from finetuning.tables import is_table, read_table
 
 SMALLEST_SAMPLE = 2**21  # bytes; a smaller file is used whole
 _BYTES_FOR_A_TOKEN = 6  # a first guess, held-out text included

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 import transformers
-from bert_lines import InputError
+
+from finetuning.lines import InputError
 
 
 def load_pretrained(name: str, length: int, class_names: list[str] | None) -> tuple[Any, Any]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
-from bert_lines import InputError, read_lines
+from finetuning.lines import InputError, read_lines
 
 _DELIMITERS = "\t,;|"
 _MOST_TITLE_LINES, _LONGEST_HEADER = 20, 2**20

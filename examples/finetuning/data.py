@@ -3,10 +3,10 @@
 import argparse
 from typing import Any, NamedTuple
 
-from bert_batches import Examples
-from bert_labelled import Split, checksum_of, describe, examples_of, read_cola, read_labelled
-from bert_model import in_models_order, is_causal, known_classes, load_pretrained
-from bert_text import load_text
+from finetuning.batches import Examples
+from finetuning.labelled import Split, checksum_of, describe, examples_of, read_cola, read_labelled
+from finetuning.model import in_models_order, is_causal, known_classes, load_pretrained
+from finetuning.text import load_text
 
 
 class Task(NamedTuple):

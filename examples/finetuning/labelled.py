@@ -9,9 +9,9 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bert_batches import MOST_HELD_OUT_ROWS, Examples
-from bert_lines import InputError, read_lines
-from bert_tables import read_table
+from finetuning.batches import MOST_HELD_OUT_ROWS, Examples
+from finetuning.lines import InputError, read_lines
+from finetuning.tables import read_table
 
 _NUMBER = re.compile(r"[-+]?\d+(\.\d+)?")
 _NO_NUMBER = ("nan", "na", "n/a", "null", "none", "-")

@@ -27,16 +27,12 @@ def parse_options(description: str | None) -> argparse.Namespace:
     data("--text", type=Path, metavar="FILE", help="predict masked or next tokens of your text")
     data("--labelled", type=Path, metavar="FILE", help="classify the rows of a CSV, TSV or JSONL")
     data("--cola", type=Path, metavar="DIR", help="classify GLUE's CoLA: train.tsv and dev.tsv")
-    # Scripts may use these abbreviations and --e, which argparse would find ambiguous.
-    data("--c", "--co", dest="cola", type=Path, help=argparse.SUPPRESS)
-    data("--t", "--te", "--tex", dest="text", type=Path, help=argparse.SUPPRESS)
     add("--text-column", default="text", metavar="NAME", help="of a table; default: text")
     add("--label-column", default="label", metavar="NAME", help="of a table; default: label")
     add("--encoding", default="utf-8", help="of a file with no byte-order mark; default: utf-8")
     duration = parser.add_mutually_exclusive_group().add_argument
     duration("--steps", type=positive_int, help="default: 300")
     duration("--epochs", type=positive_int, help="passes over the data, instead of --steps")
-    duration("--e", dest="epochs", type=positive_int, help=argparse.SUPPRESS)
 
     add("--batch-size", type=positive_int, default=16, help="for each process; default: 16")
     add("--length", type=positive_int, default=64, help="the most tokens in a row; default: 64")

@@ -162,10 +162,3 @@ def test_a_large_text_is_neither_held_nor_tokenized_whole(
     assert peak < path.stat().st_size
     assert 200 <= len(training) < 600
     assert {"w0", "w119"} <= set(tokenizer.convert_ids_to_tokens(list(training.rows.stream)))
-
-
-@pytest.mark.parametrize("text", ["--t", "--te", "--tex"])
-def test_released_abbreviations(module, monkeypatch, text):
-    monkeypatch.setattr("sys.argv", ["finetune_bert.py", text, "notes.txt", "--e", "2"])
-    options = module("options").parse_options(None)
-    assert (options.text.name, options.epochs) == ("notes.txt", 2)

@@ -17,8 +17,8 @@ import transformers
 from torch import nn
 from tqdm import tqdm
 
-from finetuning.batches import IGNORED, Examples
-from finetuning.data import load_task
+from finetuning.batches import IGNORED, on_device
+from finetuning.data import Task, load_task
 from finetuning.lines import InputError
 from finetuning.options import parse_options
 from finetuning.saving import Checkpoint, save_pretrained
@@ -31,35 +31,30 @@ NOT_SAVED = "no model was saved. Try a lower --lr, or --dtype bf16"
 
 
 @torch.no_grad()
-def evaluate(model: Any, examples: Examples, when: str) -> float:
+def evaluate(task: Task, when: str) -> float:
     """Print how well the model does, and return its loss. Stop the run if that is not finite."""
-    model.eval()
-    total, count, pairs = 0.0, 0, []
-    for batch in examples.evaluation_batches():
-        if targets := int((batch.labels != IGNORED).sum()):
-            output = model(**batch.on(model.device))
+    model, total, count, logits, labels = task.model.eval(), 0.0, 0, [], []
+    for batch in task.held_out.evaluation_batches():
+        if targets := int((batch["labels"] != IGNORED).sum()):
+            output = model(**on_device(batch, model.device))
             total, count = total + output.loss.item() * targets, count + targets
-            if examples.classes is not None:
-                pairs.append(torch.stack([output.logits.argmax(1).cpu(), batch.labels]))
+            if task.head:
+                logits.append(output.logits.float().cpu())
+                labels.append(batch["labels"])
     model.train()
     if not count:
         raise InputError("the held-out text has no token to predict that the tokenizer knows")
     if not math.isfinite(loss := total / count):
         raise InputError(f"the held-out loss is {loss} {when}; {NOT_SAVED}")
-    line = f"held-out loss {when}: {loss:.4f}"
-    if pairs:
-        both = torch.cat(pairs, 1)
-        line += f", accuracy {(both[0] == both[1]).double().mean():.4f}"
-        if model.config.num_labels == 2:  # then Matthews' correlation is Pearson's
-            line += f", Matthews correlation {both.corrcoef()[0, 1].nan_to_num():.4f}"
-    print(line, flush=True)
+    measures = f", {task.head.measure(torch.cat(logits), torch.cat(labels))}" if task.head else ""
+    print(f"held-out loss {when}: {loss:.4f}{measures}", flush=True)
     return loss
 
 
-def check_weights(model: nn.Module, done: int) -> None:
-    """The held-out text may never touch a bad weight, such as a rare word's."""
+def check_weights(model: nn.Module, done: int, dtype: torch.dtype) -> None:
+    """Each must fit the ``dtype`` that it is used in. Held-out text may never touch a bad one."""
     for name, weight in model.named_parameters():
-        if not weight.isfinite().all():
+        if not weight.to(dtype).isfinite().all():
             raise InputError(f"{name} is not finite after {done} steps; {NOT_SAVED}")
 
 
@@ -68,7 +63,8 @@ def train(options: argparse.Namespace, device: torch.device) -> None:
     rows_a_step = options.batch_size * RANKS
     rows_needed = options.steps * rows_a_step if options.steps and checkpoint.may_sample else None
     torch.manual_seed(options.seed)
-    tokenizer, model, training, held_out, checksum = load_task(options, rows_needed)
+    task = load_task(options, rows_needed)
+    model, training = task.model, task.training
     steps = options.steps or -(-options.epochs * len(training) // rows_a_step)
     peak_lr = options.lr or 0.04 / model.config.hidden_size
 
@@ -82,12 +78,13 @@ def train(options: argparse.Namespace, device: torch.device) -> None:
     optimizer = FusedAdam(groups, lr=peak_lr, compact=options.compact)
     mp = MixedPrecision(model, optimizer, options.opt_level, dtype=options.dtype, max_grad_norm=1.0)
 
-    run = {"steps": steps, "lr": peak_lr, "processes": RANKS, "data": checksum}
+    run = {"steps": steps, "lr": peak_lr, "processes": RANKS, "data": task.checksum}
     done = checkpoint.start(run, model, mp)
     replica = nn.parallel.DistributedDataParallel(model) if RANKS > 1 else model
     if RANK == 0:
-        before = evaluate(model, held_out, f"after {done} steps" if done else "before")
+        before = evaluate(task, f"after {done} steps" if done else "before")
 
+    dtype = torch.float32 if options.opt_level == "O0" else options.dtype
     skipped = torch.zeros((), dtype=torch.long, device=device)
     with tqdm(range(done, steps), initial=done, total=steps, unit="step", disable=RANK > 0) as bar:
         for step in bar:
@@ -98,7 +95,7 @@ def train(options: argparse.Namespace, device: torch.device) -> None:
             for group in optimizer.param_groups:  # warm up for a tenth of the run, then decay
                 group["lr"] = peak_lr * share
 
-            batch = training.training_batch(number, options.batch_size).on(device)
+            batch = on_device(training.training_batch(number, options.batch_size), device)
             loss = replica(**batch).loss
             mp.backward(loss)
             result = mp.step()
@@ -108,16 +105,16 @@ def train(options: argparse.Namespace, device: torch.device) -> None:
                 scale = f"{result.loss_scale.item():g}"
                 bar.set_postfix(loss=f"{loss.item():.4f}", scale=scale, skipped=int(skipped))
             if RANK == 0 and (step + 1) % options.save_every == 0 and step + 1 < steps:
-                check_weights(model, step + 1)
+                check_weights(model, step + 1, dtype)
                 checkpoint.save(step + 1, model, mp)
 
     if RANK == 0:
         print(describe_skips(int(skipped), done, steps))
-        check_weights(model, steps)
-        if evaluate(model, held_out, "after") > before:
+        check_weights(model, steps, dtype)
+        if evaluate(task, "after") > before:
             print("warning: the held-out loss rose; try a lower --lr, or more data")
         checkpoint.save(steps, model, mp)
-        save_pretrained(options.output, tokenizer, model, mp)
+        save_pretrained(options.output, task, mp)
         print(f"saved the model in {options.output}")
 
 

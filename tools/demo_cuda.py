@@ -1,4 +1,4 @@
-"""Fine-tunes BERT in fp16 at O2 on a cuda device, on the kernels and then on the PyTorch path.
+"""Fine-tunes BERT in fp16 at O1 on a cuda device, on the kernels and then on the PyTorch path.
 
     python tools/demo_cuda.py [OPTIONS OF examples/finetune_bert.py]
 

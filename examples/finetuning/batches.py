@@ -1,26 +1,19 @@
-"""Batches for the three tasks: classes, masked tokens and next tokens."""
+"""Batches for each task: labels, masked tokens and next tokens."""
 
 import dataclasses
 import zlib
-from collections.abc import Iterator
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 IGNORED = -100
 MASKED_SHARE = 0.15
 MOST_HELD_OUT_ROWS = 2048
 
-
-class Batch(NamedTuple):
-    input_ids: Tensor
-    attention_mask: Tensor
-    labels: Tensor
-
-    def on(self, device: torch.device) -> dict[str, Tensor]:
-        """The model's keyword arguments."""
-        return {name: tensor.to(device) for name, tensor in self._asdict().items()}
+Batch = dict[str, Tensor]  # the model's keyword arguments
 
 
 class Rows(Protocol):
@@ -32,36 +25,42 @@ class Rows(Protocol):
 
 @dataclasses.dataclass
 class Examples:
-    """Rows with a class each or, with no classes, rows whose own tokens are to be predicted."""
+    """Rows with a target each or, with no targets, rows whose own tokens are to be predicted."""
 
     tokenizer: Any
     rows: Rows
-    classes: list[int] | None = None
+    targets: list[Any] | None = None
     causal: bool = False
+    encode: Callable[[list[Any]], Tensor] = torch.tensor  # from some targets to a batch's labels
+    token_types: Rows | None = None  # which text of a pair each token is from
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def checksum(self) -> int:
-        """That of ``repr((rows, classes))``, which checkpoints hold, taken a row at a time."""
+        """That of ``repr((rows, targets))``, which checkpoints hold, taken a row at a time."""
         total = zlib.crc32(b"([")
         for index in range(len(self)):
             total = zlib.crc32(f"{', ' if index else ''}{self.rows[index]}".encode(), total)
-        return zlib.crc32(f"], {self.classes})".encode(), total)
+        return zlib.crc32(f"], {self.targets})".encode(), total)
 
     def batch(self, indices: list[int], seed: int) -> Batch:
         """Padded on the right, to its longest row."""
         rows = [torch.tensor(self.rows[index]) for index in indices]
-        tokens = torch.nn.utils.rnn.pad_sequence(rows, True, self.tokenizer.pad_token_id or 0)
+        tokens = pad_sequence(rows, True, self.tokenizer.pad_token_id or 0)
         present = torch.arange(tokens.shape[1]) < torch.tensor([[len(row)] for row in rows])
-        if self.classes is not None:
-            labels = torch.tensor([self.classes[index] for index in indices])
+        if self.targets is not None:
+            labels = self.encode([self.targets[index] for index in indices])
         elif self.causal:
             labels = tokens.where(present, IGNORED)
             labels[:, 0] = IGNORED  # nothing predicts it, so it does not count as a target
         else:
             tokens, labels = self._masked(tokens, seed)
-        return Batch(tokens, present.long(), labels)
+        batch = {"input_ids": tokens, "attention_mask": present.long(), "labels": labels}
+        if self.token_types is not None:
+            types = [torch.tensor(self.token_types[index]) for index in indices]
+            batch["token_type_ids"] = pad_sequence(types, True)
+        return batch
 
     def _masked(self, tokens: Tensor, seed: int) -> tuple[Tensor, Tensor]:
         # BERT's recipe: of the chosen tokens, 80% become [MASK], 10% a random one, and 10% stay.
@@ -85,3 +84,7 @@ class Examples:
         """The same batches, with the same masks, every time."""
         for start in range(0, len(self), size):
             yield self.batch(list(range(start, min(start + size, len(self)))), seed=start)
+
+
+def on_device(batch: Batch, device: torch.device) -> Batch:
+    return {name: tensor.to(device) for name, tensor in batch.items()}

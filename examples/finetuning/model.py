@@ -10,23 +10,25 @@ import transformers
 from finetuning.lines import InputError
 
 
-def load_pretrained(name: str, length: int, class_names: list[str] | None) -> tuple[Any, Any]:
-    """The tokenizer, and an fp32 classifier or, with no classes, language model."""
+def load_pretrained(
+    name: str, length: int, class_names: list[str] | None = None, problem_type: str | None = None
+) -> tuple[Any, Any, bool]:
+    """The tokenizer, an fp32 classifier or language model, and whether its head is new."""
     with _blaming(name):
         config = transformers.AutoConfig.from_pretrained(name)
         head = _choose_head(config, classifies=class_names is not None)
         if class_names is not None:
             config.id2label = dict(enumerate(class_names))
             config.label2id = {label: place for place, label in enumerate(class_names)}
-            config.problem_type = "single_label_classification"
-        model = _load_weights(head, name, config)
+            config.problem_type = problem_type
+        model, is_new = _load_weights(head, name, config)
         if length > (most := _longest_row(model) or length):
             raise ValueError(f"it takes a --length of at most {most}")
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         _check_tokenizer(tokenizer, model, masks=head is transformers.AutoModelForMaskedLM)
         if class_names is not None:
             _agree_on_padding(tokenizer, model.config)
-    return tokenizer, model
+    return tokenizer, model, is_new
 
 
 def known_classes(name: str) -> list[str]:
@@ -72,7 +74,7 @@ def _choose_head(config: Any, classifies: bool) -> Any:
     return transformers.AutoModelForCausalLM
 
 
-def _load_weights(head: Any, name: str, config: Any) -> Any:
+def _load_weights(head: Any, name: str, config: Any) -> tuple[Any, bool]:
     model, notes = head.from_pretrained(
         name,
         config=config,
@@ -86,7 +88,7 @@ def _load_weights(head: Any, name: str, config: Any) -> Any:
         raise ValueError(f"its {wrong[0]} does not have the shape that its config.json gives")
     if new := sorted({key.rpartition(".")[0] for key in [*notes["missing_keys"], *resized]}):
         print(f"starting from random weights in {', '.join(new)}")
-    return model
+    return model, bool(new)
 
 
 def _longest_row(model: Any) -> int | None:

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from finetuning.data import Task
+from finetuning.labels import CLASSES
 from finetuning.lines import InputError
 from halfstep.amp import MixedPrecision
 
@@ -19,20 +21,33 @@ from halfstep.amp import MixedPrecision
 _BINDING_OPTIONS = ("model", "opt_level", "dtype", "batch_size", "length", "seed")
 
 
-def save_pretrained(folder: Path, tokenizer: Any, model: Any, mp: MixedPrecision) -> None:
-    """Save the fp32 master weights in the form that ``from_pretrained`` opens."""
+def save_pretrained(folder: Path, task: Task, mp: MixedPrecision) -> None:
+    """Save the fp32 weights in the form that ``from_pretrained`` opens. This ends the run."""
     with _staged(folder, "the model") as staging, mp.fp32_model():
-        model.save_pretrained(staging)
-        tokenizer.save_pretrained(staging)
+        if task.head:
+            task.head.finish()
+        task.model.save_pretrained(staging)
+        task.tokenizer.save_pretrained(staging)
 
 
 class Checkpoint:
-    """``checkpoint.pt`` in the output folder: the model, the trainer and the step."""
+    """``checkpoint.pt`` in the output folder: the model, the trainer and the step.
+
+    Making one fills in the options that were left open, from the run that it resumes.
+    """
 
     def __init__(self, options: argparse.Namespace) -> None:
         self.path: Path = options.output / "checkpoint.pt"
-        self.run = {name: getattr(options, name) for name in _BINDING_OPTIONS}
         self._saved = self._read(options.resume) if self.path.is_file() else None
+        level = "O2" if options.compact else "O1"
+        if self._saved is not None:
+            level = self._saved["run"].get("opt_level", level)
+            # Older runs read every table as classes of single texts.
+            was = self._saved.get("reading", {"task": CLASSES, "pair_column": ""})
+            vars(options).update({k: v for k, v in was.items() if getattr(options, k) is None})
+        options.opt_level = options.opt_level or level
+        self._reading = {"task": options.task, "pair_column": options.pair_column}
+        self.run = {name: getattr(options, name) for name in _BINDING_OPTIONS}
         # A run that began on the whole of a large text must go on with it.
         self.may_sample: bool = self._saved is None or self._saved.get("may_sample", False)
 
@@ -77,7 +92,7 @@ class Checkpoint:
 
     def save(self, done: int, model: nn.Module, mp: MixedPrecision) -> None:
         state = {"version": 2, "run": self.run, "done": done, "may_sample": self.may_sample}
-        state |= {"model": model.state_dict(), "trainer": mp.state_dict()}
+        state |= {"model": model.state_dict(), "trainer": mp.state_dict(), "reading": self._reading}
         with (
             _staged(self.path.parent, "the checkpoint") as staging,
             (staging / self.path.name).open("wb") as file,  # given a path, torch hides the OSError

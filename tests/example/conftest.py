@@ -59,6 +59,16 @@ def module(monkeypatch):
     return lambda name: importlib.import_module(f"finetuning.{name}")
 
 
+@pytest.fixture
+def read(module, tmp_path):
+    def read(contents, columns=("text", "label"), **options):
+        path = tmp_path / "data.csv"
+        path.write_bytes(contents if isinstance(contents, bytes) else contents.encode())
+        return module("labelled").read_labelled(path, columns, **options)
+
+    return read
+
+
 @dataclasses.dataclass
 class Example:
     inputs: Path

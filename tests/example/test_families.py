@@ -41,7 +41,7 @@ def save_model(family, folder):
     core = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unk>"))
     core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     core.post_processor = tokenizers.processors.TemplateProcessing(
-        template, special_tokens=[("<s>", 0), ("</s>", 2)]
+        template, f"{template} $B </s>", special_tokens=[("<s>", 0), ("</s>", 2)]
     )
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=core,

@@ -45,8 +45,8 @@ def test_held_out_masks_are_fixed(data, inputs, tokenizer):
     _, held_out = data.load_text(inputs / "text.txt", tokenizer, 16)
     first = next(held_out.evaluation_batches())
     torch.manual_seed(1)
-    assert all(map(torch.equal, first, next(held_out.evaluation_batches())))
-    assert (first.labels != -100).any(1).all()
+    assert all(map(torch.equal, first.values(), next(held_out.evaluation_batches()).values()))
+    assert (first["labels"] != -100).any(1).all()
 
 
 @pytest.mark.parametrize(

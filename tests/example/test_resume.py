@@ -80,7 +80,7 @@ def unfinished(example):
     [
         ([], "unfinished run, at step 1 of 2; add --resume"),
         (["--resume", "--batch-size", 4], "its batch_size is 8, not 4"),
-        (["--resume", "--opt-level", "O1"], "its opt_level is O2, not O1"),
+        (["--resume", "--opt-level", "O2"], "its opt_level is O1, not O2"),
     ],
 )
 def test_an_unfinished_run_is_neither_overwritten_nor_changed(
@@ -128,18 +128,19 @@ def test_other_labels_do_not_resume(example):
         example.run("--labelled", table, "--steps", 1, "--resume")
 
 
-# Commit 145c38e wrote these at step 20 of 40, and went on to print these held-out losses.
+# The commit in each name wrote it at step 20 of 40, and went on to print these held-out losses.
 @pytest.mark.parametrize(
-    ("task", "level", "losses"),
+    ("name", "losses"),
     [
-        ("text", "O0", [4.3946, 4.3278]),
-        ("cola", "O0", [0.6955, 0.6707]),
-        ("text", "O2", [4.4267, 4.3357]),
+        ("145c38e_text_O0", [4.3946, 4.3278]),
+        ("145c38e_cola_O0", [0.6955, 0.6707]),
+        ("145c38e_text_O2", [4.4267, 4.3357]),
+        ("0831931_labelled_O2", [1.1025, 1.0996]),
+        ("0831931_scores_O2", [2.0801, 2.082]),
     ],
 )
-def test_a_checkpoint_of_the_first_release_resumes(
-    example, module, monkeypatch, task, level, losses
-):
+def test_a_checkpoint_of_an_earlier_release_resumes(example, module, monkeypatch, name, losses):
+    _, task, level = name.split("_")
     monkeypatch.chdir(example.folder)  # it holds the model's name
     monkeypatch.setattr(module("text"), "SMALLEST_SAMPLE", 1)  # that release took no sample
     monkeypatch.setattr(module("text"), "_BYTES_FOR_A_TOKEN", 1)
@@ -147,12 +148,20 @@ def test_a_checkpoint_of_the_first_release_resumes(
     config = transformers.BertConfig.from_pretrained("bert", hidden_size=8, intermediate_size=8)
     config.hidden_dropout_prob = config.attention_probs_dropout_prob = 0.0
     transformers.BertForMaskedLM(config).save_pretrained("bert")
-    saved = Path(__file__).parent / f"fixtures/145c38e_{task}_{level}.pt.gz"
+    saved = Path(__file__).parent / f"fixtures/{name}.pt.gz"
     Path("out").mkdir()
     Path("out/checkpoint.pt").write_bytes(gzip.decompress(saved.read_bytes()))
-    data = ["--cola", example.inputs] if task == "cola" else []
+    # It read these scores as classes, and left out the second text.
+    rows = "".join(f"w{i % 8} w{i},w{i},{i % 8}.5\n" for i in range(80))
+    Path("scores.csv").write_text(f"text,text_pair,label\n{rows}")
+    data = {
+        "text": [],
+        "cola": ["--cola", example.inputs],
+        "labelled": ["--labelled", example.inputs / "labelled.csv"],
+        "scores": ["--labelled", "scores.csv"],
+    }[task]
     options = [*data, "--model", "bert", "--steps", 40, "--batch-size", 4, "--lr", 0.02, "--resume"]
-    options += ["--opt-level", level]
+    options += ["--opt-level", level] if level != "O2" else []  # which was the default
     first, last = example.run(*options)
     assert "after 20 steps" in example.printed.out
     assert [first, last] == pytest.approx(losses, abs=2e-4 if level == "O0" else 3e-3)

@@ -38,16 +38,6 @@ SAVED_FORMS = {
 }
 
 
-@pytest.fixture
-def read(module, tmp_path):
-    def read(contents, columns=COLUMNS, **options):
-        path = tmp_path / "data.csv"
-        path.write_bytes(contents if isinstance(contents, bytes) else contents.encode())
-        return module("labelled").read_labelled(path, columns, **options)
-
-    return read
-
-
 def rows_of(split):
     pairs = (pair for part in split[:2] for pair in zip(*part, strict=True))
     return sorted((text, split.names[label]) for text, label in pairs)
@@ -99,18 +89,18 @@ def test_a_label_that_stands_once_is_pointed_out(read, capsys):
 @pytest.mark.parametrize("count", range(10, 21, 2))
 def test_ten_texts_are_enough_to_hold_one_out(read, count):
     split = read(table([(f"w{i}", int(i >= 9)) for i in range(count)]))
-    assert (len(split.held_out.texts), set(split.training.classes)) == (count // 10, {0, 1})
+    assert (len(split.held_out.texts), set(split.training.targets)) == (count // 10, {0, 1})
 
 
 def test_no_copy_of_a_held_out_text_is_trained_on(read):
     forms = ["text {} a", "Text {} A", "text  {}\xa0a"]
     rows = [(form.format(i), i % 4) for form in forms for i in range(40)] + [("rare", 9)]
-    training, held_out, _ = read(table(rows))
+    training, held_out, *_ = read(table(rows))
     seen, unseen = (
         {text.split()[1] for text in texts if text != "rare"} for texts, _ in (training, held_out)
     )
     assert (len(seen), len(unseen), seen & unseen) == (36, 4, set())
-    assert held_out.classes == [0, 1, 2, 3]
+    assert held_out.targets == [0, 1, 2, 3]
     assert "rare" in training.texts
     assert read(table(rows[:40][::-1])).held_out == held_out  # whatever the order
 
@@ -127,7 +117,7 @@ def test_no_copy_of_a_held_out_text_is_trained_on(read):
         ('text,label\n"a,0\n"b",1\n', "line 2: a quoted cell does not end"),
         ("text,label\n\na,\n", "line 3: 'label' has no value"),
         ("text,label\na,#N/A\n", "line 2: 'label' has no value"),
-        ("text,label\na,0\nb,NaN\nc,1\n", "line 3: 'label' is 'NaN' among numbers"),
+        ("text,label\na,0\nb,NaN\nc,1\n", "line 3: 'label' is 'NaN', which marks a missing value"),
         ("text,label\n ,1\n", "line 2: 'text' has no value"),
         ("text,label\na,x\nb,X\n", "every 'label' is 'x'; two classes are needed"),
         ("text,label\na,0\nb,1\n", "at least 10 distinct texts"),
@@ -136,7 +126,7 @@ def test_no_copy_of_a_held_out_text_is_trained_on(read):
         ('{"text": "a", "label": 0}\n[1]', "line 2: expected a JSON object"),
         ('{"text": "a"}', "line 1: expected one column named 'label', found 0"),
         ('{"text": "a", "label": NaN}', "line 1: 'label' has no value"),
-        ('{"text": "a", "label": [0, 1]}', "line 1: 'label' must be one string or number"),
+        ('{"text": "a", "label": [[0, 1]]}', "line 1: 'label' must be one string or number"),
         ('[{"text": "a", "label": 0}]', "is a JSON array; save it as JSONL"),
     ],
 )

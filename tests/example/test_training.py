@@ -20,9 +20,10 @@ def test_it_learns_and_saves_an_fp32_model_that_opens(example):
     assert after < 0.95 * before
     assert "fused: bert: " in example.printed.out
     assert "40/40" in example.printed.err
+    assert torch.load(example.folder / "out/checkpoint.pt")["run"]["opt_level"] == "O1"
     weight = example.weights()["bert.encoder.layer.0.output.dense.weight"]
     assert weight.dtype == torch.float32
-    assert not torch.equal(weight, weight.half().float())  # the masters, not their roundings
+    assert not torch.equal(weight, weight.half().float())
     assert transformers.AutoTokenizer.from_pretrained(example.folder / "out").mask_token
     reopened, _ = example.run("--steps", 1, "--model", example.folder / "out", output="again")
     assert reopened == pytest.approx(after, rel=1e-3)
@@ -30,7 +31,7 @@ def test_it_learns_and_saves_an_fp32_model_that_opens(example):
 
 def test_mixed_precision_ends_where_fp32_does(example):
     _, expected = example.run("--steps", 20, "--opt-level", "O0")
-    for options in (["--opt-level", "O1"], ["--opt-level", "O2"], ["--dtype", "bf16"]):
+    for options in ([], ["--opt-level", "O2"], ["--dtype", "bf16"]):
         assert example.run("--steps", 20, *options)[1] == pytest.approx(expected, rel=0.02)
 
 

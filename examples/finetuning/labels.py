@@ -19,6 +19,7 @@ _AMOUNT = re.compile(r"[-+]?[$\u00a3\u20ac]?[\d., ]+(/\d+| ?[%$\u00a3\u20ac])?")
 # What R, pandas, databases and spreadsheets write for a missing value.
 _MISSING = re.compile(r"n/?a|n\.a\.|nan|null|<na>|\\n|\?+|#(n/a|name\?|[a-z/0]+!)")
 _MOST_FRACTIONAL_CLASSES, _MOST_SCATTERED_CLASSES = 5, 20
+_FAR = 10  # times the range of the other scores
 _AS_THEY_ARE = "--task classes takes each label as it is"
 
 
@@ -46,10 +47,7 @@ def read_labels(column: Column, task: str | None) -> Labels:
         _refuse_missing(column)
     task = task or _find_task(column)
     if task == SCORES:
-        scores = {cell: _score(column, cell) for cell in column.lines}
-        if len(set(scores.values())) < 2:
-            raise column.error(column.cells[0], " in every row; scores have to differ")
-        return Labels(task, [column.name], [scores[cell] for cell in column.cells])
+        return Labels(task, [column.name], _read_scores(column))
 
     parts = _split_cells(column) if task == SEVERAL else {c: [_one_label(c)] for c in column.lines}
     counts = Counter(label for cell in column.cells for label in parts[cell])
@@ -144,8 +142,21 @@ def _value(number: str) -> float:
     return float(number.replace("\u2212", "-"))
 
 
+def _read_scores(column: Column) -> list[float]:
+    by_cell = {cell: _score(column, cell) for cell in column.lines}
+    scores, order = [by_cell[cell] for cell in column.cells], sorted(set(by_cell.values()))
+    if len(order) < 2:
+        raise column.error(column.cells[0], " in every row; scores have to differ")
+    if scores[-1] == order[-1] > order[-2] > 0 and math.isclose(scores[-1], sum(scores[:-1])):
+        raise column.error(column.cells[-1], ", the total of the rows above; delete that row")
+    for cell, score in by_cell.items() if len(order) > 3 else ():  # such as -999 for "unknown"
+        if max(order[1] - score, score - order[-2]) > _FAR * (order[-2] - order[1]):
+            print(f"warning: {column.error(cell, ', far from all other scores')}")
+    return scores
+
+
 def _score(column: Column, cell: str) -> float:
-    number = _one_label(cell)
+    number = folded(_one_label(cell))
     if re.fullmatch(r"\D?[1-9]\d{0,2},\d{3}", number):
         raise column.error(
             cell, "; its comma may mark thousands or decimals, so use a point or none"

@@ -78,6 +78,11 @@ def test_scores_are_read_as_numbers(read, contents, task, scores):
     assert by_text(split) == {f"w{i}": scores[i % len(scores)] for i in range(60)}
 
 
+def test_a_score_far_from_all_others_is_pointed_out(read, capsys):
+    read(table([*TENTHS, -999]))
+    assert capsys.readouterr().out.endswith("53: 'label' is '-999', far from all other scores\n")
+
+
 @pytest.mark.parametrize(
     ("contents", "task"),
     [
@@ -141,6 +146,7 @@ def test_a_doubtful_label_is_named_and_can_be_declared_a_class(read, labels, mes
     [
         (table(["5", "1,200"]), "scores", "line 3: .* thousands or decimals"),
         (table(["5", "1e999"]), "scores", "line 3: .* among scores"),
+        (table(TENTHS, 51) + "Total,127.5", None, "line 53: .* the total of the rows above"),
         (table(["5", "5.0"]), "scores", "scores have to differ"),
         (jsonl([[0.2, 0.8], [0.6, 0.4]]), None, "line 1: .* expected the names or numbers"),
         (table(["a", "b", "a,b", "a,NA"]), None, "line 5: .* expected the names or numbers"),

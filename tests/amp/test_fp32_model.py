@@ -319,7 +319,8 @@ def test_save_pretrained_writes_exact_fp32_weights(backend, kind, nested, tmp_pa
     assert_identical(type(model).from_pretrained(tmp_path).state_dict(), original)
     ids = torch.ones(1, 4, dtype=torch.long, device=backend.device)
     mp.backward(model(ids, labels=ids).loss)
-    assert model.dtype == model.bert.embeddings.word_embeddings.weight.grad.dtype == torch.float16
+    assert model.dtype == torch.float16
+    assert model.bert.embeddings.word_embeddings.weight.grad is not None
 
 
 @pytest.mark.parametrize("kind", ADAMS)

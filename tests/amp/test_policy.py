@@ -6,8 +6,10 @@ import pytest
 import torch
 from torch import nn
 
+from halfstep.amp import MixedPrecision
 from halfstep.amp.policy import Policy
 from halfstep.normalization import FusedLayerNorm, FusedRMSNorm, fuse_norms
+from halfstep.optimizers import FusedAdam
 from tests.optimizers.reference import assert_identical
 
 
@@ -52,3 +54,23 @@ def test_kept_norms_are_fused_before_or_after_wrapping(backend, level):
     assert last(input).dtype == torch.float32 and torch.equal(last(input), first(input))
     Policy.lift(last, {})
     assert list(map(type, last)) == [nn.Linear, FusedLayerNorm, FusedRMSNorm]
+
+
+def test_a_frozen_16_bit_base_stays_as_it_came_at_o1(backend):
+    base, adapter = nn.Linear(8, 8).bfloat16().requires_grad_(False), nn.Linear(8, 2).bfloat16()
+    model = nn.Sequential(base, nn.LayerNorm(8).bfloat16().requires_grad_(False), adapter)
+    model.to(backend.device)
+    address, start = base.weight.data_ptr(), adapter.weight.float()
+    mp = MixedPrecision(model, FusedAdam(adapter.parameters()), loss_scale=8.0)
+    mp.backward(nn.functional.mse_loss(model(backend.randn(4, 8)).float(), backend.randn(4, 2)))
+    assert not mp.step().skipped
+    assert (base.weight.dtype, base.weight.data_ptr()) == (torch.bfloat16, address)
+    assert adapter.weight.dtype == torch.float32 and not adapter.weight.equal(start)
+
+
+def test_frozen_weights_that_o2_rounded_are_exact_again_at_o1():
+    model = nn.Sequential(nn.Linear(8, 8).requires_grad_(False), nn.Linear(8, 2))
+    exact, optimizer = model[0].weight.clone(), FusedAdam(model[1].parameters())
+    for level in ("O2", "O1"):
+        MixedPrecision(model, optimizer, level)
+    assert model[0].weight.equal(exact)

@@ -64,15 +64,15 @@ def test_as_many_tensors_as_bert_has_take_eight_launches(backend):
     assert backend.launches.total() == (8 if backend.is_cuda else 4)
 
 
-def test_backward_adds_one_copy_and_a_leaf_may_keep_it(backend):
+def test_backward_starts_from_a_copy_of_the_scale_that_a_leaf_may_keep(backend):
     model = nn.ParameterList([torch.ones(1, device=backend.device)])
     mp = MixedPrecision(model, FusedAdam(model.parameters()), "O1", loss_scale=8.0)
     loss = model[0].view(())
     with TorchOps() as ops:
         mp.backward(loss)
-    assert ops.names == ["clone"]
+    assert ops.names[:2] == ["clone", "clone"]  # one for the whole step, and one for this pass
     mp.backward(model[0].view(()))  # adds to the gradient in place
-    assert model[0].grad.item() == 16
+    assert model[0].grad.item() == 2
     result = mp.step()
     assert (result.grad_norm.item(), result.loss_scale.item()) == (2, 8)
 

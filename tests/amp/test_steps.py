@@ -191,8 +191,6 @@ def test_zero_grad_abandons_a_step(backend, kind, unscaled, through):
     mp.backward(model([1.0, math.nan]))
     if unscaled:
         mp.unscale_()
-        with pytest.raises(RuntimeError, match="after unscale_"):
-            mp.backward(model([1.0, 1.0]))
     (optimizer if through == "optimizer" else model).zero_grad()
     train(model, mp, twin)
     twin.assert_followed_by(mp.master_params())

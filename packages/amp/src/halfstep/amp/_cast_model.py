@@ -128,7 +128,8 @@ class CastModel:
         known = {p: values for p, values in known.items() if before.get(p) in HALF_DTYPES}
         own = stored_digits(optimizer) if optimizer else {}
         absorb = getattr(optimizer, "keep_remainder", None) if is_fused(optimizer) else None
-        unrounded = policy.apply(model, absorb)
+        rounded = {p for each in casts_in(model) for p, was in each.given.items() if was != p.dtype}
+        unrounded = policy.apply(model, absorb, rounded)
         for param, values in known.items():
             if param.dtype != before[param]:  # the new dtype may hold more of the digits
                 old = unrounded.pop(param, param).to(before[param])

@@ -7,6 +7,7 @@ checkpointing relies on that, and so does a backward pass that runs outside the 
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,6 +22,8 @@ from halfstep.core.tensors import HALF_DTYPES, is_plain, widened
 
 Op = Callable[..., Any]
 Handler = Callable[..., Any]  # takes the op, then its arguments
+
+_FEW_TERMS = 16  # a 16-bit sum of so few loses little more than its own rounding
 
 
 def cpu_mode(
@@ -224,20 +227,30 @@ def _norm(op: Op, *args: Any) -> Any:
     return op(*map(widened, args))  # autograd rounds the weights' gradients
 
 
+def _layer_norm_backward(op: Op, grad: Tensor, input: Tensor, *args: Any) -> Any:
+    """torch sums the gradients of weight and bias over the rows in 16 bits, even for fp32 ones."""
+    shape, *_, wanted = args
+    is_short = input.numel() <= _FEW_TERMS * math.prod(shape)
+    if is_short or input.dtype not in HALF_DTYPES or not any(wanted[1:]):
+        return _norm(op, grad, input, *args)
+    input_grad, *others = op(grad.float(), input.float(), *map(widened, args))
+    return None if input_grad is None else input_grad.to(input.dtype), *others  # autograd rounds
+
+
 @functools.cache
 def _handlers(widens_products: bool, mixes_dtypes: bool) -> dict[Op, Handler]:
     names: dict[Handler, list[str]] = {
         _nll_loss: ["nll_loss_forward", "nll_loss2d_forward"],
         _nll_loss_backward: ["nll_loss_backward", "nll_loss2d_backward"],
         _lstm: ["mkldnn_rnn_layer", "mkldnn_rnn_layer_backward"],
-        _norm: [f"native_{k}_norm{way}" for k in ("layer", "group") for way in ("", "_backward")],
+        _norm: ["native_layer_norm", "native_group_norm", "native_group_norm_backward"],
+        _layer_norm_backward: ["native_layer_norm_backward"],
+        _in_fp32: ["_embedding_bag_backward"],
     }
     whole_layers = ["_native_multi_head_attention", "_transformer_encoder_layer_fwd"]
     uncast = ["mv", "addmv", "dot", "vdot", "_trilinear"]  # the CPU's autocast skips these
-    names[_in_fp32 if widens_products else _mixed_in_fp32] = [
-        *whole_layers,
-        *(uncast if mixes_dtypes else []),
-    ]
+    mixed = names.setdefault(_in_fp32 if widens_products else _mixed_in_fp32, [])
+    mixed += [*whole_layers, *(uncast if mixes_dtypes else [])]
     if widens_products:
         names[_product] = ["mm", "mm.out", "addmm", "addmm.out", "addmm_"]
         names[_batched_into] = ["bmm.out"]

@@ -11,6 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halfstep.amp import _cpu_mode
+from halfstep.amp._leaves import note_visible
+from halfstep.amp._lookups import LOOKUPS
 from halfstep.core.op import is_exporting
 from halfstep.core.tensors import widened, without_autocast
 
@@ -49,7 +51,7 @@ def _mix_is_served(input: Tensor, weight_dtype: torch.dtype) -> bool:
     if not input.is_cpu:
         return input.is_meta or _is_autocast(input)
     if input.dtype != torch.float32:  # the CPU's kernels take fp32 weights beside 16-bit values
-        return True
+        return weight_dtype == torch.float32
     # fp32 values beside 16-bit weights: `cpu_mode` widens those weights, if it is active.
     return not (torch.compiler.is_compiling() or _cpu_mode.can_do_without(weight_dtype))
 
@@ -133,12 +135,19 @@ def _is_plain_fp16(tensor: Tensor) -> bool:
     return tensor.dtype == torch.float16 and not (tensor.is_meta or _is_autocast(tensor))
 
 
+def _retain_grad(func: Function, tensor: Tensor) -> Tensor:
+    note_visible(tensor)
+    return func(tensor)
+
+
 MENDERS: dict[Any, Function] = {
     F.binary_cross_entropy: _binary_cross_entropy,
     F.layer_norm: _norm,
     F.group_norm: _norm,
     torch.layer_norm: _norm,
     torch.group_norm: _norm,
+    Tensor.retain_grad: _retain_grad,
+    **LOOKUPS,
     F.nll_loss: _nll_loss,
     F.cross_entropy: _cross_entropy,
 }

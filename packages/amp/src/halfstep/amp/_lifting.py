@@ -58,7 +58,8 @@ class Lifted:
                     exact[param] = shown.data
             param.grad = None
             param.data = rounded
-            set_gradient(param, grad)
+            with torch.DisableTorchFunctionSubclass():  # a scaled gradient stays so
+                set_gradient(param, grad)
         return exact
 
     def has_new_ties(self) -> bool:

@@ -17,10 +17,13 @@ from halfstep.amp._cast_model import CastModel
 from halfstep.amp._distributed import broadcast_masters, check_not_replaced
 from halfstep.amp._guard import StepGuard, guard_of, remove_guard
 from halfstep.amp._join import note_ddp
+from halfstep.amp._owners import all_step_gradients
 from halfstep.amp._replaced import check_same_parameters
-from halfstep.amp._scaler import LossScaler, make_scaler
+from halfstep.amp._scaler import LossScaler, make_scaler, multiplied
+from halfstep.amp._step_gradients import StepGradients, existing_gradients
 from halfstep.amp._wrap import backward_in
-from halfstep.amp.engine import GradientCheck, StepEngine, gradients_of
+from halfstep.amp.backward_pass import BackwardPass
+from halfstep.amp.engine import GradientCheck, StepEngine
 from halfstep.amp.masters import (
     ByParam,
     Masters,
@@ -30,13 +33,13 @@ from halfstep.amp.masters import (
     stored_digits,
 )
 from halfstep.amp.policy import Policy, device_types_of
+from halfstep.amp.scaled_gradient import mark_scaled
 from halfstep.core.checks import check_number
 from halfstep.core.interrupts import forget_torn_step, warn_of_torn_step, whole_step
 from halfstep.core.saved_digits import restore_digits_on_load
 from halfstep.core.saved_state import check_keys, check_version, saved_number
 from halfstep.core.step_protocol import is_fused
-from halfstep.core.tensors import moved
-from halfstep.core.torch_private import join_is_enabled, uncompiled
+from halfstep.core.torch_private import join_is_enabled, uncompiled, version_of
 from halfstep.core.zero_redundancy import watch_consolidation
 
 nn.modules.module.register_module_module_registration_hook(note_average)
@@ -89,6 +92,7 @@ class MixedPrecision:
     _digits_hook: RemovableHandle | None = None
     _joining: Any = None  # the DistributedDataParallel whose join() is under way
     _graded: list[int] | None = None  # the ids of the last step's parameters with gradients
+    _versions: list[int] | None = None  # of the gradients after the last pass, with a user's scaler
 
     def __init__(
         self,
@@ -128,6 +132,7 @@ class MixedPrecision:
             optimizer, opt_level != "O3", lambda: self._cast_model(policy, exact_frozen, optimizer)
         )
         self._engine = StepEngine(masters, self._scaler._process_group)
+        self._gradients = StepGradients(self._engine)
         self._take_optimizer()
         self._cast.exact.hand_over(masters)
         types = device_types_of(self._model)
@@ -140,7 +145,7 @@ class MixedPrecision:
         self._has_started = False
         self._observers: list[Any] = []  # TensorBoardLoggers
         self._last_scale: Tensor | None = None
-        # The scale at this step's first backward. A shared scaler may change before the step.
+        # A copy of the scale at this step's first backward. A shared scaler may move meanwhile.
         self._scale_in_use: Tensor | None = None
 
     def _cast_model(self, policy: Policy, exact_frozen: bool, optimizer: Optimizer) -> ByParam:
@@ -154,12 +159,22 @@ class MixedPrecision:
             self._cast.remove(self)
 
     def __getstate__(self) -> dict[str, Any]:
+        if self._gradients.has_pass:
+            self._gradients.unscale()  # they may be saved beside this object
         return {**self.__dict__, "_observers": [], "_joining": None, "_graded": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if "_engine" not in state:  # an older pickle
-            self._engine = StepEngine(vars(self).pop("_masters"), None, vars(self).pop("_unscaled"))
+            self._engine = StepEngine(vars(self).pop("_masters"))
+        if "_gradients" not in state:  # one from when gradients held the scale until `unscale_`
+            self._gradients = StepGradients(self._engine)
+            unscaled = vars(self._engine).pop("unscaled", None) or vars(self).pop("_unscaled", None)
+            if unscaled:
+                self._gradients.has_pass, self._last_scale = True, self._scaler._applied
+            elif self._scale_in_use is not None:
+                self._scaler._applied, self._last_scale = self._scale_in_use, None
+            self._scale_in_use = None
         if "_cast" not in state:
             self._cast = CastModel.of_older_pickle(self._model)
             self._take_optimizer()
@@ -172,22 +187,29 @@ class MixedPrecision:
         return self._engine.masters
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
-        """Scale the loss and call its ``backward(**kwargs)``. Several calls accumulate."""
+        """Backpropagate the scaled loss, as ``loss.backward(**kwargs)``. Several calls accumulate.
+
+        Afterwards ``.grad`` is the true gradient, to be clipped, logged or edited as in fp32.
+        """
         if not isinstance(loss, Tensor):
             raise TypeError(f"loss must be a Tensor, got {type(loss).__name__}")
         with self._backward_pass(loss) as scale:
-            self._scaler._backward(loss, scale, kwargs)
+            is_usual = type(loss) is Tensor and loss.dtype is torch.float32 and not loss.dim()
+            if scale is None or not is_usual or loss.device != scale.device or "gradient" in kwargs:
+                multiplied(loss, scale).backward(**kwargs)
+            else:  # starting from the scale saves three ops. It is copied, as a leaf may keep it
+                loss.backward(scale.clone(), **kwargs)
 
     def unscale_(self) -> None:
-        """Make the gradients the true ones, in fp32, to clip them or look at them.
+        """Give 16-bit parameters fp32 gradients, which they share with ``master_params()``.
 
-        The model's parameters and ``master_params()`` then have the same gradients.
+        Reading a scaled gradient, or that of a master, does the same.
         """
         self._cast.check_lowered("unscale_()")
-        if self._engine.unscaled is None:
-            with self._working():
-                self._engine.unscale(*self._scaled_gradients(self._masters.params()))
-                self._masters.lend_gradients()
+        with self._working():
+            self._notice_changes(existing_gradients(self._masters.params()))
+            self._follow_scaler()
+            self._gradients.unscale()
 
     def master_params(self) -> Iterator[Tensor]:
         """The fp32 tensor behind each of the optimizer's parameters that is not frozen.
@@ -316,6 +338,7 @@ class MixedPrecision:
         optimizer = self._masters.optimizer
         self._end_step([])
         self._masters.stop_watching()
+        all_step_gradients.discard(self._gradients)
         if guard_of(optimizer) is self._guard:
             remove_guard(optimizer)
             self._masters.detach(resized=self._cast.resized())
@@ -343,42 +366,61 @@ class MixedPrecision:
             self._engine.masters = attach_masters(masters.optimizer, masters.lasting, dict)
             self._take_optimizer()
             self._cast.exact.hand_over(self._masters)
-        elif not self._engine.has_checked():
+        elif not masters.is_lending():
             self._engine.masters = masters.refitted()
 
     @contextlib.contextmanager
-    def _backward_pass(self, loss: Tensor) -> Iterator[Tensor]:
-        """The context for a backward pass. Gives the scale for the loss."""
+    def _backward_pass(self, loss: Tensor) -> Iterator[Tensor | None]:
+        """The context for a backward pass. Gives the scale for the loss, or None for 1."""
         self._cast.check_lowered("backward()")
         with self._working():
-            self._check_can_accumulate()
-            with backward_in(self._cast.dtype or self._dtype, loss.is_cpu or self._spans_cpu):
-                yield self._scale_for_backward(loss)
+            scale = self._scale_for_backward(loss)
+            with (
+                BackwardPass(loss, scale, self._gradients, self._cast.given),
+                backward_in(self._cast.dtype or self._dtype, loss.is_cpu or self._spans_cpu),
+            ):
+                yield scale
+            if self._has_own_limits:
+                self._versions = self._gradient_versions()
 
-    def _scale_for_backward(self, loss: Tensor) -> Tensor:
-        if self._scale_in_use is None:
-            scale = self._scaler._value_for(loss)
-            # Only a scaler that the user gave can be shared, and so move before the step.
-            self._scale_in_use = scale.clone() if self._has_own_limits else scale
-        return self._scale_in_use
-
-    def _check_can_accumulate(self) -> None:
-        if self._engine.has_checked():
-            if any(param.grad is not None for param in self._masters.params()):
-                raise RuntimeError(
-                    "backward() after unscale_() would add scaled gradients to unscaled ones; "
-                    "call step() first, or drop the gradients with optimizer.zero_grad()"
-                )
-            self._end_step([])
-        if self._cast.dtype == torch.float16 != self._dtype and self._scaler._state.rules.is_one:
+    def _scale_for_backward(self, loss: Tensor) -> Tensor | None:
+        scaler = self._scaler
+        self._follow_scaler()
+        scaler._applied, scaler._has_true_gradients = None, True
+        scale = scaler._value_for(loss)
+        if not scaler._state.rules.is_one:
+            if self._scale_in_use is None:
+                self._scale_in_use = scale.clone()
+        elif self._cast.dtype == torch.float16 != self._dtype:
             raise RuntimeError(
                 "a later MixedPrecision has put this model into fp16, for which this one has no "
                 "loss scale; use that one, or build this one with the same level and dtype"
             )
+        return self._scale_in_use
+
+    def _follow_scaler(self) -> None:
+        """A user who has the LossScaler may run ``scaler.scale(loss).backward()`` instead."""
+        applied = self._scaler._applied
+        if applied is None or applied is self._last_scale:
+            return
+        self._last_scale, gradients = applied, self._gradients
+        if not gradients.has_pass:
+            scaled = existing_gradients(self._masters.params())
+            mark_scaled(scaled, applied.clone(), gradients.unscale)
+            gradients.has_pass, self._versions = bool(scaled), self._gradient_versions()
+        elif self._versions != self._gradient_versions():
+            raise RuntimeError(
+                "scaler.scale(loss).backward() has added scaled gradients to true ones; within "
+                "one step, use either that or mp.backward(loss)"
+            )
+
+    def _gradient_versions(self) -> list[int]:
+        with torch.DisableTorchFunctionSubclass():
+            return list(map(version_of, existing_gradients(self._masters.params()).values()))
 
     def _update(self, params: list[Tensor]) -> GradientCheck:
-        gradients = None if self._engine.unscaled else self._scaled_gradients(params)
-        return self._engine.step(self._masters.optimizer.step, gradients, self._max_grad_norm)[0]
+        with self._step_gradients(params) as scaled:
+            return self._engine.step(self._masters.optimizer.step, *scaled, self._max_grad_norm)[0]
 
     def _count_step(self, result: StepResult) -> None:
         self._steps += 1
@@ -415,37 +457,33 @@ class MixedPrecision:
         self._cast.check_lowered("optimizer.step()")
         self._notice_changes(param for param in self._masters.params() if param.grad is not None)
 
-    def _scaled_gradients(self, params: list[Tensor]) -> tuple[dict[Tensor, Tensor], Tensor]:
-        gradients = gradients_of(params)
-        self._notice_changes(gradients)
+    @contextlib.contextmanager
+    def _step_gradients(self, params: list[Tensor]) -> Iterator[tuple[ByParam, Tensor | None]]:
+        """The gradients for a step, and the scale that they still hold."""
+        self._follow_scaler()
         is_joining = self._joining is not None and join_is_enabled(self._joining)
         self._engine.ranks = "alone" if is_joining else self._scaler._process_group
-        scale = self._scale_of(gradients)
-        for observer in self._observers:
-            observer._see_gradients(self._steps + 1, gradients)
-        return gradients, scale
+        with self._gradients.at_one_scale(params) as (gradients, scale):
+            self._notice_changes(gradients)
+            if gradients and not (self._gradients.has_pass or self._scaler._state.rules.is_one):
+                self._report_unscaled_loss()
+            missing_scale = self._scale_in_use if scale is None else None
+            for observer in self._observers:
+                observer._see_gradients(self._steps + 1, gradients, missing_scale)
+            yield gradients, scale
 
-    def _scale_of(self, gradients: Mapping[Tensor, Tensor]) -> Tensor:
-        """The scale in the gradients. Another object with our scaler may have run backward."""
-        scaler = self._scaler
-        scale = scaler._applied if self._scale_in_use is None else self._scale_in_use
-        if scale is not None and (scale is self._scale_in_use or scale is not self._last_scale):
-            self._last_scale = scale
-            return moved(scale, scaler._state.value.device)
-        if gradients and not scaler._state.rules.is_one:
-            warnings.warn(
-                "these gradients are being divided by the loss scale, but no loss was multiplied "
-                "by it: call mp.backward(loss), not loss.backward(). Two MixedPrecision objects "
-                "on one loss must share a LossScaler",
-                RuntimeWarning,
-                stacklevel=5,
-            )
-        return scaler._state.value
+    def _report_unscaled_loss(self) -> None:
+        warnings.warn(
+            "no loss was scaled in this step, so small fp16 gradients may have become zero: call "
+            "mp.backward(loss), not loss.backward()",
+            RuntimeWarning,
+            stacklevel=6,
+        )
 
     def _end_step(self, params: list[Tensor]) -> None:
         for param in params:
             param.grad = None
-        self._engine.end_step()
+        self._gradients.end_step()
         if self._digits_hook is not None:
             self._digits_hook.remove()
         self._scale_in_use = self._digits_hook = None

@@ -52,6 +52,9 @@ class LossScaler:
     # The arguments of `_check_divergence` for the step last recorded into a CUDA graph.
     _captured: tuple[list[GradientCheck], Describe, nn.Module | None] | None = None
 
+    _applied: Tensor | None = None  # by the latest `scale`, unless `mp.backward` has run since
+    _has_true_gradients = False  # whether `mp.backward`, and not `scale`, was the last to use it
+
     def __init__(
         self,
         init_scale: float = 2.0**16,
@@ -70,7 +73,6 @@ class LossScaler:
         rules.check_allows("init_scale", init_scale)
         self._state = ScaleState(init_scale, rules)
         self._process_group = process_group
-        self._applied: Tensor | None = None  # what the latest loss was multiplied by
         # Which optimizers have been checked, and which stepped, since the last `update`.
         self._checks: dict[Optimizer, GradientCheck] = {}
         self._stepped: set[Optimizer] = set()
@@ -89,7 +91,8 @@ class LossScaler:
             raise TypeError(
                 f"outputs must be a Tensor, list or tuple, got {type(outputs).__name__}"
             )
-        return self._multiply(outputs, self._value_for(outputs).detach())  # type: ignore[return-value]
+        self._applied, self._has_true_gradients = self._value_for(outputs).detach(), False
+        return multiplied(outputs, self._applied)  # type: ignore[return-value]
 
     def unscale_(self, optimizer: Optimizer) -> None:
         """Divide the optimizer's gradients by the scale, in place; at most once a step."""
@@ -105,7 +108,7 @@ class LossScaler:
                     "halfstep.amp.MixedPrecision, which unscales into fp32"
                 )
         engine = StepEngine(Masters(optimizer), self._process_group)
-        self._checks[optimizer] = engine.unscale(gradients_of(params), self._state.value)
+        self._checks[optimizer] = engine.unscale(gradients_of(params), self._in_gradients())[0]
 
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         """Unscale if that is still to do, and step unless a gradient is not finite.
@@ -124,8 +127,8 @@ class LossScaler:
         if check := self._checks.get(optimizer):
             result = engine.update(step, Handover(found_inf=check.skipped), {}, fused)
         else:
-            scaled = gradients_of(params), self._state.value
-            self._checks[optimizer], result = engine.step(step, scaled, None)
+            scaled = gradients_of(params), self._in_gradients()
+            self._checks[optimizer], result = engine.step(step, *scaled, None)
         self._stepped.add(optimizer)
         return result
 
@@ -190,19 +193,8 @@ class LossScaler:
             self._state.move_to(loss.device)
         return self._state.value
 
-    def _multiply(self, loss: Tensor, scale: Tensor) -> Tensor:
-        self._applied = scale
-        return loss.to(sum_dtype(loss)) * moved(scale, loss.device)
-
-    def _backward(self, loss: Tensor, scale: Tensor, options: dict[str, Any]) -> None:
-        """Backpropagate ``loss * scale``."""
-        is_usual = type(loss) is Tensor and loss.dtype is torch.float32 and not loss.dim()
-        if is_usual and loss.device == scale.device and "gradient" not in options:
-            # Starting from the scale saves three ops. It is copied, as a leaf may keep it.
-            self._applied = scale
-            loss.backward(scale.clone(), **options)
-        else:
-            self._multiply(loss, scale).backward(**options)
+    def _in_gradients(self) -> Tensor | None:
+        return None if self._has_true_gradients else self._state.value
 
     def _move_scale(self, checks: list[GradientCheck]) -> Tensor:
         """Returns a copy of the new scale."""
@@ -225,6 +217,12 @@ class LossScaler:
             culprits = [param for check in checks for param in check.culprits()]
             finding = None if model is None else describe_overflowing_input(model)
             raise DivergenceError(_explain(self._state.rules, culprits, describe, finding))
+
+
+def multiplied(loss: Tensor, scale: Tensor | None) -> Tensor:
+    """``loss * scale``, in at least fp32."""
+    loss = loss.to(sum_dtype(loss))
+    return loss if scale is None else loss * moved(scale, loss.device)
 
 
 def _params_to_step(optimizer: Optimizer) -> list[Tensor]:

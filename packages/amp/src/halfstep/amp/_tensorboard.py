@@ -29,8 +29,8 @@ class TensorBoardLogger:
     """Attaches to a MixedPrecision, and logs its steps. Needs the ``tensorboard`` extra.
 
     For each step: ``amp/loss_scale``, ``amp/skipped_steps`` (a running total) and
-    ``amp/grad_norm``. Once in ``every`` steps, for each layer's gradients as backward left them,
-    which is still scaled: ``gradient_exponents``, a histogram of their base-2 exponents;
+    ``amp/grad_norm``. Once in ``every`` steps, for each layer's gradients times the loss scale,
+    as fp16 had to hold them: ``gradient_exponents``, a histogram of their base-2 exponents;
     ``gradient_underflow``, the share below fp16's normal range; and ``gradient_zeros``.
 
     Only those steps wait for the device; the others' figures are held back until then, ``close``
@@ -81,7 +81,10 @@ class TensorBoardLogger:
             if self._owns_writer:
                 self._writer.close()
 
-    def _see_gradients(self, step: int, gradients: Mapping[Tensor, Tensor]) -> None:
+    def _see_gradients(
+        self, step: int, gradients: Mapping[Tensor, Tensor], scale: Tensor | None
+    ) -> None:
+        """``scale`` is the one that backward used, if the gradients no longer hold it."""
         if step % self._every or is_capturing() or (model := self._model()) is None:
             return
         layers: dict[Tensor, str] = {
@@ -90,8 +93,9 @@ class TensorBoardLogger:
         by_layer: dict[str, list[Tensor]] = {}
         for param, grad in gradients.items():
             by_layer.setdefault(layers.get(param, "outside_the_model"), []).append(grad)
+        factor = 1.0 if scale is None else scale.item()
         for layer, grads in by_layer.items():
-            self._write_layer(step, layer, *_count_exponents(grads))
+            self._write_layer(step, layer, *_count_exponents(grads, factor))
 
     def _see_result(self, step: int, result: StepResult) -> None:
         if is_capturing():
@@ -152,7 +156,7 @@ def _open_writer(folder: "str | os.PathLike[str]") -> "SummaryWriter":
     return SummaryWriter(os.fspath(folder))
 
 
-def _count_exponents(grads: list[Tensor]) -> tuple[dict[int, int], int, int]:
+def _count_exponents(grads: list[Tensor], factor: float) -> tuple[dict[int, int], int, int]:
     """How many finite values have each exponent, how many are zero, and how many there are."""
     bins = _HIGHEST_EXPONENT - _LOWEST_EXPONENT + 1
     counts = torch.zeros(bins, dtype=torch.int64, device="cpu")
@@ -160,7 +164,7 @@ def _count_exponents(grads: list[Tensor]) -> tuple[dict[int, int], int, int]:
     for grad in map(local_shard, grads):
         values = (grad.values() if grad.is_sparse else grad).detach().reshape(-1)
         for chunk in values.split(chunk_elements(values.device)):
-            sizes = chunk.abs().float()
+            sizes = chunk.abs().float() * factor
             size += len(sizes)
             zeros += int((sizes == 0).sum())
             exponents = sizes[(sizes > 0) & (sizes < math.inf)].frexp().exponent - 1

@@ -11,10 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from halfstep.amp._owners import unscale_gradient_of
 from halfstep.core.torch_private import disable_dynamo, tree_leaves, version_of
 from halfstep.core.weight_storage import State, refresh_master, storage_in
 
 _SETTING_DATA, _READING_DATA = Tensor.data.__set__, Tensor.data.__get__  # type: ignore[attr-defined]
+_READING_GRAD = Tensor.grad.__get__  # type: ignore[union-attr]
 _FREEZING = (Tensor.requires_grad.__get__, Tensor.requires_grad.__set__, Tensor.requires_grad_)  # type: ignore[attr-defined]
 # The calls that need no values. The first two stand for any property, such as `grad`.
 _WITHOUT_VALUES = {
@@ -73,6 +75,8 @@ class MasterWeight(nn.Parameter):
                 # An optimizer's groups are how some trainers freeze one of two networks.
                 result = func(vars(args[0])["_weight"], *args[1:], **kwargs)
                 return args[0] if isinstance(result, Tensor) else result
+            if func == _READING_GRAD and args[0].grad is None and "_weight" in vars(args[0]):
+                unscale_gradient_of(vars(args[0])["_weight"])
             if name in _WITHOUT_VALUES and func not in (_SETTING_DATA, _READING_DATA) and args:
                 return _linked(func(*args, **kwargs), [_master_of(args[0])])
             watched = [t for t in tree_leaves((args, kwargs)) if type(t) is MasterWeight]

@@ -13,6 +13,8 @@ _GRAD: Any = Tensor.grad
 
 def set_gradient(param: Tensor, grad: Tensor | None) -> None:
     """``param.grad = grad``, whatever their dtypes."""
+    if grad is param.grad:
+        return
     if grad is None or grad.dtype == param.dtype or _kind(grad) != _kind(param):
         _GRAD.__set__(param, grad)
         return

@@ -17,6 +17,7 @@ from halfstep.amp._distributed import note_running_wrapper
 from halfstep.amp._function_mode import backward_mode, forward_mode, keep_fast_paths
 from halfstep.amp._inputs import Cast, cast_nested, may_need_cast
 from halfstep.amp._large_inputs import describe_overflowing_input, forget_inputs, remember_inputs
+from halfstep.amp._leaves import note_visible
 from halfstep.core.subclass import add_override, remove_overrides
 from halfstep.core.torch_private import disable_dynamo, tree_leaves
 
@@ -170,6 +171,7 @@ def _call(
         forget_inputs(module)
         return method(*bound, *args, **kwargs)
     note_running_wrapper()
+    note_visible((args, kwargs))
     if precision.inputs and may_need_cast((*args, *kwargs.values()), precision.inputs):
         prepare = _cast_inputs if torch.compiler.is_compiling() else _cast_inputs_eagerly
         cast, args, kwargs = prepare(module, precision.inputs, names, args, kwargs)
@@ -190,7 +192,10 @@ def _call(
     finally:
         if cast is not None:
             (Cast.write_back if torch.compiler.is_compiling() else _write_back_eagerly)(cast)
-    return outputs if precision.outputs is None else cast_nested(outputs, precision.outputs)
+    if precision.outputs is not None:
+        outputs = cast_nested(outputs, precision.outputs)
+    note_visible(outputs)
+    return outputs
 
 
 def _cast_inputs(

@@ -7,8 +7,9 @@ device. What the host keeps, such as the loss scale's rules and the count of ste
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -18,7 +19,8 @@ from halfstep.amp._distributed import has_process_group
 from halfstep.amp._guard import past_the_guard
 from halfstep.amp._refresh import refresh
 from halfstep.amp._torch import joint_norm
-from halfstep.amp.masters import ByParam, Masters
+from halfstep.amp._wide_gradients import set_gradient
+from halfstep.amp.masters import ByParam, Masters, params_of
 from halfstep.amp.tensor_norms import BACKENDS, Norms, scaled_norms
 from halfstep.core.backends import probe_values
 from halfstep.core.interrupts import whole_step
@@ -45,12 +47,13 @@ class GradientCheck(NamedTuple):
 
     def culprits(self) -> list[Tensor]:
         """The parameters whose gradients were not finite. This waits for the device."""
-        return [
-            params[index]
+        found = {
+            params[index]: None
             for params, norms in self.evidence
             for index, finite in enumerate(norms.in_order().isfinite().tolist())
             if not finite
-        ]
+        }
+        return list(found)
 
 
 def gradients_of(params: list[Tensor]) -> ByParam:
@@ -61,7 +64,7 @@ def gradients_of(params: list[Tensor]) -> ByParam:
         if grad is None:
             continue
         if grad.is_sparse:
-            param.grad = grad = grad.coalesce()
+            set_gradient(param, grad := grad.coalesce())
         elif is_distributed(param):
             param.grad = grad = placed_like(grad, param)
         gradients[param] = grad
@@ -75,55 +78,46 @@ class StepEngine:
     masters: Masters
     # Who decides on a skip together: a process group, None for all ranks, or this one "alone".
     ranks: "ProcessGroup | Literal['alone'] | None" = None
-    unscaled: GradientCheck | None = None  # once this step's gradients have been unscaled
-    measured: GradientCheck | None = None  # once they have been checked, but are still scaled
+    # The norms from when the gradients were unscaled. They count if they are not finite, because
+    # clamping may have hidden an inf since.
+    earlier: Evidence = dataclasses.field(default_factory=list)
+    measured: GradientCheck | None = None  # once this step's gradients have been checked
 
-    def has_checked(self) -> bool:
-        """Whether a step is under way, so that its gradients take no more backward passes."""
-        return self.unscaled is not None or self.measured is not None
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"earlier": [], **state})  # older pickles lack it
 
     def unscale(
-        self, gradients: ByParam, scale: Tensor, max_norm: float | None = None
-    ) -> GradientCheck:
+        self, gradients: ByParam, scale: Tensor | None, max_norm: float | None = None
+    ) -> tuple[GradientCheck, ByParam]:
         """Put ``gradients / scale`` on the masters, and check them, in one pass."""
         with self.masters.unwatched():
             targets = self.masters.make_targets(gradients)
-        self.unscaled = _decide(*self._norms(gradients, scale.device, scale, targets), max_norm)
-        return self.unscaled
+        is_done = scale is None and all(map(operator.is_, targets.values(), gradients.values()))
+        return self._check(gradients, scale, max_norm, None if is_done else targets), targets
 
-    def measure(self, gradients: ByParam, scale: Tensor) -> GradientCheck:
-        """Check the gradients ahead of ``step``, which then does not. They must not change."""
-        if not self.masters.is_fused:
-            return self.unscaled or self.unscale(gradients, scale)
+    def measure(self, gradients: ByParam, scale: Tensor | None) -> GradientCheck:
+        """Check the gradients ahead of a fused ``step``, which then does not."""
         if self.measured is None:  # the optimizer's own pass unscales them, so this one only reads
-            self.measured = _decide(*self._norms(gradients, scale.device, scale))
+            self.measured = self._check(gradients, scale)
         return self.measured
 
     def step(
-        self, step: Callable[[], Any], scaled: tuple[ByParam, Tensor] | None, max_norm: float | None
+        self,
+        step: Callable[[], Any],
+        gradients: ByParam,
+        scale: Tensor | None,
+        max_norm: float | None,
     ) -> tuple[GradientCheck, Any]:
-        """Check the gradients, then call ``step`` or skip it. Returns the check and its result.
-
-        ``scaled`` is the gradients and their scale, or None if they were unscaled before.
-        """
-        masters, gradients = self.masters, {}
-        if scaled is None:
-            # The caller may have changed them since. The first check still counts, because
-            # clamping would hide an inf.
-            first = cast(GradientCheck, self.unscaled)
-            gradients = masters.unscaled_gradients()
-            norms, evidence = self._norms(gradients, first.norm.device)
-            check = _decide(norms, first.evidence + evidence, max_norm, earlier_norm=first.norm)
-        elif not masters.is_fused:
-            check = self.unscale(*scaled, max_norm)
-            gradients = {param: masters.gradient(param) for param in scaled[0]}
+        """Check the gradients, then call ``step`` or skip it. Returns the check and its result."""
+        masters, unscaled = self.masters, ByParam()
+        if not masters.is_fused:
+            check, unscaled = self.unscale(gradients, scale, max_norm)
         elif (measured := self.measured) is not None:
-            check = _decide(measured.norm, measured.evidence, max_norm, scaled[1])
+            check = _decide(measured.norm, measured.evidence, max_norm, scale)
         else:
-            grads, scale = scaled
-            check = _decide(*self._norms(grads, scale.device, scale), max_norm, scale)
+            check = self._check(gradients, scale, max_norm)
         self.measured = None
-        handover = Handover(check.divisor, check.found_inf, gradients, {}, check.norm, max_norm)
+        handover = Handover(check.divisor, check.found_inf, unscaled, {}, check.norm, max_norm)
         return check, self.update(step, handover, masters.swapped(), masters.is_fused)
 
     def update(
@@ -171,15 +165,20 @@ class StepEngine:
 
     def end_step(self) -> None:
         self.masters.free_gradients()
-        self.unscaled = self.measured = None
+        self.earlier, self.measured = [], None
 
-    def _norms(
-        self, grads: ByParam, device: torch.device, scale: Tensor | None = None, into: Any = None
-    ) -> tuple[Tensor, Evidence]:
-        """Norms that together are that of ``grads / scale``. Stores the quotients ``into`` these.
+    def _check(
+        self,
+        grads: ByParam,
+        scale: Tensor | None,
+        max_norm: float | None = None,
+        into: ByParam | None = None,
+    ) -> GradientCheck:
+        """Take the norm of ``grads / scale``, and store the quotients ``into`` these tensors.
 
         Under torch.distributed each of the ranks must call this, with gradients or without.
         """
+        device = self._device() if scale is None else scale.device
         ranks = self.ranks
         by_shards: dict[int, ByParam] = {1: grads}
         if ranks != "alone" and any(map(is_distributed, grads)):
@@ -194,10 +193,18 @@ class StepEngine:
             evidence.append((list(alike), each))
             norms[shards] = moved(each.values, device)
         whole = norms.pop(1) if 1 in norms else fp32_scalar(0, device)
+        earlier = self.earlier if grads else []  # a user may have dropped what overflowed
+        sums = [moved(each.values.sum(), device).float() for _, each in earlier]
+        before = functools.reduce(torch.add, sums) if sums else None
         if ranks != "alone" and has_process_group() and dist.get_world_size(ranks) > 1:
             sharded = {shards: joint_norm(part) for shards, part in norms.items()}
-            whole = _norm_over_ranks(joint_norm(whole), sharded, ranks).float()
-        return whole, evidence
+            whole = joint_norm(whole) if before is None else joint_norm(whole) + before * 0
+            whole = _norm_over_ranks(whole, sharded, ranks).float()
+        return _decide(whole, earlier + evidence, max_norm, None if into else scale, before)
+
+    def _device(self) -> torch.device:
+        params = params_of(self.masters.optimizer)
+        return params[0].device if params else torch.device("cpu")
 
 
 def _decide(

@@ -18,7 +18,7 @@ from halfstep.amp._cast_model import CastModel
 from halfstep.amp._cures import add_cure
 from halfstep.amp._guard import StepGuard
 from halfstep.amp._mixed_precision import MixedPrecision
-from halfstep.amp._scaler import LossScaler, make_scaler
+from halfstep.amp._scaler import LossScaler, make_scaler, multiplied
 from halfstep.amp._wide_gradients import set_gradient
 from halfstep.amp._wrap import Precision, autocast_off, computing_in, drop_redundant_forward
 from halfstep.amp.engine import GradientCheck, gradients_of
@@ -26,7 +26,7 @@ from halfstep.amp.masters import ByParam, SwappedMasters, weights_of
 from halfstep.amp.policy import Policy, device_types_of
 from halfstep.core.optimizer_kind import check_same_kind
 from halfstep.core.saved_state import check_keys, check_optimizer_layout, saved_number
-from halfstep.core.tensors import HALF_DTYPES, moved
+from halfstep.core.tensors import HALF_DTYPES
 from halfstep.core.torch_private import uncompiled
 from halfstep.core.weight_storage import STORAGE_KEYS
 
@@ -129,12 +129,7 @@ class HostedRun:
         """Gives the scaled loss. Call its backward inside."""
         if not self._wrappers:
             return contextlib.nullcontext(loss)
-        first, *others = self._wrappers.values()
-        for other in others:
-            other._check_can_accumulate()
-        for each in self._wrappers.values():
-            each.has_scaled = True
-        return first.scaled(loss)
+        return next(iter(self._wrappers.values())).scaled(loss)
 
     def unscale(self, optimizer: Optimizer) -> list[Tensor]:
         """Give the optimizer's parameters their true gradients, and return those parameters."""
@@ -144,7 +139,7 @@ class HostedRun:
     def can_clip_in_step(self, optimizer: Optimizer, params: Iterable[Tensor]) -> bool:
         """Whether ``grad_norm``, and then ``step`` with a ``max_norm``, clip just these."""
         wrapper = self._wrappers[optimizer]
-        if not wrapper._masters.is_fused or wrapper._engine.unscaled is not None:
+        if not wrapper._masters.is_fused:
             return False
         stepped = (param for param in wrapper._masters.params() if param.grad is not None)
         return set(params).issuperset(stepped)
@@ -157,9 +152,7 @@ class HostedRun:
         self, optimizer: Optimizer, max_norm: float | None, keep_grads: bool = False, **kwargs: Any
     ) -> Tensor:
         """Returns whether it was skipped. ``keep_grads`` leaves gradients that ``unscale`` gave."""
-        wrapper, scale = self._wrappers[optimizer], self.settings.scaler._state
-        others = [each for each in self._wrappers.values() if each is not wrapper]
-        before = scale.value.clone() if others else scale.value
+        wrapper = self._wrappers[optimizer]
         kept = gradients_of(wrapper._masters.params()) if keep_grads else {}
         wrapper.next_step = _Step(max_norm, kwargs)
         with autocast_off():  # it may be inside `computing`, and some optimizers multiply matrices
@@ -167,8 +160,8 @@ class HostedRun:
         self.settings.count(result.skipped)
         for param, grad in kept.items():
             set_gradient(param, grad)
-        for other in () if scale.rules.is_static else others:
-            other.rescale(result.loss_scale / before)
+        for other in self._wrappers.values():  # the next pass takes the scale as it is now
+            other._scale_in_use = None
         return result.skipped
 
     def fp32_model(self, for_saving: bool = False) -> contextlib.AbstractContextManager[None]:
@@ -188,13 +181,13 @@ class _Step:
 
 
 class _Hosted(MixedPrecision):
-    """One optimizer of a HostedRun. Gradients that wait for a step have the present scale."""
+    """One optimizer of a HostedRun."""
 
     def __init__(
         self, model: nn.Module, settings: Settings, cure: str, optimizer: Optimizer, is_cast: bool
     ) -> None:
         self._settings, self._is_cast, self.next_step = settings, is_cast, _Step()
-        self._cure, self.has_scaled = cure, False
+        self._cure = cure
         dtype = settings.policy.dtype or torch.float16
         super().__init__(
             model, optimizer, settings.opt_level, dtype=dtype, loss_scale=settings.scaler
@@ -213,37 +206,22 @@ class _Hosted(MixedPrecision):
         super()._take_optimizer()
         cast(StepGuard, self._guard).cure = self._cure
 
-    def _end_step(self, params: list[Tensor]) -> None:
-        super()._end_step(params)
-        self.has_scaled &= not params  # with none, a step was abandoned for a new backward
-
-    def _scale_for_backward(self, loss: Tensor) -> Tensor:
-        return self._scaler._value_for(loss)
-
-    def _scale_of(self, gradients: Mapping[Tensor, Tensor]) -> Tensor:
-        if gradients and not (self.has_scaled or self._scaler._state.rules.is_one):
-            raise RuntimeError(f"these gradients are of a loss that was not scaled. {self._cure}")
-        return self._scaler._state.value
+    def _report_unscaled_loss(self) -> None:
+        raise RuntimeError(f"these gradients are of a loss that was not scaled. {self._cure}")
 
     def _update(self, params: list[Tensor]) -> GradientCheck:
-        gradients = None if self._engine.unscaled else self._scaled_gradients(params)
         step = functools.partial(self._masters.optimizer.step, **self.next_step.options)
-        return self._engine.step(step, gradients, self.next_step.max_norm)[0]
+        with self._step_gradients(params) as scaled:
+            return self._engine.step(step, *scaled, self.next_step.max_norm)[0]
 
     @contextlib.contextmanager
     def scaled(self, loss: Tensor) -> Iterator[Tensor]:
         with self._backward_pass(loss) as scale:
-            yield self._scaler._multiply(loss, scale)
+            yield multiplied(loss, scale)
 
     def measure(self) -> GradientCheck:
-        with self._working():
-            return self._engine.measure(*self._scaled_gradients(self._masters.params()))
-
-    def rescale(self, factor: Tensor) -> None:
-        """Another optimizer's step has moved the scale."""
-        if self._engine.unscaled is None:
-            for grad in gradients_of(self._masters.params()).values():
-                grad.mul_(moved(factor, grad.device))
+        with self._working(), self._step_gradients(self._masters.params()) as scaled:
+            return self._engine.measure(*scaled)
 
     def retire(self) -> None:
         """Another optimizer takes over, and finds this one's digits on the host."""

@@ -214,20 +214,15 @@ class Masters:
             p: self.weight_state(p)["remainder"] if stands_in(m) else m for p, m in masters.items()
         }
 
-    def gradient(self, param: Tensor) -> Any:
-        """A parameter's unscaled gradient, from ``make_targets``."""
-        return self._with_grad.get(param, param).grad
+    def is_lending(self) -> bool:
+        return bool(self._lent)
 
-    def unscaled_gradients(self) -> ByParam:
-        """The unscaled gradients, less any that the caller has cleared on parameter or master."""
-        allow_wide_gradients(self._lent, False)  # ordinary parameters take the quicker paths
+    def take_gradients_back(self) -> None:
+        """End ``lend_gradients``. A gradient that was replaced or cleared on either side counts."""
         for param, master in self._with_grad.items():
-            if param.grad is None or master.grad is None:
-                param.grad = master.grad = None
-            elif param.grad is not self._lent.get(param, param.grad):  # the caller replaced it
-                master.grad = param.grad.to(master.dtype)
-        grads = {param: self.gradient(param) for param in self.params()}
-        return {param: grad for param, grad in grads.items() if grad is not None}
+            if param.grad is not None and param.grad is self._lent.get(param, param.grad):
+                set_gradient(param, master.grad)
+        self._clear_targets()
 
     @disable_dynamo  # which mixes up the tensors of one turn of the loop with another's
     def make_targets(self, gradients: ByParam) -> ByParam:
@@ -237,14 +232,20 @@ class Masters:
             master = self.master(param)
             if master is param:
                 continue
-            if grad.is_sparse:
-                gradients[param] = master.grad = grad.to(master.dtype, copy=True).coalesce()
+            if grad.dtype == master.dtype:
+                master.grad = grad
+            elif grad.is_sparse:
+                gradients[param] = master.grad = grad.to(master.dtype).coalesce()
             else:
                 like = param if stands_in(master) else master  # which need not be filled for this
                 master.grad = torch.empty_like(like, dtype=master.dtype, requires_grad=False)
             targets[param] = master.grad
             self._with_grad[param] = master
         return targets
+
+    def set_target(self, param: Tensor, grad: Tensor) -> None:
+        """Use this tensor in place of the one that ``make_targets`` gave."""
+        self._with_grad.get(param, param).grad = grad
 
     def lend_gradients(self) -> None:
         """Give each parameter its master's gradient, so that clipping either one clips both."""
@@ -255,6 +256,9 @@ class Masters:
 
     def free_gradients(self) -> None:
         """Free the masters' gradients, and the masters that do not last."""
+        self._clear_targets()
+
+    def _clear_targets(self) -> None:
         for master in self._with_grad.values():
             master.grad = None
         allow_wide_gradients(self._lent, False)

@@ -1,7 +1,7 @@
 """The precision that a model keeps its weights in and computes in. No optimizer is involved."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -70,14 +70,19 @@ class Policy:
     def rounds_weights(self) -> bool:
         return self.weights in HALF_DTYPES
 
-    def apply(self, model: nn.Module, absorb: Absorb = None) -> dict[Tensor, Tensor]:
-        """Check, then replace any earlier policy. Returns the values that the cast rounded."""
+    def apply(
+        self, model: nn.Module, absorb: Absorb = None, rounded: Container[Tensor] = ()
+    ) -> dict[Tensor, Tensor]:
+        """Check, then replace any earlier policy. Returns the values that the cast rounded.
+
+        ``rounded`` are the parameters that came in fp32, and that an earlier policy has rounded.
+        """
         check_order(model, self.rounds_weights)
         wrapped = {**entry_points(model), **kept_modules(model, self.keep_fp32, self.dtype)}
         for name, module in wrapped.items() if self.forward else ():
             check_wrappable(name or "the model", module)
         had_halves = any(param.dtype in HALF_DTYPES for param in model.parameters())
-        unrounded = self._cast_and_unwrap(model, absorb)
+        unrounded = self._cast_and_unwrap(model, absorb, rounded)
         self.wrap(model)
         if self.forward is None and had_halves and has_process_group():
             # Only a wrapped forward can notice a DDP that this cast has cut off.
@@ -94,18 +99,23 @@ class Policy:
         for param, values in exact.items():
             param.detach().copy_(values)
 
-    def _cast_and_unwrap(self, model: nn.Module, absorb: Absorb = None) -> dict[Tensor, Tensor]:
-        unrounded = self.cast(model, absorb)
+    def _cast_and_unwrap(
+        self, model: nn.Module, absorb: Absorb = None, rounded: Container[Tensor] = ()
+    ) -> dict[Tensor, Tensor]:
+        unrounded = self.cast(model, absorb, rounded)
         for module in model.modules():
             unwrap(module)
         return unrounded
 
-    def cast(self, model: nn.Module, absorb: Absorb = None) -> dict[Tensor, Tensor]:
+    def cast(
+        self, model: nn.Module, absorb: Absorb = None, rounded: Container[Tensor] = ()
+    ) -> dict[Tensor, Tensor]:
         """Parameter objects stay the same, and buffers as they are. Returns what was rounded."""
         wide = self._fp32_parameters(model)
         changes: dict[Tensor, torch.dtype] = {}
+        spared = self._frozen_base(model, rounded)
         for name, param in model.named_parameters():
-            if not param.is_floating_point() or is_distributed(param):
+            if not param.is_floating_point() or is_distributed(param) or param in spared:
                 continue
             if param in wide and param.dtype in HALF_DTYPES:
                 changes[param] = torch.float32
@@ -127,6 +137,16 @@ class Policy:
             if changes and isinstance(module, nn.RNNBase):
                 module.flatten_parameters()
         return unrounded
+
+    def _frozen_base(self, model: nn.Module, rounded: Container[Tensor]) -> set[Tensor]:
+        """At O1, frozen weights stay as they came: autocast lets them meet fp32 adapters."""
+        if self.rounds_weights or self.forward is None:
+            return set()
+        kept = kept_modules(model, self.keep_fp32, self.dtype).values()
+        params: set[Tensor] = set(model.parameters())
+        wide = {param for param in params if param.requires_grad or param in rounded}
+        wide.update(param for module in kept for param in module.parameters())
+        return params - with_ties(wide, model)
 
     def _fp32_parameters(self, model: nn.Module) -> set[Tensor]:
         if not self.rounds_weights:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from apex.amp._model_gradients import ModelGradients
 from apex.amp.scaler import LossScaler
 from halfstep.amp.engine import StepEngine, gradients_of
 from halfstep.amp.masters import Masters, SwappedMasters, params_of
@@ -29,6 +30,8 @@ class GradientAccumulator:
     masters take the 16-bit parameters' places there.
     """
 
+    _model_gradients: ModelGradients | None = None
+
     def __init__(self, optimizer: Optimizer, master_weights: bool) -> None:
         self.optimizer = optimizer
         # Masters start from the rounded weights: those are all that DistributedDataParallel sends
@@ -43,6 +46,10 @@ class GradientAccumulator:
         vars(self).update(state)
         if "_engine" not in state:  # an older pickle, of an FP16_Optimizer
             self._engine = StepEngine(vars(self).pop("_masters"), "alone")
+
+    def show_true_model_gradients(self) -> None:
+        """For amp. With an FP16_Optimizer, scripts expect those of the model to stay scaled."""
+        self._model_gradients = ModelGradients(self._engine.masters)
 
     def pairs(self) -> dict[Tensor, Tensor]:
         """Each of the model's parameters, and the tensor that the optimizer updates for it."""
@@ -84,8 +91,9 @@ class GradientAccumulator:
         """Make room for a backward pass, unless it adds to one that is still scaled."""
         if self.pending is not None:
             return
-        self.pending = scaler
         with self._engine.masters.unwatched():  # only for speed
+            self._gather()
+            self.pending = scaler
             for param, target in self._displaced().items():
                 grad = target.grad
                 if grad is not None:
@@ -102,9 +110,9 @@ class GradientAccumulator:
         params = [param for param, target in self.pairs().items() if target not in done]
         if gradients := gradients_of(params):
             scale = fp32_scalar(scaler.loss_scale(), next(iter(gradients)).device)
-            overflowed = self._engine.unscale(gradients, scale).skipped
-            flag = scaler._overflow_buf = moved(scaler._overflow_buf, overflowed.device)
-            flag.masked_fill_(overflowed, 1)
+            note_overflow(scaler, self._engine.unscale(gradients, scale)[0].skipped)
+            if self._model_gradients is not None:
+                self._model_gradients.note_unscaled(scale)
 
         for target, earlier in self._earlier.items():
             if target.grad is None:
@@ -129,6 +137,7 @@ class GradientAccumulator:
             return self._step(step, args, kwargs)
 
     def _step(self, step: Callable[..., Result], args: Any, kwargs: Any) -> Result | None:
+        self._gather()
         masters, result = self.masters(), None
         if not self.skips_step:
             # The kernel may write the model's weights if no other code changes masters after it.
@@ -176,11 +185,20 @@ class GradientAccumulator:
     def copy_masters_to_model(self) -> None:
         self._engine.round_masters(self.masters())
 
+    def _gather(self) -> None:
+        if self._model_gradients is not None:
+            self._model_gradients.gather()
+
     def _displaced(self) -> dict[Tensor, Tensor]:
         """The pairs whose gradients are set aside: all, or at a scale of 1 those with masters."""
         scaler = self.pending
         is_scaled = scaler is None or scaler.dynamic or scaler.loss_scale() != 1
         return self.pairs() if is_scaled else self.masters()
+
+
+def note_overflow(scaler: LossScaler, overflowed: Tensor) -> None:
+    flag = scaler._overflow_buf = moved(scaler._overflow_buf, overflowed.device)
+    flag.masked_fill_(overflowed, 1)
 
 
 def accumulator_of(optimizer: Optimizer) -> GradientAccumulator | None:

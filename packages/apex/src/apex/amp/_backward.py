@@ -8,15 +8,16 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from apex.amp._accumulator import GradientAccumulator, accumulator_of
+from apex.amp._accumulator import GradientAccumulator, accumulator_of, note_overflow
 from apex.amp._amp_state import _amp_state, maybe_print
 from apex.amp._options import Options
 from apex.amp.scaler import LossScaler
+from halfstep.amp.backward_pass import BackwardPass
 from halfstep.amp.masters import params_of
 from halfstep.amp.policy import backward_in
 from halfstep.core.amp_modes import outside_modes
 from halfstep.core.checks import check_float
-from halfstep.core.tensors import sum_dtype
+from halfstep.core.tensors import fp32_scalar, sum_dtype
 
 
 @contextlib.contextmanager
@@ -75,13 +76,21 @@ def scaled_backward(
             accumulator.settle()
         accumulator.set_aside(scaler)
 
+    # Scripts divide the gradient of an input by the scale themselves, so only weights are unscaled.
+    listed_params = {param for accumulator in accumulators for param in accumulator.pairs()}
+    scale = None if scaler.loss_scale() == 1 else fp32_scalar(scaler.loss_scale(), loss.device)
+    others = BackwardPass(
+        loss, scale, None, wants=lambda t: isinstance(t, nn.Parameter) and t not in listed_params
+    )
     try:
-        with backward_in(half_dtype, loss.is_cpu):
+        with others, backward_in(half_dtype, loss.is_cpu):
             yield loss.to(sum_dtype(loss)) * scaler.loss_scale()
     except BaseException:
         for accumulator in accumulators:
             accumulator.abandon()
         raise
+    for _, norms in others.stray_norms:
+        note_overflow(scaler, ~norms.values.isfinite().all())
     if delay_unscale:
         return
     done: set[Tensor] = set()

@@ -59,6 +59,7 @@ def patch_optimizer(optimizer: Optimizer, master_weights: bool) -> GradientAccum
 
     _wrap_methods(optimizer, step, zero_grad)
     if master_weights:
+        accumulator.show_true_model_gradients()
         _wrap_methods(optimizer, state_dict, load_state_dict)
         # Scripts call Apex's private methods around their own edits of the masters.
         vars(optimizer).update(

@@ -1,0 +1,66 @@
+"""Finds the tensors whose ``grad`` a backward pass will write."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from halfstep.core.torch_private import tree_leaves
+
+# A graph does not show which tensors retain their gradient, so the likely ones are noted, by id.
+_visible: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
+
+
+def leaves_of(
+    outputs: Any, on_recompute: Callable[[Iterable[Tensor]], None], undo: contextlib.ExitStack
+) -> list[Tensor]:
+    """The leaves of the graph behind these tensors.
+
+    A block under reentrant checkpointing has no graph yet. Until ``undo`` closes, its parameters
+    are passed to ``on_recompute`` when backward runs it again.
+    """
+    roots = [value for value in tree_leaves(outputs) if isinstance(value, Tensor)]
+    leaves = [root for root in roots if root.grad_fn is None]
+    seen: set[Any] = {None, *(root.grad_fn for root in roots)}
+    waiting = list(seen - {None})
+    while waiting:
+        node = waiting.pop()
+        if not (edges := node.next_functions) and hasattr(node, "variable"):
+            leaves.append(node.variable)
+        elif isinstance(node, torch.autograd.function.BackwardCFunction):
+            _follow_recompute(node, on_recompute, undo)
+        for earlier, _ in edges:
+            if earlier not in seen:
+                seen.add(earlier)
+                waiting.append(earlier)
+    return leaves
+
+
+def _follow_recompute(
+    node: Any, on_recompute: Callable[[Iterable[Tensor]], None], undo: contextlib.ExitStack
+) -> None:
+    """torch, fairseq and DeepSpeed all keep the block as ``run_function``."""
+    if (block := vars(node).get("run_function")) is None:
+        return
+
+    def run_function(*args: Any, **kwargs: Any) -> Any:
+        outputs = block(*args, **kwargs)
+        leaves = leaves_of(outputs, on_recompute, undo)
+        on_recompute(leaf for leaf in leaves if isinstance(leaf, nn.Parameter))
+        return outputs
+
+    node.run_function = run_function
+    undo.callback(setattr, node, "run_function", block)
+
+
+def note_visible(values: Any) -> None:
+    """A user has these tensors, and so may call ``retain_grad`` on them."""
+    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        _visible.update({id(v): v for v in tree_leaves(values) if isinstance(v, Tensor)})
+
+
+def retaining_tensors() -> list[Tensor]:
+    return [tensor for tensor in list(_visible.values()) if tensor.retains_grad]

@@ -1,6 +1,7 @@
 """Dropout in fused layers: its rate, its scale, and that backward meets the mask of forward."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 
 from halfstep.amp import MixedPrecision
 from halfstep.models import fuse
-from halfstep.models._encoders.cpu_attention import CpuAttention
+from halfstep.models._encoders.cpu_attention import CpuAttention, per_group
 from halfstep.models._encoders.cpu_draws import cpu_draws
 from halfstep.models._encoders.norm import Norm
 from halfstep.models._encoders.packing import Reads, plan
@@ -16,6 +17,7 @@ from halfstep.optimizers import FusedAdam
 from tests.models.encoders import MASKS, assert_near, assert_same_gradients, batch_for, tiny
 
 P = 0.25  # which 16-bit draws give exactly
+UNEVEN = [[int(place < length) for place in range(35)] for length in (20, 3, 35, 9, 17)]
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 
@@ -58,21 +60,24 @@ def test_the_norm_on_a_cpu(dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("mask", [*MASKS.values(), [[1]], [[1, 1, 0], [1, 1, 1]]])
+@pytest.mark.parametrize("mask", [*MASKS.values(), [[1]], [[1, 1, 0], [1, 1, 1]], UNEVEN])
 def test_attention_on_a_cpu(mask, dtype):
     mask, heads, size = torch.tensor(mask), 3, 5
     packing = plan(mask, Reads(tokens=True, first=True), mask.shape, mask.device, 1)
-    grid, rows = packing.shared_grid, len(packing.places)
+    grid, rows = packing.grid, len(packing.places)
     qkv, grad = (torch.randn(rows, parts * heads * size).to(dtype) for parts in (3, 1))
     attention = CpuAttention(grid, heads, P)
     output, weights, dropped = attention.forward(qkv)
     assert_share(dropped, P)
 
     exact, outputs = qkv.double().requires_grad_(), []
+    # Each sequence's mask, by the place of its first row in the padded layout.
+    masks = [mask for group in per_group(dropped, grid, heads) for mask in group]
+    starts = itertools.accumulate((mask.shape[-1] for mask in masks), initial=0)
+    masks = dict(zip(starts, masks, strict=False))
     for first, count, keys in packing.spans.tolist():
         place = first if grid.packed.taken is None else int(grid.packed.taken[first])
-        line, start = divmod(place, packing.longest)
-        kept = ~dropped[line, :, start : start + count, start : start + keys]
+        kept = ~masks[place][:, :count, :keys]
         q, k, v = exact[first : first + count].view(count, 3, heads, size).permute(1, 2, 0, 3)
         shares = (q @ k[:, :keys].mT / size**0.5).softmax(-1) * kept / (1 - P)
         outputs.append((shares @ v[:, :keys]).transpose(0, 1).flatten(1))

@@ -144,7 +144,7 @@ def test_fp32_adapters_on_a_frozen_16_bit_base(backend, dtype, library_layers):
     backend.assert_ran("normalization/backward")
 
 
-@pytest.mark.parametrize("padding", [1, 30])
+@pytest.mark.parametrize("padding", [1, 30, 60])
 def test_long_sequences(backend, padding):
     """On a GPU these take torch's attention, and stay padded if little would be saved."""
     name, mask = "BertForTokenClassification", torch.ones(2, 70, dtype=torch.int64)
@@ -286,14 +286,20 @@ def test_sequences_do_not_see_each_other_with_dropout(backend, name, mask):
     backend.assert_ran("models/attention_forward")
 
 
-def test_a_nan_stays_in_its_sequence_in_evaluation(backend):
-    model = fuse(tiny(dropout=0.1).to(backend.device)).eval()
-    embeds = backend.randn(4, 7, WIDTH)
-    embeds[2, 0] = torch.nan
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("spoiled", [0, 2])
+def test_a_nan_stays_in_its_sequence(backend, trains, spoiled):
+    model = fuse(tiny(dropout=0.1).to(backend.device)).train(trains)
     mask = torch.tensor(MASKS["right"], device=backend.device)
-    logits = model(inputs_embeds=embeds, attention_mask=mask).logits
-    assert logits.isnan().any(1).tolist() == [False, False, True, False]
-    backend.assert_ran("models/attention_forward")
+    is_spoiled = torch.arange(4, device=backend.device) == spoiled
+    poison = torch.where(is_spoiled, torch.nan, 1.0)
+    embeds = backend.randn(4, 7, WIDTH).requires_grad_()
+    logits = model(inputs_embeds=embeds * poison[:, None, None], attention_mask=mask).logits
+    assert torch.equal(logits.isnan().any(1), is_spoiled)
+    for outputs in (logits, model(inputs_embeds=embeds, attention_mask=mask).logits):
+        (grad,) = torch.autograd.grad(outputs.sum(1), embeds, poison)
+        assert torch.equal(grad.isnan().flatten(1).any(1), is_spoiled)
+    backend.assert_ran("models/attention_backward")
 
 
 def test_double_backward(backend):

@@ -43,7 +43,7 @@ class Attention(NamedTuple):
         return serves(qkv, self.heads, self.packing.longest)
 
     def _on_cpu(self) -> CpuAttention:
-        return CpuAttention(self.packing.shared_grid, self.heads, self.p)
+        return CpuAttention(self.packing.grid, self.heads, self.p)
 
     def _operands(self, qkv: Tensor) -> AttentionOperands:
         packing = self.packing

@@ -3,6 +3,7 @@
 It computes what ``padded_attention`` does, in fewer ops, and keeps no fp32 copy of its input.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,19 @@ from halfstep.models._encoders.cpu_draws import cpu_draws
 from halfstep.models._encoders.packing import Grid
 
 
+def draw_dropped(grid: Grid, heads: int, p: float) -> Tensor:
+    """Which attention weights to drop, as one vector for all groups."""
+    size = sum(sequences * heads * length**2 for sequences, length, _ in grid.groups)
+    return cpu_draws(torch.Size([size])) < keep_rule(p)[0]
+
+
+def per_group(vector: Tensor, grid: Grid, heads: int) -> list[Tensor]:
+    """Views of a value for each attention weight, as [sequences, heads, length, length]."""
+    shapes = [torch.Size([sequences, heads, n, n]) for sequences, n, _ in grid.groups]
+    parts = vector.split([shape.numel() for shape in shapes])
+    return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+
+
 class CpuAttention(NamedTuple):
     grid: Grid
     heads: int
@@ -21,39 +35,45 @@ class CpuAttention(NamedTuple):
 
     def forward(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The output, the weights before dropout, and which of them were dropped."""
-        least, scale = keep_rule(self.p)
+        all_dropped, outputs = draw_dropped(*self), []
+        all_weights = torch.empty_like(all_dropped, dtype=sum_dtype(qkv))
+        groups = self.grid.groups, self._padded(qkv, 3), *self._views(all_weights, all_dropped)
         with without_autocast(qkv.device):
-            query, key, value = self._in_lines(qkv, 3)
-            scores = (query @ key.mT).mul_(query.shape[-1] ** -0.5)
-            if self.grid.mask is not None:
-                scores += torch.where(self.grid.mask, 0.0, -torch.inf)
-            weights, dropped = scores.softmax(-1), cpu_draws(scores.shape) < least
-            output = (weights.masked_fill(dropped, 0) @ value).mul_(scale)
-        return self._packed([output.to(qkv.dtype)]), weights, dropped
+            for group, (query, key, value), weights, dropped in zip(*groups, strict=True):
+                scores = (query @ key.mT).mul_(query.shape[-1] ** -0.5)
+                if group.mask is not None:
+                    scores += torch.where(group.mask, 0.0, -torch.inf)
+                torch.softmax(scores, -1, out=weights)
+                output = (weights.masked_fill(dropped, 0) @ value).mul_(keep_rule(self.p)[1])
+                outputs.append(_side_by_side([output], qkv.dtype))
+        return self.grid.join(outputs), all_weights, all_dropped
 
-    def backward(self, qkv: Tensor, weights: Tensor, dropped: Tensor, grad: Tensor) -> Tensor:
+    def backward(
+        self, qkv: Tensor, all_weights: Tensor, all_dropped: Tensor, upstream: Tensor
+    ) -> Tensor:
+        groups = self._padded(qkv, 3), self._padded(upstream, 1)
+        views, grads = self._views(all_weights, all_dropped), []
         with without_autocast(qkv.device):
-            query, key, value = self._in_lines(qkv, 3)
-            grad = self._in_lines(grad, 1)[0].mul_(keep_rule(self.p)[1])
-            if (sources := self.grid.packed.inverse) is not None:
-                # An empty place holds a copy of a row, whose gradient must not count twice.
-                grad *= (sources >= 0).view(self.grid.lines, 1, -1, 1)
-            kept = weights.masked_fill(dropped, 0)
-            terms = (grad @ value.mT).mul_(kept)
-            grad_scores = terms.addcmul_(weights, terms.sum(-1, keepdim=True), value=-1)
-            grad_scores *= query.shape[-1] ** -0.5
-            factors = (grad_scores, key), (grad_scores.mT, query), (kept.mT, grad)
-            return self._packed([(left @ right).to(qkv.dtype) for left, right in factors])
+            for (query, key, value), (grad,), weights, dropped in zip(*groups, *views, strict=True):
+                grad *= keep_rule(self.p)[1]
+                kept = weights.masked_fill(dropped, 0)
+                terms = (grad @ value.mT).mul_(kept)
+                grad_scores = terms.addcmul_(weights, terms.sum(-1, keepdim=True), value=-1)
+                grad_scores *= query.shape[-1] ** -0.5
+                parts = [grad_scores @ key, grad_scores.mT @ query, kept.mT @ grad]
+                grads.append(_side_by_side(parts, qkv.dtype))
+        return self.grid.join(grads)
 
-    def _in_lines(self, rows: Tensor, parts: int) -> Tensor:
-        """A widened copy, as [parts, lines, heads, longest, size]. Empty places repeat row 0."""
-        if (sources := self.grid.packed.inverse) is not None:
-            rows = rows.index_select(0, sources.clamp(min=0))
-        lines = rows.unflatten(0, (self.grid.lines, -1)).unflatten(2, (parts, self.heads, -1))
-        copy: Tensor = lines.permute(2, 0, 3, 1, 4).clone(memory_format=torch.contiguous_format)
-        return copy.to(sum_dtype(copy))
+    def _views(self, *vectors: Tensor) -> list[list[Tensor]]:
+        return [per_group(vector, self.grid, self.heads) for vector in vectors]
 
-    def _packed(self, parts: list[Tensor]) -> Tensor:
-        rows = torch.cat([part.transpose(1, 2) for part in parts], 2).flatten(2).flatten(0, 1)
-        taken = self.grid.packed.taken
-        return rows.contiguous() if taken is None else rows.index_select(0, taken)
+    def _padded(self, rows: Tensor, parts: int) -> Iterator[Tensor]:
+        """A widened copy of each group, as [parts, sequences, heads, length, size]."""
+        for group in self.grid.split(rows):
+            view = group.unflatten(2, (parts, self.heads, -1)).permute(2, 0, 3, 1, 4)
+            yield view.to(sum_dtype(view), memory_format=torch.contiguous_format, copy=True)
+
+
+def _side_by_side(parts: list[Tensor], dtype: torch.dtype) -> Tensor:
+    """From [sequences, heads, length, size] each, to [sequences, length, features]."""
+    return torch.cat([part.to(dtype).transpose(1, 2) for part in parts], 2).flatten(2)

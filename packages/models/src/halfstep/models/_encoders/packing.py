@@ -22,6 +22,7 @@ from halfstep.models._ops.rows import take_rows
 IGNORED = -100  # the label that transformers' losses leave out
 # On a GPU, moving rows around attention in every layer costs about this share of a step.
 _LEAST_SAVING = 1 / 16
+_SHORT = 16  # sequences up to this length are not worth sorting into groups
 
 
 class Reads(NamedTuple):
@@ -52,12 +53,30 @@ class Selection(NamedTuple):
         return Selection(self.inverse, self.taken).take(rows)
 
 
-class Grid(NamedTuple):
-    """For torch's attention, which takes lines as long as the longest sequence."""
+class Group(NamedTuple):
+    """Sequences that are padded to one length."""
 
-    lines: int
+    sequences: int
+    length: int
+    mask: Tensor | None  # [sequences, 1, 1, length]: which places are keys. None if all are
+
+
+class Grid(NamedTuple):
+    """A padded layout for torch's attention: groups lie end to end."""
+
     packed: Selection
-    mask: Tensor | None  # which keys each query sees. None if it sees its whole line
+    groups: list[Group]
+
+    def split(self, rows: Tensor) -> list[Tensor]:
+        """Pads packed rows with zeros. Each group is [sequences, length, features]."""
+        padded, shapes = self.packed.put_back(rows), [group[:2] for group in self.groups]
+        parts = padded.split([a * b for a, b in shapes]) if len(shapes) > 1 else [padded]
+        return [part.unflatten(0, shape) for part, shape in zip(parts, shapes, strict=True)]
+
+    def join(self, groups: Sequence[Tensor]) -> Tensor:
+        """The packed rows again."""
+        rows = [group.flatten(0, 1) for group in groups]
+        return self.packed.take(torch.cat(rows) if len(rows) > 1 else rows[0].contiguous())
 
 
 @dataclasses.dataclass
@@ -88,30 +107,22 @@ class Packing:
 
     @functools.cached_property
     def grid(self) -> Grid:
-        """A line for each sequence."""
-        mask = None
-        if min(self.keys) < self.longest:
-            columns = torch.arange(self.longest, device=self.device)
-            mask = (columns < self.spans[:, 2:])[:, None, None]
-        lines = len(self.counts)
-        return Grid(lines, self._in_grid(range(0, lines * self.longest, self.longest), lines), mask)
-
-    @functools.cached_property
-    def shared_grid(self) -> Grid:
-        """Short sequences share lines, which saves work. A NaN in one reaches its neighbours."""
-        starts, lines = _shared_lines(self.counts, self.longest)
-        if lines == len(self.counts):
-            return self.grid
-        queries, keys = [-1] * (lines * self.longest), [-1] * (lines * self.longest)
-        for sequence, start in enumerate(starts):
-            for owners, count in (queries, self.counts[sequence]), (keys, self.keys[sequence]):
-                owners[start : start + count] = [sequence] * count
-        query, key = torch.tensor([queries, keys], device=self.device).view(2, lines, 1, 1, -1)
-        return Grid(lines, self._in_grid(starts, lines), (query.mT == key) | (query.mT < 0))
-
-    def _in_grid(self, starts: Sequence[int], lines: int) -> Selection:
+        """One group on a GPU, where launches cost most. On a CPU, one for each power of two."""
+        members = collections.defaultdict(list)
+        for sequence, count in enumerate(self.counts):
+            is_cpu = self.device.type == "cpu"
+            members[(max(count, _SHORT) - 1).bit_length() if is_cpu else 0].append(sequence)
+        groups, starts, size = [], [0] * len(self.counts), 0
+        for sequences in members.values():
+            length, mask = max(self.counts[each] for each in sequences), None
+            if min(self.keys[each] for each in sequences) < length:
+                keys = self.spans[sequences, 2:] if len(members) > 1 else self.spans[:, 2:]
+                mask = (torch.arange(length, device=self.device) < keys)[:, None, None]
+            groups.append(Group(len(sequences), length, mask))
+            for sequence in sequences:
+                starts[sequence], size = size, size + length
         rows = (range(start, start + n) for start, n in zip(starts, self.counts, strict=True))
-        return self._selection(list(itertools.chain(*rows)), lines * self.longest)
+        return Grid(self._selection(list(itertools.chain(*rows)), size), groups)
 
     def read_then_others(self) -> tuple[Selection, Selection]:
         """All packed rows, with the read ones first: out of the packed rows, and of the batch."""
@@ -164,20 +175,6 @@ def plan(
     if not skips and len(read) > (1 - _LEAST_SAVING) * size:
         read = list(range(size))
     return Packing(shape, device, places, counts, keys, read)
-
-
-def _shared_lines(counts: list[int], width: int) -> tuple[list[int], int]:
-    """Where each sequence starts, and the lines. Each takes the longest left, then the shortest."""
-    waiting = collections.deque(sorted(range(len(counts)), key=counts.__getitem__))
-    starts, lines = [0] * len(counts), 0
-    while waiting:
-        used = 0
-        while waiting and used + counts[waiting[0]] <= width:
-            sequence = waiting.popleft() if used else waiting.pop()
-            starts[sequence] = lines * width + used
-            used += counts[sequence]
-        lines += 1
-    return starts, lines
 
 
 def _on_host(

@@ -9,7 +9,7 @@ from torch import Tensor
 from halfstep.core.amp_modes import outside_modes
 from halfstep.core.dropout import keep_rule
 from halfstep.core.tensors import needs_grad, widened, without_autocast
-from halfstep.models._encoders.cpu_draws import cpu_draws
+from halfstep.models._encoders.cpu_attention import draw_dropped, per_group
 from halfstep.models._encoders.packing import Packing
 
 
@@ -21,22 +21,28 @@ def padded_attention(
     ``is_eager`` keeps to ops with a second derivative, like the library's attention of that name.
     On a CPU, ``dropped`` repeats the dropout of an earlier pass.
     """
-    # With dropout the model is training, where one sequence's NaN spoils the whole step anyway.
+    grid, outputs = packing.grid, []
+    # On a CPU, torch's own is several times as slow with dropout. And a pass with no gradient must
+    # drop what one with a gradient does.
     drops_on_cpu = qkv.is_cpu and p > 0
-    grid = packing.shared_grid if drops_on_cpu else packing.grid
+    spells_out = drops_on_cpu or (is_eager and (p > 0 or needs_grad(qkv)))
     with outside_modes(), without_autocast(qkv.device):
-        padded = grid.packed.put_back(qkv).view(grid.lines, packing.longest, 3, heads, -1)
-        parts = [part.transpose(1, 2) for part in padded.unbind(2)]
-        if qkv.is_cpu:  # where fp32 is quicker
-            parts = [widened(part.contiguous()) for part in parts]
-        # On a CPU, torch's own is several times as slow with dropout.
-        if drops_on_cpu or (is_eager and needs_grad(qkv)):
-            output = _spelled_out(parts, grid.mask, p, dropped)
-        else:
-            query, key, value = parts
-            output = F.scaled_dot_product_attention(query, key, value, grid.mask, p)
-        rows = output.transpose(1, 2).to(qkv.dtype, memory_format=torch.contiguous_format)
-        return grid.packed.take(rows.reshape(-1, qkv.shape[1] // 3))
+        masks: Sequence[Tensor | None] = [None] * len(grid.groups)
+        if drops_on_cpu:
+            dropped = draw_dropped(grid, heads, p) if dropped is None else dropped
+            masks = per_group(dropped, grid, heads)
+        for group, padded, mask in zip(grid.groups, grid.split(qkv), masks, strict=True):
+            parts = [part.transpose(1, 2) for part in padded.unflatten(2, (3, heads, -1)).unbind(2)]
+            if qkv.is_cpu:  # where fp32 is quicker
+                parts = [widened(part.contiguous()) for part in parts]
+            if spells_out:
+                output = _spelled_out(parts, group.mask, p, mask)
+            else:
+                query, key, value = parts
+                output = F.scaled_dot_product_attention(query, key, value, group.mask, p)
+            output = output.transpose(1, 2).to(qkv.dtype, memory_format=torch.contiguous_format)
+            outputs.append(output.flatten(2))
+        return grid.join(outputs)
 
 
 def _spelled_out(
@@ -47,8 +53,6 @@ def _spelled_out(
     if mask is not None:
         scores += torch.where(mask, 0.0, -torch.inf)
     weights = scores.softmax(-1)
-    if not (p and weights.is_cpu):
+    if dropped is None:
         return F.dropout(weights, p) @ value
-    least, scale = keep_rule(p)
-    dropped = cpu_draws(scores.shape) < least if dropped is None else dropped
-    return torch.matmul(weights.masked_fill(dropped, 0), value).mul_(scale)
+    return torch.matmul(weights.masked_fill(dropped, 0), value).mul_(keep_rule(p)[1])

@@ -40,8 +40,9 @@ def _composite(input: Tensor, index: Tensor) -> Tensor:
 
 
 def _on_torch(input: Tensor, index: Tensor) -> Tensor:
-    needs_no_zeros = index.is_cpu and bool((index >= 0).all())  # on a GPU, looking would wait
-    return input.index_select(0, index) if needs_no_zeros else _composite(input, index)
+    if not (index.is_cpu and len(input)):  # on a GPU, looking for the zero rows would wait
+        return _composite(input, index)
+    return input.index_select(0, index.clamp(min=0)).index_fill_(0, (index < 0).nonzero()[:, 0], 0)
 
 
 def _on_cuda(input: Tensor, index: Tensor) -> Tensor:

@@ -99,8 +99,8 @@ def assert_near(actual, expected, tolerance=1e-4, scale=None):
     torch.testing.assert_close(actual, expected.detach().double(), rtol=0, atol=tolerance * scale)
 
 
-def assert_same_outputs(output, expected, mask, tolerance=1e-4):
-    """Outputs with a value for each token are compared at the real ones."""
+def assert_same_outputs(output, expected, mask=None, tolerance=1e-4):
+    """Given a mask, outputs with a value for each token are compared at the real ones only."""
     assert type(output) is type(expected) and list(output) == list(expected)
     for key in expected:
         pairs = output[key], expected[key]
@@ -125,6 +125,6 @@ def assert_trains_alike(model, twin, batch, tolerance=1e-4, **options):
     output, expected = model(**batch, **options), twin(**on_cpu(batch), **options)
     loss_of(output, batch).backward()
     loss_of(expected, on_cpu(batch)).backward()
-    assert_same_outputs(output, expected, batch.get("attention_mask"), tolerance)
+    assert_same_outputs(output, expected, None, tolerance)
     assert_same_gradients(model, twin, tolerance)
     return output

@@ -228,6 +228,12 @@ def test_a_large_head_skips_its_logits_only_where_that_saves(monkeypatch):
         check_step(fused, plain, doubled, defers=False, dtype=torch.bfloat16)
 
 
+@pytest.mark.parametrize("backend", ["cuda-torch"], indirect=True)
+def test_nothing_is_put_off_while_a_graph_is_captured(backend, monkeypatch):
+    monkeypatch.setattr(_lm_loss, "is_capturing", lambda device: True)
+    check_step(*pair("llama", backend.device), batch(backend.device), defers=False)
+
+
 def test_a_head_with_a_bias():
     plain = build("llama")
     plain.lm_head = nn.Linear(WIDTH, WORDS)

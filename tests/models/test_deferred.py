@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from halfstep.models import _deferred
 from halfstep.models._deferred import deferred
 from halfstep.xentropy import cross_entropy
 
@@ -180,11 +179,3 @@ def test_a_frozen_weight_gets_no_gradient():
     layer.deferred().sum().backward()
     assert layer.weight.grad is None
     assert_same(layer.input.grad, *torch.autograd.grad(layer.ordinary().sum(), layer.input))
-
-
-@pytest.mark.parametrize("backend", ["cuda-torch"], indirect=True)
-def test_nothing_is_put_off_while_a_graph_is_captured(backend, monkeypatch):
-    monkeypatch.setattr(_deferred, "is_capturing", lambda device: True)
-    layer = Layer(backend.device)
-    assert type(layer.deferred()) is torch.Tensor
-    assert layer.calls == 1

@@ -80,6 +80,9 @@ def test_attentions_come_from_the_library_and_leave_the_model_fused():
         (HEADS[0], "bert.pooler"),
         (HEADS[0], "bert"),
         (HEADS[1], "roberta"),
+        ("BertForTokenClassification", "bert"),
+        ("BertForTokenClassification", "classifier"),
+        ("ElectraForPreTraining", "discriminator_predictions.dense"),
         (HEADS[1], "lm_head.decoder"),
     ],
 )
@@ -89,7 +92,7 @@ def test_a_hook_sees_what_it_saw(name, path):
 
     def look(module, args, output):
         tensor = args[0] if "pooler" in path else output if torch.is_tensor(output) else output[0]
-        seen.append(tensor[batch["attention_mask"].bool()])
+        seen.append(tensor)
 
     for each in (fuse(model), twin):
         each.get_submodule(path).register_forward_hook(look)
@@ -217,7 +220,8 @@ def test_a_part_that_keeps_fp32_runs_as_a_module():
 
 def test_the_report():
     assert str(report(fuse(tiny()))).splitlines() == [
-        "fused: the model: skips padding, and runs the last layer on the first token only",
+        "fused: the model: runs the last layer on the first token only; "
+        "skips padding, which no output shows; keep_padding=False would save nothing",
         "fused: bert: whole layers",
         "fused: bert.embeddings.LayerNorm and 4 more: norm",
     ]

@@ -53,7 +53,7 @@ def test_every_head(name, library_layers):
     with torch.no_grad():
         for given in (batch, inputs, {"input_ids": batch["input_ids"]}):
             output, expected = model.eval()(**given), twin.eval()(**given)
-            assert_same_outputs(output, expected, given.get("attention_mask"))
+            assert_same_outputs(output, expected)
         as_tuple, expected = (m(**batch, return_dict=False) for m in (model, twin))
     assert [None if t is None else t.shape for t in as_tuple] == [
         None if t is None else t.shape for t in expected
@@ -91,7 +91,7 @@ def test_mixed_precision(backend, name, level, dtype, fuses_first, library_layer
     assert_same_gradients(model, twin, tolerance, loss_scale=64)
     mp.step()
     assert output.logits.dtype == dtype
-    assert_same_outputs(output, expected, batch["attention_mask"], tolerance)
+    assert_same_outputs(output, expected, None, tolerance)
     backend.assert_ran(*KERNELS)
     assert not library_layers
 
@@ -216,7 +216,7 @@ def test_every_family_takes_embeddings_as_inputs(prefix, library_layers):
     batch["inputs_embeds"] = torch.randn_like(model.get_input_embeddings()(batch.pop("input_ids")))
     twin = exact_twin(model)
     expected = twin(**batch | {"inputs_embeds": batch["inputs_embeds"].double()})
-    assert_same_outputs(fuse(model)(**batch), expected, batch["attention_mask"])
+    assert_same_outputs(fuse(model)(**batch), expected)
     assert not library_layers
 
 

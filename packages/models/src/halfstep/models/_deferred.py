@@ -1,16 +1,17 @@
 """Logits that are computed only if somebody reads them."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from halfstep.core.cuda import is_capturing
 from halfstep.core.torch_private import (
     converting_copy,
     disable_dynamo,
+    tree_leaves,
     tree_map_only,
     wrapper_tensor,
 )
@@ -19,56 +20,112 @@ _aten = torch.ops.aten
 # DDP and the trainers do this much to every output, whether or not they read it.
 _ALIASES = (_aten.detach.default, _aten.alias.default)
 _COPIES = (_aten.clone.default, converting_copy)
+# The ways to see a tensor's gradient.
+_OBSERVERS = {
+    Tensor.register_hook, Tensor.retain_grad, Tensor.backward, torch.autograd.backward,
+    torch.autograd.grad,
+}  # fmt: skip
+
+Compute = Callable[..., Tensor]
 
 
 def deferred(
-    compute: Callable[..., Tensor],
+    compute: Compute,
     activations: Sequence[Tensor],
     weights: Sequence[Tensor],
     shape: Sequence[int],
     dtype: torch.dtype,
+    copies: Mapping[Tensor, Tensor] | None = None,
+    for_gradient: Callable[[Tensor], Compute] | None = None,
 ) -> Tensor:
     """A tensor that runs ``compute(*activations, *weights)`` when it is first read.
 
-    ``compute`` must repeat its result, which is contiguous. It runs under the present autocast, on
+    The result must be contiguous. ``compute`` runs under the present autocast and random state, on
     copies of the weights, so an optimizer's step in between changes nothing. Gradients flow as
     through any tensor.
+
+    Args:
+        copies: those that the caller has already made of some of the weights.
+        for_gradient: gives a cheaper function that backward may use for this gradient.
     """
-    device = activations[0].device
-    if device.type == "meta" or (device.type == "cuda" and is_capturing(device)):
-        return compute(*activations, *weights)  # a graph's replay runs no Python
+    device, copies = activations[0].device, dict(copies or {})
+    if missing := [weight for weight in weights if weight not in copies]:
+        with torch.no_grad():  # one launch
+            copies.update(zip(missing, torch._foreach_mul(missing, 1), strict=True))
+    kept, as_now = [*map(Tensor.detach, activations), *map(copies.get, weights)], _as_now(device)
+    tensor = DeferredTensor(_Value(lambda: as_now(compute, *kept)), shape, dtype, device)
+    choose = for_gradient or (lambda grad: compute)
+    return _Defer.apply([tensor], as_now, choose, *activations, *weights)  # type: ignore[no-any-return,no-untyped-call]
+
+
+def through_logits(
+    loss: Tensor, logits: Tensor, redo: Callable[..., Sequence[Tensor]], *tensors: Tensor
+) -> Tensor:
+    """``loss``, which was computed without the deferred ``logits``, as if it came from them.
+
+    Its gradient passes through them if they have a hook or ``retain_grad``, or if autograd is asked
+    for their gradient. ``redo(*tensors)`` then gives the loss and ordinary logits that it is from.
+    """
+    assert isinstance(logits, DeferredTensor)
+    recipe = logits.observers, _as_now(loss.device), redo, tensors
+    return _ThroughLogits.apply(loss, logits, recipe)  # type: ignore[no-any-return,no-untyped-call]
+
+
+def _as_now(device: torch.device) -> Callable[..., Any]:
+    """A function that calls another under the present autocast and random state."""
     autocast = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
+    gpus = [device] if device.type == "cuda" else []
+    state, gpu_states = torch.get_rng_state(), [*map(torch.cuda.get_rng_state, gpus)]
 
-    def repeat(*tensors: Tensor) -> Tensor:
-        with torch.autocast(device.type, *autocast, cache_enabled=False):
-            return compute(*tensors)
+    def call(function: Callable[..., Any], *tensors: Tensor) -> Any:
+        with torch.random.fork_rng(gpus), torch.autocast(device.type, *autocast, False):
+            torch.set_rng_state(state)
+            for gpu, gpu_state in zip(gpus, gpu_states, strict=True):
+                torch.cuda.set_rng_state(gpu_state, gpu)
+            return function(*tensors)
 
-    result: Tensor = _Defer.apply(repeat, shape, dtype, len(activations), *activations, *weights)  # type: ignore[no-untyped-call]
-    return result
+    return call
 
 
 class _Defer(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, compute: Any, shape: Any, dtype: Any, count: int, *tensors: Any) -> Any:
-        ctx.compute = compute
+    def forward(ctx: Any, result: list[Tensor], as_now: Any, choose: Any, *tensors: Any) -> Any:
+        ctx.as_now, ctx.choose = as_now, choose
         ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(False)
-        kept = [*map(Tensor.detach, tensors[:count]), *map(Tensor.clone, tensors[count:])]
-        value = _Value(lambda: compute(*kept))
-        return DeferredTensor(value, shape, dtype, tensors[0].device)
+        return result[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return (None,) * len(ctx.needs_input_grad)
-        create_graph = torch.is_grad_enabled()
+        create_graph, compute = torch.is_grad_enabled(), ctx.choose(grad)
         with torch.enable_grad():
             # Views keep apart tensors that were computed from each other.
             views = [tensor.view_as(tensor) for tensor in ctx.saved_tensors]
             wanted = [view for view in views if view.requires_grad]
-            output = ctx.compute(*views)
-        grads = iter(torch.autograd.grad(output, wanted, grad, create_graph=create_graph))
-        return None, None, None, None, *(next(grads) if v.requires_grad else None for v in views)
+            output = ctx.as_now(compute, *views)
+        grads = iter(
+            torch.autograd.grad(output, wanted, grad, create_graph=create_graph, allow_unused=True)
+        )
+        return None, None, None, *(next(grads) if view.requires_grad else None for view in views)
+
+
+class _ThroughLogits(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, logits: Tensor, recipe: Any) -> Tensor:
+        ctx.observers, ctx.as_now, ctx.redo, tensors = recipe
+        ctx.save_for_backward(*tensors)
+        return loss.clone()  # a view could not be divided in place
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if not ctx.observers:
+            return grad, None, None
+        create_graph = torch.is_grad_enabled()
+        with torch.enable_grad():
+            loss, logits = ctx.as_now(ctx.redo, *ctx.saved_tensors)
+        return None, *torch.autograd.grad(loss, logits, grad, True, create_graph), None
 
 
 class _Value:
@@ -96,17 +153,26 @@ class DeferredTensor(Tensor):
     """Ops on it give ordinary tensors, but for aliases and copies that are made before a read."""
 
     value: _Value
+    observers: set[Any]  # those that have been called on it
 
     def __new__(
         cls, value: _Value, shape: Any, dtype: Any, device: Any, *layout: Any
     ) -> "DeferredTensor":
         with _outside_inference():  # autograd refuses an inference tensor as another's alias
             tensor: DeferredTensor = wrapper_tensor(cls, shape, *layout, dtype=dtype, device=device)
-        tensor.value = value
+        tensor.value, tensor.observers = value, set()
         return tensor
 
     def __init__(self, *arguments: Any) -> None:
         """Tensor's own takes no arguments."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _OBSERVERS and not (func is Tensor.register_hook and _is_idle(args[-1])):
+            for each in tree_leaves((args, kwargs)):
+                if isinstance(each, cls):
+                    each.observers.add(func)
+        return Tensor.__torch_function__(func, (), args, kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -150,6 +216,14 @@ class DeferredTensor(Tensor):
     def _ordinary(self) -> Tensor:
         """An ordinary tensor on the same memory, which needs a gradient if this one does."""
         return self.computed.detach().requires_grad_(self.requires_grad)
+
+
+def _is_idle(hook: Any) -> bool:
+    """FSDP and the FLOP counter hook every output, only to learn when backward reaches it."""
+    if getattr(hook, "__module__", None) == "torch.autograd.graph" and inspect.isfunction(hook):
+        hook = inspect.getclosurevars(hook).nonlocals.get("fn")  # of register_multi_grad_hook
+    origin = getattr(getattr(hook, "func", hook), "__module__", None) or ""
+    return origin.startswith(("torch.distributed.", "torch.utils.module_tracker"))
 
 
 def _holding(tensor: Tensor) -> DeferredTensor:

@@ -19,10 +19,10 @@ Model = TypeVar("Model", bound=nn.Module)
 _FUSIONS = _encoders.FUSIONS | _decoders.FUSIONS
 
 
-def fuse(model: Model, *, keep_padding: bool = False) -> Model:
+def fuse(model: Model, *, keep_padding: bool | None = None) -> Model:
     """Put a model on the fused ops, in place. With dropout off, its results stay the same.
 
-    BERT, RoBERTa, XLM-RoBERTa, ELECTRA and DistilBERT get fused layers that skip padding. Llama,
+    BERT, RoBERTa, XLM-RoBERTa, ELECTRA and DistilBERT get fused layers. Llama,
     Qwen, T5 and GPT-2 get fused norms and a fused loss. Any other model gets fused norms. Only the
     modules' classes change, so Parameter objects, hooks and state_dict keys stay::
 
@@ -31,9 +31,13 @@ def fuse(model: Model, *, keep_padding: bool = False) -> Model:
     It warns if nothing was fused, or if it does not know this version of a model's code.
 
     Args:
-        keep_padding: also compute the padding of any output that has a row for each token, for
-            code of yours that reads it. It lasts for the model's life.
+        keep_padding: by default, an encoder skips padding only where every output still has the
+            unfused model's values. False says that you mask the padding, so it is skipped in every
+            output. True computes it at once, for code that always reads a tagger's or a masked
+            LM's logits. Either lasts until another is given.
     """
+    if not isinstance(keep_padding, bool | None):
+        raise TypeError(f"keep_padding must be True, False or None, got {keep_padding!r}")
     fuse_norms(model)
     unknown = []
     for module in model.modules():
@@ -43,7 +47,8 @@ def fuse(model: Model, *, keep_padding: bool = False) -> Model:
                 unknown.append(reason)
             else:
                 add_override(module, fusion.override, innermost=True)
-    _encoders.decide_on_padding(model, keep_padding)
+    if keep_padding is not None:
+        _encoders.set_keep_padding(model, keep_padding)
 
     result = report(model)
     unknown += [reason for reason in result.left.values() if IN_RELEASE in reason]
@@ -73,26 +78,28 @@ def report(model: nn.Module) -> Report:
     """What is fused in the model as it stands now, what is left, and why. Print it."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
-    result = Report({}, {})
+    result, described = Report({}, {}), set[nn.Module]()
     for name, module in model.named_modules():
         try:
-            if gain := _gain_of(module):
+            if gain := _gain_of(module, described):
                 result.fused[name] = gain
         except Obstacle as obstacle:
             result.left[name] = str(obstacle)
     return result
 
 
-def _gain_of(module: nn.Module) -> str | None:
-    """None if there is nothing to say of this module."""
+def _gain_of(module: nn.Module, described: set[nn.Module]) -> str | None:
+    """None if there is nothing to say. ``described`` has the encoders whose head spoke for them."""
     kind = original_class(module)
     if issubclass(kind, (FusedLayerNorm, FusedRMSNorm)):
         return "norm"
     if fusion := _FUSIONS.get(qualified_name(kind)):
         if fusion.override not in forward_overrides(module) or why_unknown(kind):
             raise Obstacle(why_unknown(kind) or "fuse has not been called on it")
-        fusion.check(module)
-        return fusion.gain
+        if not (padding := fusion.check(module)) or module in described:
+            return fusion.gain
+        described.update(module.children())
+        return "; ".join(filter(None, (fusion.gain, padding)))
     if kind in (nn.LayerNorm, nn.RMSNorm):
         raise Obstacle("fuse has not been called on it")
     for base in kind.__mro__:

@@ -12,4 +12,5 @@ class Fusion(NamedTuple):
     # moves. It must give nothing for code that we do not know: a pickle may meet any version.
     override: Override
     # Raises an Obstacle if, as the module stands now, that forward would run the library's own.
-    check: Callable[[Any], object] = lambda module: None
+    # An encoder's says what becomes of padding.
+    check: Callable[[Any], str | None] = lambda module: None

@@ -12,12 +12,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from halfstep.core.cuda import is_capturing
 from halfstep.core.half_matmul import has_matrix_hardware
 from halfstep.core.tensors import HALF_DTYPES, ORDINARY_TYPES
 from halfstep.core.torch_private import disable_dynamo, is_transforming
 from halfstep.models._arguments import named_arguments
 from halfstep.models._bypass import Obstacle, is_plain, part_at
-from halfstep.models._deferred import deferred
+from halfstep.models._deferred import deferred, through_logits
 from halfstep.models._families._decoder import CAUSAL_LOSS
 from halfstep.models._known_code import why_unknown
 from halfstep.models._ops.linear import linear
@@ -149,14 +150,18 @@ def _logits_and_loss(head: nn.Linear, hidden: Tensor, request: _Request) -> tupl
         raise ValueError(f"there are {len(targets)} labels for {len(rows)} rows of logits")
     reduction = "mean" if request.items is None else "sum"
     options: dict[str, Any] = {"ignore_index": request.ignore_index, "reduction": reduction}
+    weights = [head.weight] if head.bias is None else [head.weight, head.bias]
+
+    def from_logits(logits: Tensor) -> tuple[Tensor, Tensor]:
+        return cross_entropy(logits.flatten(0, -2), targets, **options), logits
+
     if _saves_by_skipping_logits(rows, head.weight):
         loss = linear_cross_entropy(rows, head.weight, targets, linear_bias=head.bias, **options)
-        weights = [head.weight] if head.bias is None else [head.weight, head.bias]
         shape = *hidden.shape[:-1], len(head.weight)
         logits = deferred(_logits, [hidden], weights, shape, product_dtype(rows))
+        loss = through_logits(loss, logits, lambda *t: from_logits(_logits(*t)), hidden, *weights)
     else:
-        logits = head(hidden)
-        loss = cross_entropy(logits.flatten(0, -2), targets, **options)
+        loss, logits = from_logits(head(hidden))
     return logits, loss if request.items is None else loss / _divisor(request.items, loss.device)
 
 
@@ -165,7 +170,9 @@ def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
 
 
 def _saves_by_skipping_logits(rows: Tensor, weight: Tensor) -> bool:
-    if type(rows) is not Tensor or rows.is_meta:
+    if type(rows) is not Tensor or rows.device.type not in ("cpu", "cuda"):
+        return False
+    if rows.is_cuda and is_capturing(rows.device):  # a graph's replay runs no Python
         return False
     if (dtype := product_dtype(rows)) != product_dtype(weight):  # torch has an error to report
         return False

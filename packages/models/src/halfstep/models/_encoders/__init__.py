@@ -1,8 +1,8 @@
 """Fused forwards for BERT and its kin. ``base.py`` is the place to start reading."""
 
 from halfstep.models._encoders import base, heads
-from halfstep.models._encoders.padding_watch import decide_on_padding
+from halfstep.models._encoders.padding import set_keep_padding
 
-__all__ = ["FUSIONS", "decide_on_padding"]
+__all__ = ["FUSIONS", "set_keep_padding"]
 
 FUSIONS = base.FUSIONS | heads.FUSIONS

@@ -21,7 +21,7 @@ from halfstep.core.torch_private import is_transforming
 from halfstep.models._arguments import named_arguments
 from halfstep.models._bypass import Obstacle, check_known, class_name_of, is_watched, part_at
 from halfstep.models._encoders.packing import EVERYTHING, Packing, Reads, Selection, plan
-from halfstep.models._encoders.padding_watch import PaddingWatch, may_skip_padding
+from halfstep.models._encoders.padding import describe_padding, note_batch, with_padding
 from halfstep.models._encoders.parts import LayerParts, read_layer
 from halfstep.models._encoders.stack import Encoded, encode, output_dtype
 from halfstep.models._encoders.sublayer import tensors_of
@@ -42,11 +42,11 @@ _ATTENTIONS = ("eager", "sdpa", "flex_attention", "flash_attention_2", "flash_at
 
 @dataclasses.dataclass
 class Request:
-    """What a head asks of its encoder, and the call that served it."""
+    """What a head asks of its encoder, and what came of it."""
 
     encoder: nn.Module
     reads: Reads
-    call: "Call | None" = None
+    encoded: Encoded | None = None
 
 
 head_request = contextvars.ContextVar[Request | None]("head_request", default=None)
@@ -88,15 +88,16 @@ class Call(NamedTuple):
     layers: list[LayerParts]
     packing: Packing
     wants_hidden_states: bool
-    watch: PaddingWatch
+    defers_padding: bool
 
-    def run(self) -> tuple[Encoded, tuple[Tensor, ...] | None]:
+    def run(self, keeps_unread: bool = False) -> tuple[Encoded, tuple[Tensor, ...] | None]:
         """The layers' output, and the hidden states if they are wanted."""
         embedded = self._embedded()
         if embedded.shape[:-1] != self.packing.shape or embedded.device != self.packing.device:
             raise ValueError("the embeddings changed the batch's shape or device; do not fuse")
+        keeps = {"keeps_unread": keeps_unread, "keeps_padding": self.defers_padding}
         if not self.wants_hidden_states:
-            return encode(embedded, self.layers, self.packing), None
+            return encode(embedded, self.layers, self.packing, **keeps), None  # type: ignore[arg-type]
         dtype = output_dtype(embedded)
         states = [embedded.to(dtype) if embedded.is_cuda else embedded]
 
@@ -105,7 +106,7 @@ class Call(NamedTuple):
             states.append(self.padded(rows, selection).to(dtype))
             return selection.take(states[-1].to(rows.dtype).flatten(0, 1))
 
-        return encode(states[0], self.layers, self.packing, through_state), tuple(states)
+        return encode(states[0], self.layers, self.packing, through_state, **keeps), tuple(states)
 
     def _embedded(self) -> Tensor:
         model, given = self.model, self.arguments
@@ -123,19 +124,13 @@ class Call(NamedTuple):
     def padded(self, rows: Tensor, selection: Selection | None = None) -> Tensor:
         """Rows in the batch's shape. By default they are the ones that are read."""
         selection = selection or self.packing.read_from_batch
-        batch = selection.put_back(rows)
-        self.watch.look_at(batch, selection)
-        return batch.view(*self.packing.shape, -1)
+        return selection.put_back(rows).view(*self.packing.shape, -1)
 
 
 def prepare(
-    model: Any,
-    layers: list[LayerParts],
-    arguments: dict[str, Any] | None,
-    reads: Reads,
-    is_certain: bool,
+    model: Any, layers: list[LayerParts], arguments: dict[str, Any] | None, reads: Reads
 ) -> Call:
-    """Plan a call, or raise an Obstacle. ``is_certain`` says that the user gets no other rows."""
+    """Plan a call, or raise an Obstacle."""
     if arguments is None or not arguments.keys() <= _UNDERSTOOD:
         raise Obstacle("the call has other arguments")
     ids, embeds, mask = map(arguments.get, ("input_ids", "inputs_embeds", "attention_mask"))
@@ -164,14 +159,15 @@ def prepare(
         raise Obstacle("only some hidden states are wanted")
 
     if wants_hidden_states:
-        reads, is_certain = reads._replace(tokens=True), False
-    if not is_certain and not may_skip_padding(model):
-        reads = reads._replace(tokens=True, padding=True)
-    # Rows that only fill up must not show, since the outputs promise zeros at padding.
-    multiple = best_row_multiple(next(tensors_of(layers[0].layer))) if is_certain else 1
+        reads = reads._replace(tokens=True, padding_later=False)
+    reads = with_padding(model, reads)
+    # Alignment rows are added only where callers cannot see them: skipped padding holds zeros.
+    is_shown = reads.tokens or reads.labels is not None
+    multiple = 1 if is_shown else best_row_multiple(next(tensors_of(layers[0].layer)))
     packing = plan(mask, reads, (shape[0], shape[1]), device, multiple)
-    watch = PaddingWatch(None if is_certain else model)
-    return Call(model, arguments, layers, packing, bool(wants_hidden_states), watch)
+    note_batch(model, packing)
+    defers_padding = reads.padding_later and packing.skips_padding
+    return Call(model, arguments, layers, packing, bool(wants_hidden_states), defers_padding)
 
 
 def _is_plain_on(value: Any, device: torch.device) -> bool:
@@ -196,14 +192,14 @@ def fuse_encoder(base: type[nn.Module]) -> dict[str, Any]:
         if request is None or request.encoder is not self:
             request = Request(self, Reads(tokens=True))
         try:
-            layers, reads = read_layers(self), _with_pooler(self, request.reads)
-            call = prepare(self, layers, name_arguments(args, kwargs), reads, not reads.tokens)
+            layers, reads = read_layers(self), with_pooler(self, request.reads)
+            call = prepare(self, layers, name_arguments(args, kwargs), reads)
         except Obstacle:
             call = None
         if call is None:
             return base.forward(self, *args, **kwargs)
-        request.call = call
         encoded, hidden_states = call.run()
+        request.encoded = encoded
         last = hidden_states[-1] if hidden_states else call.padded(encoded.read).to(encoded.dtype)
         fields: dict[str, Tensor | None] = {"last_hidden_state": last}
         if hasattr(self, "pooler"):
@@ -217,7 +213,7 @@ def fuse_encoder(base: type[nn.Module]) -> dict[str, Any]:
     return {"forward": forward}
 
 
-def _with_pooler(model: Any, reads: Reads) -> Reads:
+def with_pooler(model: Any, reads: Reads) -> Reads:
     if (pooler := getattr(model, "pooler", None)) is None:
         return reads
     try:
@@ -226,7 +222,14 @@ def _with_pooler(model: Any, reads: Reads) -> Reads:
         return EVERYTHING
     if not class_name_of(pooler).endswith("Pooler"):  # only that one takes the first token
         return EVERYTHING
-    return reads._replace(first=True, tokens=reads.tokens or is_watched(pooler))
+    if any(map(is_watched, pooler.modules())):
+        reads = reads._replace(tokens=True, padding_later=False)
+    return reads._replace(first=True)
 
 
-FUSIONS = dict.fromkeys(FAMILIES, Fusion("whole layers", fuse_encoder, read_layers))
+def _check(model: Any) -> str:
+    read_layers(model)
+    return describe_padding(model, with_pooler(model, Reads(tokens=True)))
+
+
+FUSIONS = dict.fromkeys(FAMILIES, Fusion("whole layers", fuse_encoder, _check))

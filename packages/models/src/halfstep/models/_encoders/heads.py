@@ -4,13 +4,26 @@ import functools
 import sys
 from typing import Any
 
+import torch
 from torch import nn
 
 from halfstep.core.subclass import original_class
 from halfstep.models._arguments import named_arguments
-from halfstep.models._bypass import Obstacle, check_known, class_name_of, is_watched, part_at
+from halfstep.models._bypass import (
+    Obstacle,
+    check_known,
+    class_name_of,
+    is_watched,
+    part_at,
+    why_foreign,
+)
+from halfstep.models._deferred import through_logits
 from halfstep.models._encoders import base
+from halfstep.models._encoders.late_logits import late_logits
 from halfstep.models._encoders.packing import EVERYTHING, Reads
+from halfstep.models._encoders.padding import describe_padding
+from halfstep.models._encoders.stack import Encoded
+from halfstep.models._encoders.sublayer import Called
 from halfstep.models._encoders.word_head import predict_words, read_word_head
 from halfstep.models._families import ENCODERS
 from halfstep.models._families._shared import Reading, WordHead
@@ -39,24 +52,39 @@ def fuse_head(original: type[nn.Module]) -> dict[str, Any]:
                 outputs = sys.modules[original.__module__]
                 if output := predict_words(self, head, arguments, outputs):
                     return output
-            reads = _reads(self, head, arguments)
+            labels = arguments.get("labels")
+            trains = labels is not None and self.training and torch.is_grad_enabled()
+            reads = _reads(self, head, labels, trains)
         request = base.Request(self.base_model, reads)
         token = base.head_request.set(request)
         try:
             output = original.forward(self, *args, **kwargs)
         finally:
             base.head_request.reset(token)
-        if request.call and not reads.first and not reads.padding:
-            # A frozen encoder's output gets no gradient, so the logits are watched too.
-            fields = output if isinstance(output, tuple) else output.values()
-            logits = next(field for field in fields if field.dim())
-            request.call.watch.look_at(logits, request.call.packing.read_from_batch)
-        return output
+        encoded = request.encoded
+        return output if encoded is None or not encoded.kept else _completed(self, output, encoded)
 
     return {"forward": forward}
 
 
-def _reads(model: Any, head: Reading | WordHead, arguments: dict[str, Any]) -> Reads:
+def _completed(model: Any, output: Any, encoded: Encoded) -> Any:
+    """A tagger's output, with logits that compute their padding when they are read."""
+    loss, partial = output[:2]
+    names = (
+        ["dropout", "classifier"] if hasattr(model, "classifier") else ["discriminator_predictions"]
+    )
+    head = [Called([getattr(model, name)]) for name in names]
+    known = encoded.packing.read_from_batch.take(partial.reshape(partial.shape[:2].numel(), -1))
+    logits = late_logits(encoded, known, head, [], partial.shape, partial.dtype)
+    loss = through_logits(loss, logits, lambda *both: both, loss, partial)
+    if isinstance(output, tuple):
+        return loss, logits, *output[2:]
+    output.loss, output.logits = loss, logits
+    return output
+
+
+def _reads(model: Any, head: Reading | WordHead, labels: Any, trains: bool) -> Reads:
+    """``trains`` says that the call is for the gradient of the model's own loss."""
     try:
         _check_head(model, head)
     except Obstacle:
@@ -66,9 +94,15 @@ def _reads(model: Any, head: Reading | WordHead, arguments: dict[str, Any]) -> R
         head = Reading.FIRST if is_first else Reading.ALL
     if head is Reading.ALL:
         return EVERYTHING
-    if head in (Reading.FIRST, Reading.CLASSIFIER):  # a hook may look at the other tokens
-        return Reads(first=True, tokens=any(map(is_watched, model.children())))
-    return Reads(tokens=True, labels=None if head is Reading.TOKENS else arguments.get("labels"))
+    encoder = model.base_model
+    parts = (part for child in model.children() if child is not encoder for part in child.modules())
+    has_hook = any(map(is_watched, (encoder, *parts)))  # which may look at any token
+    if head in (Reading.FIRST, Reading.CLASSIFIER):
+        return Reads(first=True, tokens=has_hook)
+    defers = trains and not (has_hook or isinstance(head, WordHead) or why_foreign(encoder))
+    return Reads(
+        tokens=True, labels=None if head is Reading.TOKENS else labels, padding_later=defers
+    )
 
 
 def _check_head(model: Any, head: Reading | WordHead) -> None:
@@ -84,22 +118,22 @@ def _check_head(model: Any, head: Reading | WordHead) -> None:
             raise Obstacle(f"its classifier is a {name}, which may read any token")
 
 
-def _check(model: Any) -> None:
+def _check(model: Any) -> str:
     _check_head(model, head := _HEADS[qualified_name(original_class(model))])
     base.read_layers(model.base_model)
     if isinstance(head, WordHead):
         read_word_head(model, head)
+        return describe_padding(model.base_model, Reads(padding_later=True))
+    reads = base.with_pooler(model.base_model, _reads(model, head, None, trains=True))
+    return describe_padding(model.base_model, reads)
 
 
 def _gain(head: Reading | WordHead) -> str:
     if isinstance(head, WordHead):
-        return "skips padding, and predicts only labelled tokens, by linear cross-entropy"
+        return "predicts only labelled tokens, by linear cross-entropy"
     if head in (Reading.FIRST, Reading.CLASSIFIER):
-        return "skips padding, and runs the last layer on the first token only"
-    return {
-        Reading.SUMMARY: "skips what its summary does not read",
-        Reading.ALL: "keeps its padding, which its loss reads",
-    }.get(head, "skips padding")
+        return "runs the last layer on the first token only"
+    return ""
 
 
 FUSIONS = {name: Fusion(_gain(head), fuse_head, _check) for name, head in _HEADS.items()}

@@ -20,7 +20,8 @@ from halfstep.models._bypass import Obstacle
 from halfstep.models._ops.rows import take_rows
 
 IGNORED = -100  # the label that transformers' losses leave out
-# On a GPU, moving rows around attention in every layer costs about this share of a step.
+# On a GPU, moving rows around attention in every layer costs about this share of a step. So does
+# keeping the weights for padding that is computed later.
 _LEAST_SAVING = 1 / 16
 _SHORT = 16  # sequences up to this length are not worth sorting into groups
 
@@ -32,6 +33,7 @@ class Reads(NamedTuple):
     padding: bool = False
     first: bool = False  # each sequence's first, masked or not
     labels: Tensor | None = None  # those that have a label, masked or not
+    padding_later: bool = False  # whether the padding can be computed when it is read
 
 
 EVERYTHING = Reads(tokens=True, padding=True)
@@ -79,6 +81,16 @@ class Grid(NamedTuple):
         return self.packed.take(torch.cat(rows) if len(rows) > 1 else rows[0].contiguous())
 
 
+class Rest(NamedTuple):
+    """How to compute the rows that a forward left out: the skipped ones, and the unread ones."""
+
+    packing: "Packing"  # with the skipped rows too. It reads what the forward did not
+    merged: Selection  # its rows, out of the forward's packed rows followed by the skipped ones
+    skipped_from_packed: Selection
+    skipped_from_batch: Selection
+    from_batch: Selection  # the rows that the forward read, followed by those that it did not
+
+
 @dataclasses.dataclass
 class Packing:
     """Sequences lie end to end. Each has its real tokens, then any padding that is computed."""
@@ -122,17 +134,26 @@ class Packing:
             for sequence in sequences:
                 starts[sequence], size = size, size + length
         rows = (range(start, start + n) for start, n in zip(starts, self.counts, strict=True))
-        return Grid(self._selection(list(itertools.chain(*rows)), size), groups)
+        (packed,), _ = _selections([(list(itertools.chain(*rows)), size)], [0], self.device)
+        return Grid(packed, groups)
 
-    def read_then_others(self) -> tuple[Selection, Selection]:
-        """All packed rows, with the read ones first: out of the packed rows, and of the batch."""
-        rows = [*self.read, *sorted(set(range(len(self.places))).difference(self.read))]
-        places = [self.places[row] for row in rows]
-        size = self.shape[0] * self.shape[1]
-        return self._selection(rows, len(rows)), self._selection(places, size)
-
-    def _selection(self, taken: Sequence[int], size: int) -> Selection:
-        return _selections([(taken, size)], [0], self.device)[0][0]
+    def rest(self, with_padding: bool) -> Rest:
+        length, size = self.shape[1], self.shape[0] * self.shape[1]
+        skipped = sorted(set(range(size)).difference(self.places)) if with_padding else []
+        joined = [*self.places, *skipped]
+        # The sort is stable, so each sequence's real tokens still come first.
+        order = sorted(range(len(joined)), key=lambda row: joined[row] // length)
+        places, read = [joined[row] for row in order], set(self.read)
+        unread = [row for row, source in enumerate(order) if source not in read]
+        counts = [length] * len(self.counts) if skipped else self.counts
+        pairs: list[tuple[Sequence[int], int]] = [
+            (order, len(order)),
+            ([row for row, source in enumerate(order) if source >= len(self.places)], len(order)),
+            (skipped, size),
+            ([self.places[row] for row in self.read] + [places[row] for row in unread], size),
+        ]
+        packing = Packing(self.shape, self.device, places, counts, self.keys, unread)
+        return Rest(packing, *_selections(pairs, [], self.device)[0])
 
 
 def plan(
@@ -151,7 +172,7 @@ def plan(
         wanted[::length] = [True] * sequences
     is_computed = list(map(operator.or_, wanted, is_real))
     skipped = size - sum(is_computed)
-    skips = device.type == "cpu" or skipped >= _LEAST_SAVING * size
+    skips = (device.type == "cpu" and not reads.padding_later) or skipped >= _LEAST_SAVING * size
     if not skips:
         is_computed = [True] * size
     elif (missing := (skipped - size) % multiple) <= skipped:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor
 
 from halfstep.models._encoders.packing import Packing, Selection
@@ -12,23 +13,20 @@ from halfstep.models._encoders.sublayer import Sublayer
 from halfstep.models._ops.product import product_dtype
 
 
-class LastLayer(NamedTuple):
-    """The last layer, stopped after attention. What remains of it works row by row."""
+class Kept(NamedTuple):
+    """A layer that may have to run on more rows later."""
 
-    layer: Layer
-    mixed: Tensor  # attention's output
+    layer: Layer  # as it was before it met the batch
+    stacked: Layer  # with copies of its weights
     input: Tensor
-
-    def output(self, rows: Selection) -> Tensor:
-        hidden = self.layer.attention.finish(rows.take(self.mixed), rows.take(self.input))
-        return self.layer.feed_forward(hidden)
 
 
 class Encoded(NamedTuple):
     packing: Packing
     read: Tensor  # the last layer's output on the rows that are read
-    last: LastLayer | None  # None if every packed row is read
     dtype: torch.dtype  # of the library's hidden states
+    kept: list[Kept]  # the last few layers
+    embedded: Tensor | None  # the batch's rows before the first layer, if padding is put off
 
 
 def output_dtype(embedded: Tensor) -> torch.dtype:
@@ -43,36 +41,73 @@ def encode(
     parts: Sequence[LayerParts],
     packing: Packing,
     after_layer: Callable[[Tensor, Selection], Tensor] = lambda rows, selection: rows,
+    *,
+    keeps_unread: bool = False,
+    keeps_padding: bool = False,
 ) -> Encoded:
-    """``after_layer`` is given each layer's output, and which rows of the batch those are."""
+    """``after_layer`` is given each layer's output, and which rows of the batch those are.
+
+    The options keep what ``encode_rest`` needs: for the last layer's unread rows, or for all rows.
+    """
     seeds = _seeds(3 * len(parts), embedded.device)
-    hidden = packing.from_batch.take(embedded.to(product_dtype(embedded)).flatten(0, 1))
-    last = None
-    for index, part in enumerate(parts):
-        layer = _for_batch(part, packing, seeds)
-        if index + 1 == len(parts) and not packing.reads_all:
-            # Backward starts with this layer, so a checkpoint of it would save nothing.
-            layer = layer.stacked(hidden)
-            last = LastLayer(layer, layer.attention.mixed(hidden), hidden)
-            hidden = last.output(packing.read_from_packed)
-        elif part.checkpoint:
-            hidden = part.checkpoint(lambda x, layer=layer: _output(layer, x), hidden)
+    rows = embedded.to(product_dtype(embedded)).flatten(0, 1)
+    hidden, kept = packing.from_batch.take(rows), []
+    for index, (unseeded, checkpoint) in enumerate(parts):
+        layer = _for_batch(unseeded, packing, seeds)
+        narrows = index + 1 == len(parts) and not packing.reads_all
+        if keeps_padding or (keeps_unread and narrows):
+            layer = layer.stacked(hidden, must_copy=True)
+            kept.append(Kept(unseeded, layer, hidden))
+            # DDP refuses a weight that is used both inside a reentrant checkpoint and outside it.
+            checkpoint = checkpoint and _checkpoint
+        if narrows:  # backward starts with this layer, so a checkpoint of it would save nothing
+            hidden = _output_on(packing.read_from_packed, layer, hidden)
+        elif checkpoint:
+            hidden = checkpoint(lambda x, layer=layer: _output(layer, x), hidden)
         else:
             hidden = _output(layer, hidden)
-        hidden = after_layer(hidden, packing.read_from_batch if last else packing.from_batch)
-    return Encoded(packing, hidden, last, output_dtype(embedded))
+        hidden = after_layer(hidden, packing.read_from_batch if narrows else packing.from_batch)
+    return Encoded(packing, hidden, output_dtype(embedded), kept, rows if keeps_padding else None)
+
+
+def encode_rest(
+    layers: Sequence[Layer], inputs: Sequence[Tensor], embedded: Tensor | None, packing: Packing
+) -> tuple[Tensor, Selection]:
+    """The last layer's output on the rows that ``encode`` did not read, from what it kept.
+
+    The selection places the read rows, followed by these, in the batch.
+    """
+    rest = packing.rest(with_padding=embedded is not None)
+    seeds = _seeds(3 * len(layers), packing.device)
+    hidden = None if embedded is None else rest.skipped_from_batch.take(embedded)
+    wanted = [*[rest.skipped_from_packed] * (len(layers) - 1), rest.packing.read_from_packed]
+    for layer, input, rows in zip(layers, inputs, wanted, strict=True):
+        whole = input if hidden is None else rest.merged.take(torch.cat([input, hidden]))
+        hidden = _output_on(rows, _for_batch(layer, rest.packing, seeds), whole)
+    assert hidden is not None
+    return hidden, rest.from_batch
 
 
 def _output(layer: Layer, input: Tensor) -> Tensor:
-    layer = layer.stacked(input)
-    return layer.feed_forward(layer.attention(input))
+    attention, feed_forward = layer.stacked(input)
+    return feed_forward(attention(input))
 
 
-def _for_batch(part: LayerParts, packing: Packing, seeds: Iterator[Tensor]) -> Layer:
+def _output_on(rows: Selection, layer: Layer, input: Tensor) -> Tensor:
+    """All rows take part in attention. What follows works row by row."""
+    attention, feed_forward = layer.stacked(input)
+    return feed_forward(attention.finish(rows.take(attention.mixed(input)), rows.take(input)))
+
+
+def _checkpoint(function: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
+    return torch.utils.checkpoint.checkpoint(function, input, use_reentrant=False)  # type: ignore[no-any-return]
+
+
+def _for_batch(layer: Layer, packing: Packing, seeds: Iterator[Tensor]) -> Layer:
     def seeded(half: Sublayer) -> Sublayer:
         return half._replace(norm=half.norm._replace(seed=next(seeds))) if half.norm.p else half
 
-    first, second = part.layer
+    first, second = layer
     return Layer(seeded(first)._replace(mix=first.mix(seeds, packing)), seeded(second))
 
 

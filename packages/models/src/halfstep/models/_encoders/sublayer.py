@@ -5,7 +5,7 @@ the whole half is one node of autograd's graph. That spares the sum of the two g
 a launch for the biases, and the memory of the activation's output.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -25,9 +25,15 @@ class Called(NamedTuple):
     """Modules that work row by row and must be called, such as LoRA's. Outputs lie side by side."""
 
     modules: Sequence[nn.Module]
+    parameters: Sequence[dict[str, Tensor]] | None = None  # for each, to use in place of its own
 
     def __call__(self, input: Tensor) -> Tensor:
-        outputs: list[Tensor] = [module(input) for module in self.modules]
+        outputs: list[Tensor]
+        if self.parameters is None:
+            outputs = [module(input) for module in self.modules]
+        else:
+            pairs = zip(self.modules, self.parameters, strict=True)
+            outputs = [torch.func.functional_call(*pair, input) for pair in pairs]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
 
 
@@ -76,12 +82,15 @@ class Sublayer(NamedTuple):
 
 
 def tensors_of(part: Any) -> Iterator[Tensor]:
-    """The parameters in a nest of parts."""
+    """The parameters in a nest of parts. Those of a ``Called`` count once it is ``detached``."""
     if isinstance(part, Dense):
         yield from (*part.weights, *part.biases)
     elif isinstance(part, Norm):
         yield from (part.weight, part.bias)
-    elif isinstance(part, tuple) and not isinstance(part, (Attention, Called)):
+    elif isinstance(part, Called):
+        for parameters in part.parameters or ():
+            yield from parameters.values()
+    elif isinstance(part, (tuple, list)) and not isinstance(part, Attention):
         for each in part:
             yield from tensors_of(each)
 
@@ -93,9 +102,35 @@ def with_tensors(part: Any, tensors: Iterator[Tensor]) -> Any:
         return Dense(weights, biases)
     if isinstance(part, Norm):
         return part._replace(weight=next(tensors), bias=next(tensors))
-    if isinstance(part, tuple) and not isinstance(part, (Attention, Called)):
-        return part._make([with_tensors(each, tensors) for each in part])  # type: ignore[attr-defined]
+    if isinstance(part, Called) and part.parameters:
+        return Called(part.modules, [{n: next(tensors) for n in some} for some in part.parameters])
+    return _map_children(part, lambda each: with_tensors(each, tensors))
+
+
+def detached(part: Any) -> Any:
+    """The same nest on copies of its modules, which a later ``eval`` or new adapter misses."""
+    if isinstance(part, Called):
+        parameters = [dict(module.named_parameters()) for module in part.modules]
+        return Called([*map(_replica, part.modules)], parameters)
+    return _map_children(part, detached)
+
+
+def _map_children(part: Any, function: Callable[[Any], Any]) -> Any:
+    if isinstance(part, list):
+        return [*map(function, part)]
+    if isinstance(part, tuple) and not isinstance(part, (Attention, Called, Dense, Norm)):
+        return part._make(map(function, part))  # type: ignore[attr-defined]
     return part
+
+
+def _replica(module: nn.Module) -> nn.Module:
+    """Shares the module's tensors, and none of its settings."""
+    replica = object.__new__(type(module))
+    for name, value in vars(module).items():
+        vars(replica)[name] = value.copy() if isinstance(value, (dict, list, set)) else value
+    for name, child in module.named_children():
+        replica.add_module(name, _replica(child))
+    return replica
 
 
 class _Whole(torch.autograd.Function):

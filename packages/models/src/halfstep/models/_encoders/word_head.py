@@ -19,19 +19,14 @@ from halfstep.models._bypass import (
     part_at,
     why_foreign,
 )
-from halfstep.models._deferred import deferred
+from halfstep.models._deferred import through_logits
 from halfstep.models._encoders import base
+from halfstep.models._encoders.late_logits import late_logits
 from halfstep.models._encoders.norm import Norm
 from halfstep.models._encoders.packing import IGNORED, Reads
-from halfstep.models._encoders.parts import (
-    Layer,
-    LayerParts,
-    read_activation,
-    read_linear,
-    read_norm,
-)
-from halfstep.models._encoders.stack import Encoded, LastLayer
-from halfstep.models._encoders.sublayer import Called, Gelu, tensors_of, with_tensors
+from halfstep.models._encoders.parts import read_activation, read_linear, read_norm
+from halfstep.models._encoders.stack import Encoded
+from halfstep.models._encoders.sublayer import Called, Gelu
 from halfstep.models._families._shared import WordHead
 from halfstep.models._ops.linear import Dense
 from halfstep.models._ops.product import product_dtype
@@ -48,16 +43,6 @@ class Words(NamedTuple):
 
     def features(self, hidden: Tensor) -> Tensor:
         return self.norm(self.activation(self.dense(hidden)))
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.decoder(self.features(hidden))
-
-
-class _Unread(NamedTuple):
-    """The parts that have not been run on the tokens with no label."""
-
-    layer: Layer | None
-    words: Words
 
 
 def read_word_head(model: Any, paths: WordHead) -> Words:
@@ -101,27 +86,20 @@ def predict_words(model: Any, paths: WordHead, arguments: dict[str, Any], output
     try:
         words, layers = read_word_head(model, paths), base.read_layers(model.base_model)
         defers = labels is not None and model.training and torch.is_grad_enabled()
-        defers = defers and _can_be_copied(words)
-        # LoRA's weights and dropout cannot be had again later.
-        narrows = defers and not _has_adapter(layers)
-        reads = Reads(tokens=not narrows, first=bool(paths.next_sentence), labels=labels)
-        call = base.prepare(model.base_model, layers, arguments, reads, is_certain=False)
+        first = bool(paths.next_sentence)
+        reads = Reads(tokens=not defers, first=first, labels=labels, padding_later=defers)
+        call = base.prepare(model.base_model, layers, arguments, reads)
     except Obstacle:
         return None
 
-    encoded, hidden_states = call.run()
-    loss = None
-    targets = None if labels is None else _read_labels(labels, encoded)
-    if defers and isinstance(words.decoder, Dense):
-        (weight,), biases = words.decoder.parameters
-        features, bias = words.features(encoded.read), biases[0] if biases else None
-        loss = linear_cross_entropy(features, weight, targets, linear_bias=bias)  # type: ignore[arg-type]
-        logits = _deferred_logits(words, encoded)
-        call.watch.look_at(logits, encoded.packing.from_batch)
+    encoded, hidden_states = call.run(keeps_unread=defers)
+    features, loss = words.features(encoded.read), None
+    if defers:
+        loss, logits = _loss_and_late_logits(words, encoded, features, labels)
     else:
-        read_logits = words.logits(encoded.read)
-        logits = call.padded(read_logits)
-        loss = None if targets is None else cross_entropy(read_logits, targets)
+        logits = call.padded(words.decoder(features))
+        if labels is not None:
+            loss = cross_entropy(logits.flatten(0, 1), labels.reshape(-1))
 
     if paths.next_sentence:
         pooled = model.base_model.pooler(call.padded(encoded.read))
@@ -134,38 +112,23 @@ def predict_words(model: Any, paths: WordHead, arguments: dict[str, Any], output
     return output if arguments.get("return_dict", model.config.return_dict) else output.to_tuple()
 
 
-def _can_be_copied(words: Words) -> bool:
-    return isinstance(words.dense, Dense) and isinstance(words.decoder, Dense)
+def _loss_and_late_logits(
+    words: Words, encoded: Encoded, features: Tensor, labels: Tensor
+) -> tuple[Tensor, Tensor]:
+    read, shape, decoder = encoded.packing.read_from_batch, encoded.packing.shape, words.decoder
+    labels = labels.reshape(-1)
+    targets = labels if read.taken is None else labels.index_select(0, read.taken)
+    if isinstance(decoder, Dense):
+        (weight,), biases = decoder.parameters
+        loss = linear_cross_entropy(features, weight, targets, linear_bias=(*biases, None)[0])
+        known, head, tail, classes = features, words[:3], words[3:], len(weight)
+    else:  # it may have dropout, so the logits that the loss saw cannot be computed again
+        known, head, tail = decoder(features), words, ()
+        loss, classes = cross_entropy(known, targets), known.shape[1]
 
+    def redo(known: Tensor) -> tuple[Tensor, Tensor]:
+        logits = read.put_back(decoder(known) if tail else known).view(*shape, -1)
+        return cross_entropy(logits.flatten(0, 1), labels), logits
 
-def _has_adapter(layers: list[LayerParts]) -> bool:
-    halves = layers[-1].layer
-    linears = halves.attention.outward, halves.feed_forward.inward, halves.feed_forward.outward
-    return not all(isinstance(linear, Dense) for linear in linears)
-
-
-def _read_labels(labels: Tensor, encoded: Encoded) -> Tensor:
-    taken = encoded.packing.read_from_batch.taken
-    return labels.reshape(-1) if taken is None else labels.reshape(-1).index_select(0, taken)
-
-
-def _deferred_logits(words: Words, encoded: Encoded) -> Tensor:
-    packing, _, last, _ = encoded
-    layer = None
-    if last is not None:  # Q, K and V have been computed for every row, and need no copy
-        layer = last.layer._replace(attention=last.layer.attention._replace(inward=Dense([], [])))
-    unread = _Unread(layer, words)
-    activations = [encoded.read] if last is None else [last.mixed, last.input]
-
-    def compute(*tensors: Tensor) -> Tensor:
-        layer, words = with_tensors(unread, iter(tensors[count:]))
-        hidden, from_batch = tensors[0], packing.read_from_batch
-        if layer is not None:
-            # The labelled rows keep their places, and so their dropout masks.
-            from_packed, from_batch = packing.read_then_others()
-            hidden = LastLayer(layer, *tensors[:count]).output(from_packed)
-        return from_batch.put_back(words.logits(hidden)).view(shape)
-
-    count, shape = len(activations), (*packing.shape, len(words.decoder.weights[0]))  # type: ignore[union-attr]
-    dtype = product_dtype(encoded.read)
-    return deferred(compute, activations, list(tensors_of(unread)), shape, dtype)
+    logits = late_logits(encoded, known, head, tail, (*shape, classes), product_dtype(features))
+    return through_logits(loss, logits, redo, known), logits

@@ -68,7 +68,9 @@ def stack_together(parts: Sequence[Any], input: Tensor, must_copy: bool = False)
     places = [
         place
         for place, part in enumerate(parts)
-        if isinstance(part, Dense) and part.takes(input, part.weights[0].shape[-1])
+        if isinstance(part, Dense)
+        and not part.stacked
+        and part.takes(input, part.weights[0].shape[-1])
     ]
     layers = [parts[place].parameters for place in places]
     stacked = stack(layers, product_dtype(input), must_copy)

@@ -116,6 +116,22 @@ def test_under_autocast_activations_have_16_bits_and_outputs_the_librarys_dtypes
     backend.assert_ran("normalization/forward")
 
 
+def test_sums_over_thousands_of_tokens_in_bf16_at_o2(backend):
+    name = "BertForTokenClassification"
+    model = tiny(name, num_hidden_layers=1).bfloat16().to(backend.device, torch.float32)
+    batch = batch_for(name, torch.ones(128, 16, dtype=torch.int64), backend.device)
+    batch["token_type_ids"].zero_()
+    batch["labels"].zero_()  # so that the tokens' gradients do not cancel
+    twin = exact_twin(model)
+    mp = MixedPrecision(fuse(model), FusedAdam(model.parameters()), "O2", dtype=torch.bfloat16)
+    mp.backward(model(**batch).loss)
+    twin(**on_cpu(batch)).loss.backward()
+    for (key, ours), theirs in zip(model.named_parameters(), twin.parameters(), strict=True):
+        if any(word in key for word in ("token_type", "LayerNorm", "dense.bias", "value.bias")):
+            assert (ours.grad.cpu() - theirs.grad).norm() < 0.02 * theirs.grad.norm(), key
+    backend.assert_ran("models/column_sums", "normalization/backward")
+
+
 def test_an_edit_of_the_weights_counts_under_autocast(backend):
     model = fuse(tiny().to(backend.device))
     batch = batch_for("BertFor", device=backend.device)

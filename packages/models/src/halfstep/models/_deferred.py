@@ -172,7 +172,7 @@ class DeferredTensor(Tensor):
             for each in tree_leaves((args, kwargs)):
                 if isinstance(each, cls):
                     each.observers.add(func)
-        return Tensor.__torch_function__(func, (), args, kwargs)
+        return Tensor.__torch_function__(func, (), args, kwargs)  # type: ignore[no-untyped-call]
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

@@ -110,7 +110,7 @@ def with_tensors(part: Any, tensors: Iterator[Tensor]) -> Any:
 def detached(part: Any) -> Any:
     """The same nest on copies of its modules, which a later ``eval`` or new adapter misses."""
     if isinstance(part, Called):
-        parameters = [dict(module.named_parameters()) for module in part.modules]
+        parameters = [dict[str, Tensor](module.named_parameters()) for module in part.modules]
         return Called([*map(_replica, part.modules)], parameters)
     return _map_children(part, detached)
 

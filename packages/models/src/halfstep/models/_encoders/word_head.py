@@ -121,9 +121,9 @@ def _loss_and_late_logits(
     if isinstance(decoder, Dense):
         (weight,), biases = decoder.parameters
         loss = linear_cross_entropy(features, weight, targets, linear_bias=(*biases, None)[0])
-        known, head, tail, classes = features, words[:3], words[3:], len(weight)
+        known, head, tail, classes = features, [*words[:3]], [decoder], len(weight)
     else:  # it may have dropout, so the logits that the loss saw cannot be computed again
-        known, head, tail = decoder(features), words, ()
+        known, head, tail = decoder(features), [*words], []
         loss, classes = cross_entropy(known, targets), known.shape[1]
 
     def redo(known: Tensor) -> tuple[Tensor, Tensor]:

@@ -43,6 +43,8 @@ CLIENTS = {
         ["transformers==4.57.6 accelerate peft"],
         more_tests=(
             "tests/integrations/test_transformers.py",
+            "tests/integrations/test_trainer_subclasses.py",
+            "tests/integrations/test_ordinary_code.py",
             "tests/amp/test_fp32_hints.py",
             *(f"tests/models/test_{name}.py" for name in _MODEL_TESTS),
         ),

@@ -1,6 +1,7 @@
 """HalfstepPrecision against Lightning's own training in fp32."""
 
 import functools
+import itertools
 import os
 
 import pytest
@@ -106,12 +107,16 @@ def against_stock(make, device, plugin, dtype=float16, stock_make=None, options=
     return ours
 
 
+@pytest.fixture(params=[None, "O2"], ids=["default", "O2"])
+def level(request):
+    return request.param
+
+
 def clipped(algorithm="norm", limit=0.3):
     clipping = {"gradient_clip_val": limit, "gradient_clip_algorithm": algorithm}
     return {**clipping, "accumulate_grad_batches": 2}
 
 
-@pytest.mark.parametrize("level", ["O1", "O2"])
 @pytest.mark.parametrize("dtype", [float16, bfloat16])
 def test_fused_adam_with_clipping_and_accumulation(backend, level, dtype):
     plugin = HalfstepPrecision(level, dtype=dtype, loss_scale=256.0)
@@ -137,6 +142,7 @@ def test_compact_follows_the_stock_run_and_resumes_exactly(backend, switch, tmp_
 
     make = functools.partial(Wide, functools.partial(FUSED, compact=switch == "optimizer"))
     ours = against_stock(make, backend.device, plugin(), stock_make=Wide, options=clipped)
+    assert ours.seen == {float16 if switch == "plugin" else float32}
     backend.assert_ran("optimizers/compact_adam")
     path = tmp_path / "half.ckpt"
     fit(make(), backend.device, plugin(), **clipped(), max_epochs=1).save_checkpoint(path)
@@ -148,19 +154,19 @@ def test_compact_follows_the_stock_run_and_resumes_exactly(backend, switch, tmp_
 
 @pytest.mark.parametrize("optimizer", [ADAMW, SGD, FUSED], ids=["AdamW", "SGD", "FusedAdam"])
 @pytest.mark.parametrize("clipping", [("norm", 0.3), ("value", 0.03), ("norm", None)], ids=str)
-def test_any_optimizer_and_any_clipping(backend, optimizer, clipping):
+def test_any_optimizer_and_any_clipping(backend, level, optimizer, clipping):
     make, options = functools.partial(Regressor, optimizer), functools.partial(clipped, *clipping)
-    against_stock(make, backend.device, HalfstepPrecision(loss_scale=256.0), options=options)
+    against_stock(make, backend.device, HalfstepPrecision(level, loss_scale=256.0), options=options)
 
 
 @pytest.mark.parametrize("optimizer", [ADAMW, FUSED], ids=["AdamW", "FusedAdam"])
-def test_hooks_see_true_gradients(backend, optimizer):
+def test_hooks_see_true_gradients(backend, level, optimizer):
     class Logging(Regressor):
         def on_before_optimizer_step(self, optimizer):
             grads = [param.grad for param in self.parameters() if param.requires_grad]
             norms.append(nn.utils.get_total_norm(grads).item())
 
-    norms, plugin = [], HalfstepPrecision(loss_scale=256.0)
+    norms, plugin = [], HalfstepPrecision(level, loss_scale=256.0)
     against_stock(functools.partial(Logging, optimizer), backend.device, plugin, options=clipped)
     assert norms[:6] == pytest.approx(norms[6:], rel=2**-7)
 
@@ -171,14 +177,14 @@ ADAFACTOR = functools.partial(optim.Adafactor, lr=0.01)
 @pytest.mark.parametrize(
     "optimizer", [FUSED, ADAMW, ADAFACTOR], ids=["Fused", "AdamW", "Adafactor"]
 )
-def test_two_optimizers_by_hand_while_the_scale_moves(backend, optimizer):
-    plugin = HalfstepPrecision(loss_scale=LossScaler(16.0, 1.125, growth_interval=1))
+def test_two_optimizers_by_hand_while_the_scale_moves(backend, level, optimizer):
+    plugin = HalfstepPrecision(level, loss_scale=LossScaler(16.0, 1.125, growth_interval=1))
     against_stock(functools.partial(ByHand, optimizer), backend.device, plugin)
     assert plugin.loss_scale > 1000 and plugin.skipped_steps == 0
 
 
 @pytest.mark.parametrize("optimizer", [ADAMW, FUSED], ids=["AdamW", "FusedAdam"])
-def test_zero_grad_drops_what_the_other_optimizer_s_loss_left(backend, optimizer):
+def test_zero_grad_drops_what_the_other_optimizer_s_loss_left(backend, level, optimizer):
     class Adversarial(ByHand):
         def training_step(self, batch, index):
             for each, sign in zip(self.optimizers(), (1, -0.3), strict=True):
@@ -186,7 +192,7 @@ def test_zero_grad_drops_what_the_other_optimizer_s_loss_left(backend, optimizer
                 self.manual_backward(sign * self.loss(batch))
                 each.step()
 
-    plugin = HalfstepPrecision(loss_scale=256.0)
+    plugin = HalfstepPrecision(level, loss_scale=256.0)
     against_stock(functools.partial(Adversarial, optimizer), backend.device, plugin)
 
 
@@ -212,32 +218,34 @@ def test_going_around_the_plugin_names_the_cure():
     }
     for kind, cure in cures.items():
         with pytest.raises(RuntimeError, match=cure):
-            fit(kind(), "cpu", HalfstepPrecision())
+            fit(kind(), "cpu", HalfstepPrecision("O2"))
 
 
-def test_a_hook_can_have_the_exact_weights():
+def test_a_hook_can_have_the_exact_weights(level):
     class Snapshot(Regressor):
         def on_train_end(self):
             with self.trainer.precision_plugin.fp32_model():
                 self.weights = weights(self)
 
-    fit(module := Snapshot(), "cpu", HalfstepPrecision())
+    fit(module := Snapshot(), "cpu", HalfstepPrecision(level))
     assert_identical(module.weights, weights(module))
 
 
-def test_a_compiled_module():
+def test_a_compiled_module(level):
     module, stock = Regressor(FUSED), Regressor()
-    fit(torch.compile(module, backend="eager"), "cpu", HalfstepPrecision(loss_scale=256.0))
+    fit(torch.compile(module, backend="eager"), "cpu", HalfstepPrecision(level, loss_scale=256.0))
     fit(stock, "cpu")
     assert_moved_alike(weights(module), weights(stock), weights(Regressor()), float16)
 
 
 @pytest.mark.parametrize("optimizer", [ADAMW, FUSED], ids=["AdamW", "FusedAdam"])
 @pytest.mark.parametrize("given", [float32, bfloat16])
-def test_resuming_is_exact_and_checkpoints_are_fp32(backend, optimizer, given, tmp_path):
+def test_resuming_is_exact_and_checkpoints_are_fp32(backend, level, optimizer, given, tmp_path):
     def run(seed, resume=None):
         module = Regressor(optimizer, seed).to(given)
-        plugin = HalfstepPrecision(loss_scale=LossScaler(2.0**22, 2, 2**-14, growth_interval=2))
+        plugin = HalfstepPrecision(
+            level, loss_scale=LossScaler(2.0**22, 2, 2**-14, growth_interval=2)
+        )
         saver = L.callbacks.ModelCheckpoint(tmp_path / str(seed), "{epoch}", save_top_k=-1)
         options = {"callbacks": [saver], "enable_checkpointing": True, **clipped()}
         fit(module, backend.device, plugin, resume=resume, **options)
@@ -261,27 +269,46 @@ def test_a_checkpoint_resumes_with_the_plugin_or_without(plugins, tmp_path):
     assert_identical(weights(resumed), weights(whole))
 
 
-def test_validating_and_fitting_again_with_one_trainer(backend):
+@pytest.mark.parametrize("optimizer", [ADAMW, FUSED], ids=["AdamW", "FusedAdam"])
+def test_a_checkpoint_of_o2_resumes_under_the_default(optimizer, tmp_path):
+    whole, half, resumed = (Regressor(optimizer, seed) for seed in (0, 0, 1))
+    fit(whole, "cpu", HalfstepPrecision("O2", loss_scale=256.0))
+    trainer = fit(half, "cpu", HalfstepPrecision("O2", loss_scale=256.0), max_epochs=1)
+    trainer.save_checkpoint(tmp_path / "half.ckpt")
+    fit(resumed, "cpu", HalfstepPrecision(loss_scale=256.0), resume=tmp_path / "half.ckpt")
+    assert resumed.seen == {float32}
+    assert_moved_alike(weights(resumed), weights(whole), weights(half), float16)
+
+
+def test_weights_that_train_and_arrive_in_16_bits_choose_o2():
+    fit(module := Regressor().bfloat16(), "cpu", HalfstepPrecision(dtype=bfloat16))
+    assert (module.seen, module.head.weight.dtype) == ({bfloat16}, float32)
+
+
+def test_validating_and_fitting_again_with_one_trainer(backend, level):
     module, whole = Regressor(FUSED), Regressor(FUSED)
-    start, trainer = weights(module), build(backend.device, HalfstepPrecision(loss_scale=256.0))
+    start, trainer = (
+        weights(module),
+        build(backend.device, HalfstepPrecision(level, loss_scale=256.0)),
+    )
     trainer.validate(module, loader(), verbose=False)
     assert_identical(weights(module), start)
-    assert module.seen == {float16}
+    assert module.seen == {float16 if level else float32}
     trainer.fit(module, loader())
-    fit(whole, backend.device, HalfstepPrecision(loss_scale=256.0))
+    fit(whole, backend.device, HalfstepPrecision(level, loss_scale=256.0))
     assert_identical(weights(module), weights(whole))
 
 
 @pytest.mark.parametrize("optimizer", [ADAMW, FUSED], ids=["AdamW", "FusedAdam"])
-def test_optimizers_that_are_replaced_in_mid_run_lose_no_digit(optimizer):
+def test_optimizers_that_are_replaced_in_mid_run_lose_no_digit(level, optimizer):
     class Restarting(Regressor):
         def on_train_epoch_start(self):
             self.trainer.strategy.setup_optimizers(self.trainer)
 
     module, twice = Restarting(optimizer), Regressor(optimizer)
-    fit(module, "cpu", HalfstepPrecision(loss_scale=256.0))
+    fit(module, "cpu", HalfstepPrecision(level, loss_scale=256.0))
     for _ in range(2):
-        fit(twice, "cpu", HalfstepPrecision(loss_scale=256.0), max_epochs=1)
+        fit(twice, "cpu", HalfstepPrecision(level, loss_scale=256.0), max_epochs=1)
     assert_identical(weights(module), weights(twice))
 
 
@@ -292,13 +319,13 @@ AVERAGERS = {
 
 
 @pytest.mark.parametrize("name", AVERAGERS)
-def test_weight_averaging_follows_the_stock_run(backend, name):
+def test_weight_averaging_follows_the_stock_run(backend, level, name):
     class Unscheduled(Regressor):
         def configure_optimizers(self):
             return self.make_optimizer(self.parameters())
 
     ours, stock = Unscheduled(FUSED), Unscheduled()
-    for module, plugin in ((ours, HalfstepPrecision(loss_scale=256.0)), (stock, None)):
+    for module, plugin in ((ours, HalfstepPrecision(level, loss_scale=256.0)), (stock, None)):
         fit(module, backend.device, plugin, callbacks=[AVERAGERS[name]()])
     assert_moved_alike(weights(ours), weights(stock), weights(Regressor()), float16)
 
@@ -313,13 +340,13 @@ class Unfreeze(L.callbacks.BaseFinetuning):
 
 
 def test_a_finetuning_callback_works_with_fused_adam_or_names_it():
-    plugin, options = HalfstepPrecision(loss_scale=256.0), lambda: {"callbacks": [Unfreeze()]}
+    plugin, options = HalfstepPrecision("O2", loss_scale=256.0), lambda: {"callbacks": [Unfreeze()]}
     against_stock(functools.partial(Regressor, FUSED), "cpu", plugin, options=options)
     with pytest.raises(ValueError, match=r"finetuning callbacks.*FusedAdam"):
         fit(Regressor(), "cpu", plugin, **options())
 
 
-def test_what_cannot_be_served_is_refused_and_the_module_is_left_as_it_was():
+def test_what_cannot_be_served_is_refused_and_the_module_is_left_as_it_was(level):
     class Sharing(ByHand):
         def configure_optimizers(self):
             return SGD(self.parameters()), SGD(self.head.parameters())
@@ -329,9 +356,9 @@ def test_what_cannot_be_served_is_refused_and_the_module_is_left_as_it_was():
         (Sharing(), ValueError, "share a parameter"),
     ]:
         with pytest.raises(error, match=named):
-            fit(module, "cpu", HalfstepPrecision())
+            fit(module, "cpu", HalfstepPrecision(level))
         assert_identical(weights(module), weights(Regressor()))
-    module, plugin = Regressor(), HalfstepPrecision()
+    module, plugin = Regressor(), HalfstepPrecision(level)
     module.trainer = build("cpu", plugin, strategy=L.strategies.ModelParallelStrategy())
     with pytest.raises(ValueError, match="cannot serve ModelParallelStrategy"):
         plugin.convert_module(module)
@@ -348,15 +375,19 @@ def on_a_rank(backend, folder):
     os.environ.update(LOCAL_RANK=rank, RANK=rank, WORLD_SIZE="2", MASTER_ADDR="127.0.0.1")
     os.environ["MASTER_PORT"] = "0"  # the process group exists already
     results = []
-    for optimizer in (FUSED, ADAMW):
+    for optimizer, level in itertools.product((FUSED, ADAMW), (None, "O2")):
         make = functools.partial(Regressor, optimizer)
-        whole = against_stock(make, "cpu", HalfstepPrecision(loss_scale=256.0), options=options)
+        whole = against_stock(
+            make, "cpu", HalfstepPrecision(level, loss_scale=256.0), options=options
+        )
         assert "forward" not in vars(whole)
 
         half, resumed = make(int(rank)), make(2)
-        trainer = fit(half, "cpu", HalfstepPrecision(loss_scale=256.0), max_epochs=1, **options())
+        trainer = fit(
+            half, "cpu", HalfstepPrecision(level, loss_scale=256.0), max_epochs=1, **options()
+        )
         trainer.save_checkpoint(folder / "half.ckpt")
-        plugin = HalfstepPrecision(loss_scale=256.0)
+        plugin = HalfstepPrecision(level, loss_scale=256.0)
         fit(resumed, "cpu", plugin, resume=folder / "half.ckpt", **options())
         assert_identical(weights(resumed), weights(whole))
         results.append(weights(whole))

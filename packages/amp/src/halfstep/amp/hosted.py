@@ -19,10 +19,11 @@ from halfstep.amp._cures import add_cure
 from halfstep.amp._guard import StepGuard
 from halfstep.amp._mixed_precision import MixedPrecision
 from halfstep.amp._scaler import LossScaler, make_scaler, multiplied
+from halfstep.amp._step_gradients import existing_gradients
 from halfstep.amp._wide_gradients import set_gradient
 from halfstep.amp._wrap import Precision, autocast_off, computing_in, drop_redundant_forward
-from halfstep.amp.engine import GradientCheck, gradients_of
-from halfstep.amp.masters import ByParam, SwappedMasters, weights_of
+from halfstep.amp.engine import GradientCheck
+from halfstep.amp.masters import ByParam, SwappedMasters, params_of, weights_of
 from halfstep.amp.policy import Policy, device_types_of
 from halfstep.core.optimizer_kind import check_same_kind
 from halfstep.core.saved_state import check_keys, check_optimizer_layout, saved_number
@@ -47,9 +48,16 @@ class Settings:
     ) -> None:
         self.opt_level, self.exact_frozen = opt_level, exact_frozen
         self.policy = Policy.of_level(opt_level, dtype, cast_inputs, keep_fp32)
+        self._policy_of = functools.partial(
+            Policy.of_level, dtype=dtype, cast_inputs=cast_inputs, keep_fp32=self.policy.keep_fp32
+        )
         self.scaler = make_scaler(loss_scale, self.policy.dtype == torch.float16)
         self._has_own_limits = isinstance(loss_scale, LossScaler)
         self._skipped: Tensor | int = 0
+
+    def change_level(self, opt_level: str) -> None:
+        """Between runs, from one 16-bit level to another. The loss scale carries over."""
+        self.opt_level, self.policy = opt_level, self._policy_of(opt_level)
 
     def count(self, skipped: Tensor) -> None:
         self._skipped = skipped + self._skipped  # on the device, so that nothing waits
@@ -151,15 +159,17 @@ class HostedRun:
     def step(
         self, optimizer: Optimizer, max_norm: float | None, keep_grads: bool = False, **kwargs: Any
     ) -> Tensor:
-        """Returns whether it was skipped. ``keep_grads`` leaves gradients that ``unscale`` gave."""
+        """Returns whether it was skipped. ``keep_grads`` leaves the gradients, masters' too."""
         wrapper = self._wrappers[optimizer]
-        kept = gradients_of(wrapper._masters.params()) if keep_grads else {}
+        holders = wrapper._masters.params() + params_of(optimizer) if keep_grads else []
+        kept = existing_gradients(holders)
         wrapper.next_step = _Step(max_norm, kwargs)
         with autocast_off():  # it may be inside `computing`, and some optimizers multiply matrices
             result = wrapper.step()
         self.settings.count(result.skipped)
-        for param, grad in kept.items():
-            set_gradient(param, grad)
+        with torch.DisableTorchFunctionSubclass():  # a scaled gradient stays so
+            for param, grad in kept.items():
+                set_gradient(param, grad)
         for other in self._wrappers.values():  # the next pass takes the scale as it is now
             other._scale_in_use = None
         return result.skipped

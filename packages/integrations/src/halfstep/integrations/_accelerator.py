@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from halfstep.amp.hosted import HostedRun
+from halfstep.core.step_protocol import is_fused
 
 
 @dataclasses.dataclass
@@ -26,6 +27,13 @@ class Training:
     shows_gradients: bool
     max_norm: float | None = None  # for the coming step
     skipped: Tensor | bool = False
+    has_stepped: bool = False  # on the gradients that are there now
+
+    def drop_stepped_gradients(self) -> None:
+        """Trainer clears the model's, but not those of masters."""
+        if self.has_stepped:
+            self.optimizer.zero_grad()
+            self.has_stepped = False
 
 
 class HostingAccelerator(Accelerator):  # type: ignore[misc]
@@ -84,10 +92,12 @@ class _HostedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
         elif closure is not None:
             raise ValueError("a closure would recompute the gradients after they were checked")
         elif self.gradient_state.sync_gradients:
-            if training.shows_gradients:
+            if training.shows_gradients or not is_fused(self.optimizer):
                 self.host.unscale_gradients()
             max_norm, training.max_norm = training.max_norm, None
-            training.skipped = training.run.step(self.optimizer, max_norm, training.shows_gradients)
+            # As after torch's step, the gradients stay: AdafactorSchedule looks for them.
+            training.skipped = training.run.step(self.optimizer, max_norm, keep_grads=True)
+            training.has_stepped = True
 
     @property
     def step_was_skipped(self) -> bool:

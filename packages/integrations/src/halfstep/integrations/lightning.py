@@ -17,7 +17,7 @@ from halfstep.amp import LossScaler
 from halfstep.amp.hosted import HostedRun, Settings, add_cure
 from halfstep.core.step_protocol import is_fused
 from halfstep.core.torch_private import uncompiled
-from halfstep.integrations._compact import make_compact
+from halfstep.integrations._choices import DefaultLevel, make_compact
 
 __all__ = ["HalfstepPrecision"]
 
@@ -46,18 +46,18 @@ _AVERAGING_HOOKS = (
 class HalfstepPrecision(Precision):
     """Trains a LightningModule as ``halfstep.amp.MixedPrecision`` would, and takes its arguments.
 
-    The module is in 16 bits only during ``fit``, ``validate``, ``test`` and ``predict``.
-    Checkpoints hold fp32 weights, and load without this plugin. With ``compact``, each optimizer
-    must be a FusedAdam, and is given compact state.
+    The level is "O1" by default, which leaves the weights as they are. It is "O2" with ``compact``,
+    or if weights that train are in 16 bits already. Checkpoints hold fp32 weights, and load without
+    this plugin. With ``compact``, each optimizer must be a FusedAdam, and is given compact state.
 
     Example::
 
-        L.Trainer(plugins=[HalfstepPrecision("O2")], gradient_clip_val=1.0).fit(module, loader)
+        L.Trainer(plugins=[HalfstepPrecision()], gradient_clip_val=1.0).fit(module, loader)
     """
 
     def __init__(
         self,
-        opt_level: str = "O2",
+        opt_level: str | None = None,
         *,
         dtype: torch.dtype = torch.float16,
         loss_scale: str | float | LossScaler = "dynamic",
@@ -68,8 +68,14 @@ class HalfstepPrecision(Precision):
     ) -> None:
         super().__init__()
         self._is_compact = compact
+        self._default_level = DefaultLevel(compact) if opt_level is None else None
         self._settings = Settings(
-            opt_level, dtype, loss_scale, cast_inputs, keep_fp32, exact_frozen
+            "O1" if opt_level is None else opt_level,
+            dtype,
+            loss_scale,
+            cast_inputs,
+            keep_fp32,
+            exact_frozen,
         )
         self.precision = _NAMES[self._settings.policy.dtype]
         self._run: HostedRun | None = None
@@ -102,19 +108,27 @@ class HalfstepPrecision(Precision):
             )
         trainer = inner.trainer
         _check_strategy(trainer.strategy)
+        if self._default_level is not None:
+            self._settings.change_level(self._default_level.of(inner))
         run = HostedRun(inner, self._settings, _THROUGH_LIGHTNING)
         self._run, self._module = run, inner
         self._undo.callback(self._end_run)
-        self._in_fp32(trainer.strategy, "lightning_module_state_dict", run, for_saving=True)
-        self._add_cures(trainer.strategy)
+        if self._settings.policy.rounds_weights:
+            self._serve_hooks(run)
+        return module
+
+    def _serve_hooks(self, run: HostedRun) -> None:
+        """Lightning's hooks expect fp32 weights."""
+        strategy = self._module.trainer.strategy
+        self._in_fp32(strategy, "lightning_module_state_dict", run, for_saving=True)
+        self._add_cures(strategy)
         averagers = tuple(
             getattr(callbacks, name) for name in _AVERAGERS if hasattr(callbacks, name)
         )
-        for callback in _callbacks_of(inner):
+        for callback in _callbacks_of(self._module):
             for hook in _AVERAGING_HOOKS if isinstance(callback, averagers) else ():
                 if _overrides(callback, Callback, hook):
                     self._in_fp32(callback, hook, run, for_saving=False)
-        return module
 
     def connect(
         self, model: nn.Module, optimizers: list[Optimizer], lr_schedulers: list[Any]

@@ -2,8 +2,9 @@
 
 import contextlib
 import inspect
+import types
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,8 +22,9 @@ from halfstep.amp.hosted import (
     widen_to_resume,
 )
 from halfstep.core.tensors import HALF_DTYPES
+from halfstep.core.torch_private import uncompiled
 from halfstep.integrations._accelerator import HostingAccelerator, Training, plain_optimizer
-from halfstep.integrations._compact import make_compact
+from halfstep.integrations._choices import DefaultLevel, make_compact
 from halfstep.integrations._unserved import check_arguments, check_launch, check_model
 from halfstep.models import fuse
 from halfstep.optimizers import FusedAdam
@@ -44,17 +46,27 @@ _OUTSIDE_FORWARD = (
 _Base: Any = transformers.Trainer if TYPE_CHECKING else object
 
 
+class _ClassOrInstanceMethod:
+    """For a method that is static in transformers, and takes ``self`` in some subclasses."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    def __get__(self, instance: object, owner: type) -> Callable[..., Any]:
+        return types.MethodType(self._function, owner if instance is None else instance)
+
+
 class TrainerMixin(_Base):  # type: ignore[misc]
     """Gives halfstep's precision to a subclass of ``transformers.Trainer``. It comes first::
 
         class MyTrainer(TrainerMixin, SomeTrainer): ...
 
-    The model is in 16 bits only while it trains or is evaluated. Checkpoints hold fp32 weights, in
-    transformers' own layout.
+    Checkpoints hold fp32 weights, in transformers' own layout.
 
     Args:
-        opt_level: by default "O2" if the arguments have ``fp16`` or ``bf16``, or if the model is in
-            16 bits already. Otherwise "O0", which is fp32.
+        opt_level: by default "O1", which leaves the weights as they are. It is "O2" with
+            ``compact``, or if weights that train are in 16 bits already; and "O0", which is fp32,
+            if there is no ``dtype``.
         dtype: by default the one that the arguments name, or that the model has.
         loss_scale, cast_inputs, keep_fp32, exact_frozen: as for ``halfstep.amp.MixedPrecision``.
         fuse: whether to call ``halfstep.models.fuse`` on the model. It stays fused afterwards.
@@ -77,25 +89,27 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         **kwargs: Any,
     ) -> None:
         options = loss_scale, cast_inputs, keep_fp32, exact_frozen
-        checked = Settings(opt_level or "O2", dtype or torch.float16, *options)
-        self._opt_level, self._dtype, self._fuses = opt_level, dtype, fuse
-        self._is_compact = compact
-        self._options = loss_scale, cast_inputs, checked.policy.keep_fp32, exact_frozen
-        self._run: HostedRun | None = None
-        self._undo = contextlib.ExitStack()
-        self._given: dict[torch.Tensor, torch.dtype] = {}  # of weights widened in order to resume
+        checked = Settings(opt_level or "O1", dtype or torch.float16, *options)
+        # Two underscores keep these apart from the names of whatever class follows the mixin.
+        self.__opt_level, self.__dtype, self.__fuses = opt_level, dtype, fuse
+        self.__is_compact, self.__default_level = compact, DefaultLevel(compact)
+        self.__options = loss_scale, cast_inputs, checked.policy.keep_fp32, exact_frozen
+        self.__run: HostedRun | None = None
+        self.__undo = contextlib.ExitStack()
+        self.__given: dict[torch.Tensor, torch.dtype] = {}  # of weights widened in order to resume
         super().__init__(*args, **kwargs)
         self.use_cpu_amp = False  # 4.57's own autocast
-        if self._dtype is None:  # after training the model is fp32, and no longer says
-            self._dtype = _dtype_named_by(self.args) or _dtype_of(self.model)
+        if self.__dtype is None:  # after training the model is fp32, and no longer says
+            self.__dtype = _dtype_named_by(self.args) or _dtype_of(self.model)
 
     def fp32_model(self) -> contextlib.AbstractContextManager[None]:
         """As ``MixedPrecision.fp32_model``, for a callback that averages or copies the weights."""
-        return contextlib.nullcontext() if self._run is None else self._run.fp32_model()
+        return contextlib.nullcontext() if self.__run is None else self.__run.fp32_model()
 
     def compute_loss_context_manager(self) -> contextlib.ExitStack:
         contexts: contextlib.ExitStack = super().compute_loss_context_manager()
-        contexts.push(_name_the_cure)
+        if self.__run is not None and self.__run.settings.policy.rounds_weights:
+            contexts.push(_name_the_cure)
         return contexts
 
     def create_accelerator_and_postprocess(self) -> None:
@@ -104,10 +118,10 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         check_launch(self.accelerator)
         HostingAccelerator.take_over(self.accelerator)
 
-    @classmethod
-    def get_optimizer_cls_and_kwargs(cls, args: Any, model: Any = None) -> tuple[Any, Any]:
+    @_ClassOrInstanceMethod
+    def get_optimizer_cls_and_kwargs(self, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         """FusedAdam wherever the arguments ask for torch's AdamW."""
-        kind, options = super().get_optimizer_cls_and_kwargs(args, model)
+        kind, options = super().get_optimizer_cls_and_kwargs(*args, **kwargs)
         if kind is not torch.optim.AdamW:
             return kind, options
         options.pop("fused", None)
@@ -116,7 +130,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         """Compact from the start: fp32 moments may not fit, even briefly."""
         given = self.optimizer_cls_and_kwargs
-        if self._is_compact and self.optimizer is None:
+        if self.__is_compact and self.optimizer is None:
             kind, options = given or self.get_optimizer_cls_and_kwargs(self.args, self.model)
             if kind is FusedAdam:
                 self.optimizer_cls_and_kwargs = kind, {**options, "compact": True}
@@ -126,59 +140,64 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             self.optimizer_cls_and_kwargs = given
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        if self._run is not None and "loss" in logs:
-            logs["loss_scale"] = self._run.settings.scaler.get_scale()
-            logs["skipped_steps"] = self._run.settings.skipped_steps()
+        if self.__run is not None and "loss" in logs:
+            logs["loss_scale"] = self.__run.settings.scaler.get_scale()
+            logs["skipped_steps"] = self.__run.settings.skipped_steps()
         super().log(logs, *args, **kwargs)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        if self._run is not None or self.args.fp16_full_eval or self.args.bf16_full_eval:
+        if self.__run is not None:
             return super().evaluation_loop(*args, **kwargs)
-        with self._undo:
-            self._start_run(None)
+        with self.__undo:
+            # It may leave a compiled model there, which `train` would take for a wrapped one.
+            self.__undo.callback(setattr, self, "model_wrapped", self.model_wrapped)
+            if not (self.args.fp16_full_eval or self.args.bf16_full_eval):
+                self.__start_run(None)
             return super().evaluation_loop(*args, **kwargs)
 
     def _inner_training_loop(self, batch_size: Any = None, *args: Any, **kwargs: Any) -> Any:
-        with self._undo:
+        with self.__undo:
             return super()._inner_training_loop(batch_size, *args, **kwargs)
 
     def _wrap_model(
         self, model: nn.Module, training: bool = True, *args: Any, **kwargs: Any
     ) -> Any:
         """In every version, this is called once the optimizer exists, and before DDP is built."""
-        if training and self._run is None and self.optimizer is not None:
-            self._start_run(plain_optimizer(self.optimizer))
+        if training and self.__run is None and self.optimizer is not None:
+            self.__start_run(plain_optimizer(self.optimizer))
+            # Evaluating leaves this mark, and Accelerate would then skip DDP and torch.compile.
+            vars(uncompiled(self.model)).pop("_is_accelerate_prepared", None)
         return super()._wrap_model(model, training, *args, **kwargs)
 
-    def _start_run(self, optimizer: torch.optim.Optimizer | None) -> None:
-        level = self._opt_level or ("O2" if self._dtype else "O0")
-        settings = Settings(level, self._dtype or torch.float16, *self._options)
+    def __start_run(self, optimizer: torch.optim.Optimizer | None) -> None:
+        level = self.__opt_level or (self.__default_level.of(self.model) if self.__dtype else "O0")
+        settings = Settings(level, self.__dtype or torch.float16, *self.__options)
         check_model(self.model, settings)
-        if self._is_compact and optimizer is not None:
+        if self.__is_compact and optimizer is not None:
             make_compact(optimizer)
         self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)  # another Trainer's
         drop_redundant_forward(self.model)  # it would hide the fused one
-        if self._fuses:
+        if self.__fuses:
             with warnings.catch_warnings():  # the user did not ask, and loses nothing
                 warnings.filterwarnings("ignore", "halfstep found nothing to fuse")
-                fuse(self.model, keep_padding=not self._reads_only_the_loss())
-        run = self._run = HostedRun(self.model, settings, _THROUGH_THE_TRAINER, optimizer)
-        run.note_given(self._given)
-        self._given = {}
-        self._undo.callback(self._end_run)
+                fuse(self.model)
+        run = self.__run = HostedRun(self.model, settings, _THROUGH_THE_TRAINER, optimizer)
+        run.note_given(self.__given)
+        self.__given = {}
+        self.__undo.callback(self.__end_run)
         if optimizer is not None:
-            self.accelerator.training = Training(run, optimizer, self._shows_gradients())
+            self.accelerator.training = Training(run, optimizer, self.__shows_gradients())
         if settings.policy.dtype is not None:
-            widen = _widen_unless_training if self._reads_only_the_loss() else _widen_outputs
-            self._undo.enter_context(self.model.register_forward_hook(widen))
+            widen = _widen_unless_training if self.__reads_only_the_loss() else _widen_outputs
+            self.__undo.enter_context(self.model.register_forward_hook(widen))
 
-    def _end_run(self) -> None:
-        run, self._run, self.accelerator.training = self._run, None, None
+    def __end_run(self) -> None:
+        run, self.__run, self.accelerator.training = self.__run, None, None
         self.model_wrapped = self.model  # a DDP does not survive the change of dtype
         if run is not None:
             run.release()
 
-    def _shows_gradients(self) -> bool:
+    def __shows_gradients(self) -> bool:
         """Whether a user's code runs between backward and the step."""
         return type(self).training_step is not transformers.Trainer.training_step or any(
             getattr(type(callback), event, None) is not getattr(transformers.TrainerCallback, event)
@@ -186,23 +205,29 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             for event in _SEE_GRADIENTS
         )
 
-    def _reads_only_the_loss(self) -> bool:
+    def __reads_only_the_loss(self) -> bool:
         methods = ("compute_loss", "training_step")
         is_stock = all(getattr(type(self), m) is getattr(transformers.Trainer, m) for m in methods)
         return is_stock and self.compute_loss_func is None and self.label_smoother is None
 
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        """In every version, this follows the scheduler's step."""
+        if self.accelerator.training is not None:
+            self.accelerator.training.drop_stepped_gradients()
+        return super()._maybe_log_save_evaluate(*args, **kwargs)
+
     def _save(self, *args: Any, **kwargs: Any) -> None:
-        with self._run.fp32_model(for_saving=True) if self._run else contextlib.nullcontext():
+        with self.__run.fp32_model(for_saving=True) if self.__run else contextlib.nullcontext():
             super()._save(*args, **kwargs)
 
     def _save_scaler(self, output_dir: str) -> None:
-        if self._run is not None and self.args.should_save:
-            torch.save(self._run.settings.state_dict(), Path(output_dir, _SCALE_FILES[0]))
+        if self.__run is not None and self.args.should_save:
+            torch.save(self.__run.settings.state_dict(), Path(output_dir, _SCALE_FILES[0]))
 
     def _load_scaler(self, checkpoint: str | None) -> None:
         for name in _SCALE_FILES if checkpoint else ():
-            if self._run is not None and (path := Path(checkpoint or "", name)).is_file():
-                self._run.settings.load_state_dict(torch.load(path, weights_only=True))
+            if self.__run is not None and (path := Path(checkpoint or "", name)).is_file():
+                self.__run.settings.load_state_dict(torch.load(path, weights_only=True))
                 return
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
@@ -220,12 +245,13 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             super()._load_optimizer_and_scheduler(checkpoint)
 
     def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        if self._run is None:
-            self._given |= widen_to_resume(self.model)
+        if self.__run is None:
+            self.__default_level.of(self.model)  # while it can still see the dtypes
+            self.__given |= widen_to_resume(self.model)
         super()._load_from_checkpoint(*args, **kwargs)
 
     def _load_best_model(self) -> None:
-        self._undo.close()
+        self.__undo.close()
         super()._load_best_model()
 
 

@@ -45,6 +45,7 @@ CLIENTS = {
             "tests/integrations/test_transformers.py",
             "tests/integrations/test_trainer_subclasses.py",
             "tests/integrations/test_ordinary_code.py",
+            "tests/integrations/test_hooks_and_gradients.py",
             "tests/amp/test_fp32_hints.py",
             *(f"tests/models/test_{name}.py" for name in _MODEL_TESTS),
         ),

@@ -116,10 +116,7 @@ class HostedRun:
             return
         held = [set(weights_of(each)) for each in optimizers]
         if sum(map(len, held)) > len(set().union(*held)):
-            raise ValueError(
-                "two optimizers share a parameter, whose gradient the first step would clear; "
-                "give each parameter to one optimizer"
-            )
+            raise ValueError("two optimizers share a parameter; give each parameter to only one")
         for optimizer in self._wrappers.keys() - set(optimizers):
             self._wrappers.pop(optimizer).retire()
         attach = functools.partial(_Hosted, self._model, self.settings, self._cure, is_cast=True)
@@ -140,7 +137,7 @@ class HostedRun:
         return next(iter(self._wrappers.values())).scaled(loss)
 
     def unscale(self, optimizer: Optimizer) -> list[Tensor]:
-        """Give the optimizer's parameters their true gradients, and return those parameters."""
+        """Give the optimizer's 16-bit parameters fp32 gradients. Returns all its parameters."""
         self._wrappers[optimizer].unscale_()
         return self._wrappers[optimizer]._masters.params()
 

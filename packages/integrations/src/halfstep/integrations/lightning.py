@@ -35,6 +35,12 @@ _OUTSIDE_STEPS = (
     "Outside the *_step methods, call the module's parts inside "
     "self.trainer.precision_plugin.forward_context(), or name them in keep_fp32."
 )
+# Hooks that may look at the gradients, which must then be clipped in place, and not by the step.
+_BEFORE_STEP = ("on_before_optimizer_step", "configure_gradient_clipping", "clip_gradients")
+_AFTER_STEP = (
+    "optimizer_step", "lr_scheduler_step", "on_train_batch_end", "on_before_zero_grad",
+    "optimizer_zero_grad",
+)  # fmt: skip
 # These callbacks read and write the weights in these hooks. Older Lightnings lack the first.
 _AVERAGERS = ("WeightAveraging", "StochasticWeightAveraging")
 _AVERAGING_HOOKS = (
@@ -153,18 +159,25 @@ class HalfstepPrecision(Precision):
     ) -> Any:
         result = closure()
         self._after_closure(model, optimizer)
-        self._use(model.trainer.optimizers).step(optimizer, self._max_norm, **kwargs)
+        run = self._use(model.trainer.optimizers)
+        run.step(optimizer, self._max_norm, self._keeps_gradients(model, optimizer), **kwargs)
         return result
 
     def _after_closure(self, model: LightningModule, optimizer: Any) -> None:
         """Runs the hooks before a step, and then has the module clip."""
-        self._max_norm, self._step_clips = None, not _shows_gradients(model)
-        if not self._step_clips:
-            self.unscale_gradients(optimizer)
+        is_seen = _overrides_any(model, _BEFORE_STEP) or self._keeps_gradients(model, optimizer)
+        self._max_norm, self._step_clips = None, not is_seen
         try:
             super()._after_closure(model, optimizer)
         finally:
             self._step_clips = False
+
+    def _keeps_gradients(self, model: LightningModule, optimizer: Optimizer) -> bool:
+        """As torch's step does, if something may read them. They take memory until zero_grad."""
+        if self._settings.policy.rounds_weights:
+            return False
+        is_usual = model.automatic_optimization and is_fused(optimizer)
+        return not is_usual or _overrides_any(model, _AFTER_STEP)
 
     def clip_gradients(
         self,
@@ -177,11 +190,11 @@ class HalfstepPrecision(Precision):
         if self._step_clips and gradient_clip_algorithm == GradClipAlgorithmType.NORM:
             self._max_norm = clip_val
         else:
-            self.unscale_gradients(optimizer)
+            self.unscale_gradients(optimizer)  # it clips the masters
             super().clip_gradients(optimizer, clip_val, gradient_clip_algorithm)
 
     def unscale_gradients(self, optimizer: Optimizer) -> None:
-        """Make the gradients the true ones, as for clipping by hand in manual optimization."""
+        """At O2, give the weights and their masters fp32 gradients. Reading one does the same."""
         plain = optimizer.optimizer if isinstance(optimizer, LightningOptimizer) else optimizer
         self._use(self._module.trainer.optimizers).unscale(plain)
 
@@ -273,10 +286,8 @@ def _overrides(instance: object, base: type, name: str) -> bool:
     return getattr(method, "__func__", method) is not getattr(base, name)
 
 
-def _shows_gradients(module: LightningModule) -> bool:
-    """Whether a user's code runs between backward and the step."""
-    hook = "on_before_optimizer_step"
-    return any(
-        _overrides(module, LightningModule, name)
-        for name in (hook, "configure_gradient_clipping", "clip_gradients")
-    ) or any(_overrides(callback, Callback, hook) for callback in _callbacks_of(module))
+def _overrides_any(module: LightningModule, hooks: Iterable[str]) -> bool:
+    """Whether the module or a callback has code in one of these hooks that is not Lightning's."""
+    owners = (module, *_callbacks_of(module))
+    methods = (getattr(owner, hook) for owner in owners for hook in hooks if hasattr(owner, hook))
+    return any(not getattr(each, "__module__", "").startswith("lightning.") for each in methods)

@@ -101,3 +101,29 @@ def test_clearing_a_gradient_clears_its_fp32_sum(backend, clear):
         model.zero_grad(set_to_none=clear == "to none")
     mp.backward(model([0.25]))
     assert model[0].grad.eq(0.25).all()
+
+
+WIDE_RANGE = {
+    "pow": lambda x: x.pow(2).mean(),
+    "operator": lambda x: (x**2).mean(),
+    "square": lambda x: torch.square(x).mean(),
+    "exp": lambda x: (x / 20).exp().mean(),
+    "sum": lambda x: x.sum(),
+    "cumsum": lambda x: x.flatten().cumsum(0)[-1],
+    "norm": lambda x: torch.linalg.vector_norm(x, 1),
+}
+
+
+@pytest.mark.parametrize("function", WIDE_RANGE.values(), ids=WIDE_RANGE)
+def test_results_beyond_fp16_are_finite_at_o1_on_every_device(backend, function):
+    class Head(nn.Linear):
+        def forward(self, input):
+            return function(super().forward(input))
+
+    model = Head(1, 256, bias=False).to(backend.device)
+    nn.init.ones_(model.weight)
+    input = torch.full((2, 1), 320.0, device=backend.device)
+    expected = model(input)
+    MixedPrecision(model, FusedAdam(model.parameters()))
+    assert expected > 65504
+    torch.testing.assert_close(model(input), expected)

@@ -83,7 +83,7 @@ def test_histograms_count_every_scaled_gradient_of_a_layer(tmp_path, level, opti
             value for p in run.model.first.parameters() for value in p.grad.flatten().tolist()
         ]
         run.mp.step()
-    expected = Counter(math.floor(math.log2(abs(value))) for value in values if value)
+    expected = Counter(math.floor(math.log2(abs(value) * 1024)) for value in values if value)
     assert len(expected) > 3
     assert Events(tmp_path).exponents("first") == {1: expected}
 

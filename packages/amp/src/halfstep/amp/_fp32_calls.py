@@ -15,10 +15,12 @@ from halfstep.amp._leaves import note_visible
 from halfstep.amp._lookups import LOOKUPS
 from halfstep.core.op import is_exporting
 from halfstep.core.tensors import widened, without_autocast
+from halfstep.core.torch_private import is_transforming
 
 Function = Callable[..., Tensor]
 
 _FP16_MAX = torch.finfo(torch.float16).max
+_WIDE_RANGE = "pow square exp expm1 cosh sinh sum nansum cumsum norm reciprocal rsqrt"
 
 # Whether a call has saved other tensors for backward than torch would have, or taken another
 # constant. Only then does gradient checkpointing need the menders when it repeats a forward.
@@ -54,6 +56,25 @@ def _mix_is_served(input: Tensor, weight_dtype: torch.dtype) -> bool:
         return weight_dtype == torch.float32
     # fp32 values beside 16-bit weights: `cpu_mode` widens those weights, if it is active.
     return not (torch.compiler.is_compiling() or _cpu_mode.can_do_without(weight_dtype))
+
+
+def _wide_range(func: Function, *args: Any, **kwargs: Any) -> Tensor:
+    """CUDA's autocast runs these in fp32. The CPU's does not, so one that overflows is repeated."""
+    result = func(*args, **kwargs)
+    if type(result) is not Tensor or result.dtype != torch.float16 or not result.is_cpu:
+        return result
+    if torch.compiler.is_compiling() or is_transforming() or not _is_autocast(result):
+        return result
+    if kwargs.get("dtype") or kwargs.get("out") is not None or not _has_inf(result):
+        return result
+    if any(isinstance(value, Tensor) and _has_inf(value) for value in args):
+        return result
+    return _graph_in_fp32(func, *args, **kwargs)
+
+
+def _has_inf(tensor: Tensor) -> bool:
+    is_dense = tensor.layout is torch.strided and not tensor.is_nested
+    return is_dense and bool(tensor.detach().isinf().any())
 
 
 def _nll_loss(
@@ -120,10 +141,11 @@ class _WithValue(torch.autograd.Function):
         return grad, None
 
 
-def _in_fp32(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _in_fp32(func: Function, *args: Any, **kwargs: Any) -> Tensor:
+    first = next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
     kwargs = {name: widened(value) for name, value in kwargs.items()}
-    with without_autocast(input.device):
-        return func(widened(input), *map(widened, args), **kwargs)
+    with without_autocast(first.device):
+        return func(*map(widened, args), **kwargs)
 
 
 def _is_autocast(tensor: Tensor) -> bool:
@@ -151,5 +173,10 @@ MENDERS: dict[Any, Function] = {
     F.nll_loss: _nll_loss,
     F.cross_entropy: _cross_entropy,
 }
+for name in _WIDE_RANGE.split():
+    MENDERS |= {getattr(owner, name): _wide_range for owner in (torch, Tensor)}
+MENDERS |= dict.fromkeys(
+    (Tensor.__pow__, Tensor.__rpow__, torch.linalg.norm, torch.linalg.vector_norm), _wide_range
+)
 if hasattr(F, "linear_cross_entropy"):  # newer than the oldest torch that halfstep runs on
     MENDERS[F.linear_cross_entropy] = _linear_cross_entropy

@@ -56,10 +56,15 @@ def _follow_recompute(
     undo.callback(setattr, node, "run_function", block)
 
 
-def note_visible(values: Any) -> None:
-    """A user has these tensors, and so may call ``retain_grad`` on them."""
-    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-        _visible.update({id(v): v for v in tree_leaves(values) if isinstance(v, Tensor)})
+def note_visible(value: Any, depth: int = 3) -> None:
+    """A user has this tensor, or those in this container, and so may call ``retain_grad``."""
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        return
+    if isinstance(value, Tensor):
+        _visible[id(value)] = value
+    elif depth and isinstance(value, (tuple, list, dict)):
+        for item in dict.values(value) if isinstance(value, dict) else value:
+            note_visible(item, depth - 1)
 
 
 def retaining_tensors() -> list[Tensor]:

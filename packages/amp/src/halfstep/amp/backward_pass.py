@@ -104,6 +104,9 @@ class BackwardPass:
         if not are_intact((gradients := existing_gradients(params)).values()):
             raise mixed_scales_error()
         self._rescale(gradients)
+        for param, grad in gradients.items():
+            if grad.dtype != param.dtype:  # left from an earlier step; DDP takes no other dtype
+                param.grad = grad.to(param.dtype)
         self._by_owner.setdefault(None, []).extend(params)
 
     def _add_optimizer(self, owner: StepGradients) -> None:
@@ -115,7 +118,7 @@ class BackwardPass:
         self._rescale(gradients)
         self._by_owner[owner] = params
         for param, total in owner.start_sums(gradients).items():
-            add = functools.partial(_add_in_fp32, param, total, self._scale)
+            add = functools.partial(_add_in_fp32, owner, param, total, self._scale)
             # The hook lives only as long as its node.
             node = get_gradient_edge(param).node
             self._undo.callback(_remove_hook, node, node.register_prehook(add))
@@ -187,7 +190,7 @@ def _replace(param: Tensor, grad: Tensor) -> Tensor:
 
 
 def _add_in_fp32(
-    param: Tensor, total: Tensor, scale: Tensor | None, grads: tuple[Any, ...]
+    owner: StepGradients, param: Tensor, total: Tensor, scale: Tensor | None, grads: tuple[Any, ...]
 ) -> tuple[Tensor] | None:
     """Runs before autograd accumulates, and has it store the rounded sum instead."""
     (grad,) = grads
@@ -196,7 +199,7 @@ def _add_in_fp32(
     if param.grad is None:  # a hook has stepped or cleared it in this pass
         total.zero_()
     elif scale is not None:
-        mark_scaled([param], scale)  # a user may still hold it
+        mark_scaled([param], scale, owner.unscale)  # a user may still hold it
     param.grad = None
     return (total.add_(grad).to(grad.dtype),)
 

@@ -48,7 +48,8 @@ def mark_scaled(
 ) -> None:
     """Note that these parameters' gradients hold ``scale``, which must not change afterwards.
 
-    Reading one calls the method ``unscale``. Without one, it is divided in its own dtype.
+    Reading one calls the method ``unscale``. Without one, the gradient is a plain optimizer's,
+    and is divided in its own dtype.
     """
     method = None if unscale is None else weakref.WeakMethod(unscale)
     with torch.DisableTorchFunctionSubclass():
@@ -118,4 +119,5 @@ def _make_true(grad: Tensor) -> None:
         if not are_intact([grad]):
             raise mixed_scales_error()
         unmark(grad)
-        grad.data = (widened(grad) / moved(mark.scale, grad.device)).to(grad.dtype)
+        true = widened(grad) / moved(mark.scale, grad.device)
+        grad.data = true if mark.unscale else true.to(grad.dtype)

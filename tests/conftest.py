@@ -5,7 +5,7 @@ import signal
 import pytest
 import torch
 
-from halfstep.core import cpu_matmul
+from halfstep.core.cpu import cpu_matmul
 from tests.support.backends import AVAILABLE, use_backend
 
 with contextlib.suppress(ImportError):  # the GPU check runs with pytest alone

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from halfstep.amp import MixedPrecision, _cpu_mode
 from halfstep.amp._cpu_mode import cpu_mode
-from halfstep.core import half_matmul
+from halfstep.core.cpu import half_matmul
 from halfstep.normalization import _torch as norm_backend
 from halfstep.normalization import layer_norm
 from tests.support.compare import assert_close

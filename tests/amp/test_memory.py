@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from halfstep.amp import MixedPrecision
-from halfstep.core import cpu_matmul
+from halfstep.core.cpu import cpu_matmul
 from halfstep.optimizers import FusedAdam
 from tests.amp.models import ADAMS, Run
 

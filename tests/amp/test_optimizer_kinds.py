@@ -12,7 +12,7 @@ from torch.optim import SGD, Adam, AdamW, SparseAdam
 from apex import fp16_utils
 from apex import optimizers as apex
 from halfstep.amp import MixedPrecision
-from halfstep.core.optimizer_kind import check_same_kind
+from halfstep.core.optimizer_state.optimizer_kind import check_same_kind
 from halfstep.optimizers import FusedAdam
 from tests.amp.test_checkpoints import TORCH_OPTIMIZERS
 from tests.optimizers.reference import assert_identical

@@ -5,7 +5,7 @@ import torch
 from torch import bfloat16, float16, nn
 
 from apex import optimizers as apex
-from halfstep.core.saved_digits import restore_digits, restore_digits_on_load
+from halfstep.core.optimizer_state.saved_precision import restore_digits, restore_digits_on_load
 from tests.amp.models import ADAMS, Run
 from tests.optimizers.reference import assert_identical, through_a_file
 

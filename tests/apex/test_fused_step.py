@@ -13,7 +13,7 @@ from apex.fp16_utils import FP16_Optimizer
 from apex.optimizers import FusedAdam
 from halfstep import optimizers
 from halfstep.amp import LossScaler, MixedPrecision
-from halfstep.core.step_protocol import is_fused
+from halfstep.core.optimizer_state.step_protocol import is_fused
 from tests.amp.models import LEVELS, Run
 from tests.apex import reference
 from tests.apex.models import Linear, backward, gradient

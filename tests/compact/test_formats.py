@@ -4,8 +4,14 @@ import pytest
 import torch
 from torch import float16
 
-from halfstep.core.compact_moments import decode, encode, floor_under
-from halfstep.core.remainder import REMAINDER_DTYPES, exact_weight, joined, split, store_remainder
+from halfstep.core.optimizer_state.compact_moments import decode, encode, floor_under
+from halfstep.core.optimizer_state.remainder import (
+    REMAINDER_DTYPES,
+    exact_weight,
+    joined,
+    split,
+    store_remainder,
+)
 from tests.compact.states import HALVES, exact, moments, place_of
 
 

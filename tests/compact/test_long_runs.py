@@ -8,7 +8,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch import bfloat16, float16, nn
 
-from halfstep.core.remainder import joined
+from halfstep.core.optimizer_state.remainder import joined
 from halfstep.optimizers import FusedAdam
 from tests.compact.states import KERNEL, SIZE, place_of
 

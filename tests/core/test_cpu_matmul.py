@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from halfstep.core import cpu_matmul
+from halfstep.core.cpu import cpu_matmul
 from tests.support.compare import assert_close
 from tests.support.layouts import LAYOUTS
 

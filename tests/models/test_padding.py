@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from halfstep.core import half_matmul
+from halfstep.core.cpu import half_matmul
 from halfstep.models import fuse, report
 from halfstep.models._encoders import base
 from tests.distributed.ranks import run_ranks

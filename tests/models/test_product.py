@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from halfstep.core import half_matmul
+from halfstep.core.cpu import half_matmul
 from halfstep.models._ops.linear import linear
 from halfstep.models._ops.product import input_gradient
 from tests.models.op_reference import assert_rounded_once, check_linear

@@ -17,7 +17,7 @@ from torch import nn
 from apex import optimizers as apex
 from apex.contrib import optimizers as contrib
 from halfstep.amp import MixedPrecision
-from halfstep.core.interrupts import whole_step
+from halfstep.core.optimizer_state.interrupts import whole_step
 from halfstep.optimizers import FusedAdam
 from halfstep.optimizers.update import Update
 from tests.optimizers.reference import assert_identical

@@ -32,7 +32,7 @@ hooks.custom.path = "../../tools/packaging/metadata_hook.py"
 packages = ["src/halfstep"]
 """
 SELF_TEST = """
-from halfstep.core.self_testing import both_passes, fp16_values
+from halfstep.core.doctor.self_testing import both_passes, fp16_values
 
 def run(device):
     return both_passes(lambda x: x + x, lambda x: 2 * x, [fp16_values(device, 8)])

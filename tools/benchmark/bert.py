@@ -11,7 +11,7 @@ import transformers
 from torch import Tensor
 
 from halfstep.amp import MixedPrecision
-from halfstep.core.half_matmul import has_matrix_hardware
+from halfstep.core.cpu.half_matmul import has_matrix_hardware
 from halfstep.models import fuse
 from halfstep.normalization import fuse_norms
 from halfstep.optimizers import FusedAdam

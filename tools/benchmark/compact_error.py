@@ -6,7 +6,7 @@ python -m tools.benchmark.compact_error
 import torch
 from torch import nn
 
-from halfstep.core.remainder import joined
+from halfstep.core.optimizer_state.remainder import joined
 from halfstep.optimizers import FusedAdam
 
 STEPS, SIZE, LR = 3000, 4096, 1e-3

@@ -18,9 +18,9 @@ from halfstep.amp._lifting import Lifted, Purpose
 from halfstep.amp._wrap import precision_of, set_precision, unwrap
 from halfstep.amp.masters import ByParam, Masters, params_of, stored_digits
 from halfstep.amp.policy import Policy
+from halfstep.core.optimizer_state.remainder import is_remainder
+from halfstep.core.optimizer_state.step_protocol import is_fused
 from halfstep.core.overlap import overlapping
-from halfstep.core.remainder import is_remainder
-from halfstep.core.step_protocol import is_fused
 from halfstep.core.tensors import HALF_DTYPES, is_distributed
 
 if TYPE_CHECKING:

@@ -15,15 +15,22 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from halfstep.amp.masters import ByParam, Masters, SwappedMasters
-from halfstep.core.moment_storage import check_saved_moments, expanded, has_compact_moments
-from halfstep.core.optimizer_kind import check_same_kind, is_torch_optimizer
-from halfstep.core.remainder import is_remainder
-from halfstep.core.saved_digits import restore_digits
-from halfstep.core.saved_state import check_fits, check_keys, check_list, check_optimizer_layout
-from halfstep.core.step_protocol import TakesHandover, can_fuse
-from halfstep.core.tensors import HALF_DTYPES
-from halfstep.core.torch_private import without_global_step_hooks
-from halfstep.core.weight_storage import (
+from halfstep.core.optimizer_state.moment_storage import (
+    check_saved_moments,
+    expanded,
+    has_compact_moments,
+)
+from halfstep.core.optimizer_state.optimizer_kind import check_same_kind, is_torch_optimizer
+from halfstep.core.optimizer_state.remainder import is_remainder
+from halfstep.core.optimizer_state.saved_precision import restore_digits
+from halfstep.core.optimizer_state.saved_state import (
+    check_fits,
+    check_keys,
+    check_list,
+    check_optimizer_layout,
+)
+from halfstep.core.optimizer_state.step_protocol import TakesHandover, can_fuse
+from halfstep.core.optimizer_state.weight_storage import (
     STORAGE_KEYS,
     State,
     check_saved_weight,
@@ -31,7 +38,13 @@ from halfstep.core.weight_storage import (
     saved_weight,
     storage_in,
 )
-from halfstep.core.zero_redundancy import consolidated_state, load_shard, stepping_optimizer
+from halfstep.core.optimizer_state.zero_redundancy import (
+    consolidated_state,
+    load_shard,
+    stepping_optimizer,
+)
+from halfstep.core.tensors import HALF_DTYPES
+from halfstep.core.torch_private import without_global_step_hooks
 
 KEYS = ("optimizer", "shapes", "placeholders")
 

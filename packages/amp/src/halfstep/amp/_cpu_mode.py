@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 from torch.overrides import has_torch_function_unary
 
-from halfstep.core import half_matmul, torch_private
+from halfstep.core import torch_private
 from halfstep.core.amp_modes import outside_function_mode
-from halfstep.core.half_matmul import has_matrix_hardware
+from halfstep.core.cpu import half_matmul
+from halfstep.core.cpu.half_matmul import has_matrix_hardware
 from halfstep.core.tensors import HALF_DTYPES, is_plain, widened
 
 Op = Callable[..., Any]

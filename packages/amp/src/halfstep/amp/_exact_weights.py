@@ -8,10 +8,10 @@ from torch import Tensor
 from halfstep.amp._refresh import refresh
 from halfstep.amp.masters import ByParam, Masters, stored_digits
 from halfstep.core.chunks import flat_pieces
+from halfstep.core.optimizer_state.remainder import exact_weight, is_remainder, store_remainder
+from halfstep.core.optimizer_state.weight_storage import REMAINDER, digits_in, storage_in
 from halfstep.core.overlap import cast_shared
-from halfstep.core.remainder import exact_weight, is_remainder, store_remainder
 from halfstep.core.tensors import HALF_DTYPES
-from halfstep.core.weight_storage import REMAINDER, digits_in, storage_in
 
 
 def with_digits(rounded: Tensor, exact: Tensor | None) -> Tensor:

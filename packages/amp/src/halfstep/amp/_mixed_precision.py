@@ -35,12 +35,12 @@ from halfstep.amp.masters import (
 from halfstep.amp.policy import Policy, device_types_of
 from halfstep.amp.scaled_gradient import mark_scaled
 from halfstep.core.checks import check_number
-from halfstep.core.interrupts import forget_torn_step, warn_of_torn_step, whole_step
-from halfstep.core.saved_digits import restore_digits_on_load
-from halfstep.core.saved_state import check_keys, check_version, saved_number
-from halfstep.core.step_protocol import is_fused
+from halfstep.core.optimizer_state.interrupts import forget_torn_step, warn_of_torn_step, whole_step
+from halfstep.core.optimizer_state.saved_precision import restore_digits_on_load
+from halfstep.core.optimizer_state.saved_state import check_keys, check_version, saved_number
+from halfstep.core.optimizer_state.step_protocol import is_fused
+from halfstep.core.optimizer_state.zero_redundancy import watch_consolidation
 from halfstep.core.torch_private import join_is_enabled, uncompiled, version_of
-from halfstep.core.zero_redundancy import watch_consolidation
 
 nn.modules.module.register_module_module_registration_hook(note_average)
 nn.modules.module.register_module_module_registration_hook(note_ddp)

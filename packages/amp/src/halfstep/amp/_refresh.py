@@ -8,8 +8,8 @@ from torch import Tensor
 
 from halfstep.amp.tensor_norms import BACKENDS, fits, is_ready
 from halfstep.core.backends import probe_values
+from halfstep.core.optimizer_state.weight_storage import refresh_master
 from halfstep.core.tensors import HALF_DTYPES, local_shard
-from halfstep.core.weight_storage import refresh_master
 
 
 @torch.no_grad()

@@ -13,8 +13,8 @@ from halfstep.amp._large_inputs import describe_overflowing_input
 from halfstep.amp.engine import GradientCheck, StepEngine, gradients_of
 from halfstep.amp.masters import Masters, params_of
 from halfstep.amp.scale_state import DivergenceError, Rules, ScaleState, check_scale
-from halfstep.core.saved_state import renamed
-from halfstep.core.step_protocol import Handover, is_fused
+from halfstep.core.optimizer_state.saved_state import renamed
+from halfstep.core.optimizer_state.step_protocol import Handover, is_fused
 from halfstep.core.tensors import HALF_DTYPES, moved, sum_dtype
 
 if TYPE_CHECKING:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from halfstep.core.chunks import Scratch, batches
+from halfstep.core.optimizer_state.weight_storage import refresh_master
 from halfstep.core.tensors import is_plain, sum_dtype
 from halfstep.core.torch_private import update_scale_
-from halfstep.core.weight_storage import refresh_master
 
 if TYPE_CHECKING:
     from halfstep.amp.scale_state import Rules

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from halfstep.amp._owners import unscale_gradient_of
+from halfstep.core.optimizer_state.weight_storage import State, refresh_master, storage_in
 from halfstep.core.torch_private import disable_dynamo, tree_leaves, version_of
-from halfstep.core.weight_storage import State, refresh_master, storage_in
 
 _SETTING_DATA, _READING_DATA = Tensor.data.__set__, Tensor.data.__get__  # type: ignore[attr-defined]
 _READING_GRAD = Tensor.grad.__get__  # type: ignore[union-attr]

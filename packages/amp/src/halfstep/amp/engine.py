@@ -23,8 +23,8 @@ from halfstep.amp._wide_gradients import set_gradient
 from halfstep.amp.masters import ByParam, Masters, params_of
 from halfstep.amp.tensor_norms import BACKENDS, Norms, scaled_norms
 from halfstep.core.backends import probe_values
-from halfstep.core.interrupts import whole_step
-from halfstep.core.step_protocol import Handover
+from halfstep.core.optimizer_state.interrupts import whole_step
+from halfstep.core.optimizer_state.step_protocol import Handover
 from halfstep.core.tensors import fp32_scalar, is_distributed, local_shard, moved, placed_like
 from halfstep.core.torch_private import mark_stepped
 

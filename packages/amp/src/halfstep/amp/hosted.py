@@ -25,11 +25,15 @@ from halfstep.amp._wrap import Precision, autocast_off, computing_in, drop_redun
 from halfstep.amp.engine import GradientCheck
 from halfstep.amp.masters import ByParam, SwappedMasters, params_of, weights_of
 from halfstep.amp.policy import Policy, device_types_of
-from halfstep.core.optimizer_kind import check_same_kind
-from halfstep.core.saved_state import check_keys, check_optimizer_layout, saved_number
+from halfstep.core.optimizer_state.optimizer_kind import check_same_kind
+from halfstep.core.optimizer_state.saved_state import (
+    check_keys,
+    check_optimizer_layout,
+    saved_number,
+)
+from halfstep.core.optimizer_state.weight_storage import STORAGE_KEYS
 from halfstep.core.tensors import HALF_DTYPES
 from halfstep.core.torch_private import uncompiled
-from halfstep.core.weight_storage import STORAGE_KEYS
 
 __all__ = ["HostedRun", "Settings", "add_cure", "drop_redundant_forward", "widen_to_resume"]
 

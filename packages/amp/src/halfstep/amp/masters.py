@@ -13,12 +13,18 @@ from torch.optim import Optimizer
 from halfstep.amp._refresh import refresh
 from halfstep.amp._watched import stand_in_for, stands_in, unwatch, watch
 from halfstep.amp._wide_gradients import allow_wide_gradients, set_gradient
+from halfstep.core.optimizer_state.remainder import exact_weight, is_remainder
+from halfstep.core.optimizer_state.step_protocol import TakesHandover, can_fuse, is_fused
+from halfstep.core.optimizer_state.weight_storage import (
+    FP32_MASTER,
+    REMAINDER,
+    State,
+    digits_in,
+    storage_in,
+)
 from halfstep.core.overlap import overlapping
-from halfstep.core.remainder import exact_weight, is_remainder
-from halfstep.core.step_protocol import TakesHandover, can_fuse, is_fused
 from halfstep.core.tensors import HALF_DTYPES, memory_order, widened
 from halfstep.core.torch_private import disable_dynamo
-from halfstep.core.weight_storage import FP32_MASTER, REMAINDER, State, digits_in, storage_in
 
 __all__ = ["Masters", "SwappedMasters", "check_swappable", "params_of"]
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from halfstep.amp.tensor_norms import BACKENDS
 from halfstep.core.checks import check_number
 from halfstep.core.cuda import is_capturing
-from halfstep.core.saved_state import check_keys, check_version, saved_number
+from halfstep.core.optimizer_state.saved_state import check_keys, check_version, saved_number
 
 __all__ = ["Rules", "ScaleState", "check_scale"]
 

@@ -3,7 +3,7 @@
 import torch
 
 from halfstep.amp import MixedPrecision
-from halfstep.core.self_testing import Pairs, fp16_values, in_float64
+from halfstep.core.doctor.self_testing import Pairs, fp16_values, in_float64
 
 __all__ = ["run"]
 

@@ -13,9 +13,9 @@ from apex.amp.scaler import LossScaler
 from halfstep.amp.engine import StepEngine, gradients_of
 from halfstep.amp.masters import Masters, SwappedMasters, params_of
 from halfstep.core.amp_modes import outside_modes
-from halfstep.core.interrupts import whole_step
-from halfstep.core.saved_state import check_fits
-from halfstep.core.step_protocol import Handover, can_fuse
+from halfstep.core.optimizer_state.interrupts import whole_step
+from halfstep.core.optimizer_state.saved_state import check_fits
+from halfstep.core.optimizer_state.step_protocol import Handover, can_fuse
 from halfstep.core.tensors import fp32_scalar, moved
 from halfstep.core.torch_private import base_of, mark_stepped
 from halfstep.optimizers.base import BaseOptimizer

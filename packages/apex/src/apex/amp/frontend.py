@@ -18,7 +18,7 @@ from apex.amp.handle import AmpHandle
 from apex.amp.scaler import LossScaler
 from halfstep.amp.masters import check_swappable, params_of
 from halfstep.amp.scale_state import check_scale
-from halfstep.core.saved_state import check_keys, saved_number
+from halfstep.core.optimizer_state.saved_state import check_keys, saved_number
 
 __all__ = ["initialize", "load_state_dict", "state_dict"]
 __getattr__ = explain_missing(__name__)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from halfstep.amp.scale_state import Rules, ScaleState, check_scale
-from halfstep.core.saved_state import saved_number
+from halfstep.core.optimizer_state.saved_state import saved_number
 
 __all__ = ["LossScaler"]
 

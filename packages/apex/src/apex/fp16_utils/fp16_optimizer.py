@@ -11,7 +11,7 @@ from apex.amp._backward import backward_at_scale
 from apex.amp.scaler import LossScaler
 from apex.fp16_utils import loss_scaler
 from apex.optimizers._wrapper import OptimizerWrapper
-from halfstep.core.saved_state import check_keys
+from halfstep.core.optimizer_state.saved_state import check_keys
 
 __all__ = ["FP16_Optimizer"]
 

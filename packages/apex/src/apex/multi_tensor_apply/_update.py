@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from halfstep.core.optimizer_state.weight_storage import refresh_master
 from halfstep.core.tensors import HALF_DTYPES, moved
-from halfstep.core.weight_storage import refresh_master
 from halfstep.optimizers.formula import Formula, Settings
 from halfstep.optimizers.update import Update
 

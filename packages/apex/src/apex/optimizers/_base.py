@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from halfstep.core.moment_storage import expanded
-from halfstep.core.optimizer_kind import MODES_KEY, modes_to_save
+from halfstep.core.optimizer_state.moment_storage import expanded
+from halfstep.core.optimizer_state.optimizer_kind import MODES_KEY, modes_to_save
+from halfstep.core.optimizer_state.weight_storage import State
 from halfstep.core.tensors import moved, sum_dtype
 from halfstep.core.torch_private import given_grad_scaler
-from halfstep.core.weight_storage import State
 from halfstep.optimizers.base import BaseOptimizer, Group, Plan, evaluate, own_step
 from halfstep.optimizers.formula import Formula, Settings
 from halfstep.optimizers.update import Row, Update

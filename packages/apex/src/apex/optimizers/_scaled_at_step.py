@@ -9,8 +9,8 @@ from torch import Tensor
 from apex.amp._backward import backward_at_scale
 from apex.amp.scaler import LossScaler
 from apex.optimizers._wrapper import OptimizerWrapper
-from halfstep.core.interrupts import whole_step
-from halfstep.core.saved_state import check_keys, saved_number
+from halfstep.core.optimizer_state.interrupts import whole_step
+from halfstep.core.optimizer_state.saved_state import check_keys, saved_number
 
 _LIMITS = {"min_loss_scale": 1.0, "max_loss_scale": 2.0**126}
 _DYNAMIC_KEYS = ("last_overflow_iter", "scale_factor", "scale_window")

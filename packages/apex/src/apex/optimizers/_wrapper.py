@@ -10,9 +10,9 @@ from apex.amp._accumulator import GradientAccumulator, accumulator_of, check_mas
 from apex.amp._patch import inner_optimizer
 from apex.amp.scaler import LossScaler
 from halfstep.amp.masters import check_swappable
-from halfstep.core.interrupts import forget_torn_step
-from halfstep.core.optimizer_kind import check_same_kind
-from halfstep.core.saved_state import renamed
+from halfstep.core.optimizer_state.interrupts import forget_torn_step
+from halfstep.core.optimizer_state.optimizer_kind import check_same_kind
+from halfstep.core.optimizer_state.saved_state import renamed
 
 
 def _of_optimizer(name: str) -> Any:

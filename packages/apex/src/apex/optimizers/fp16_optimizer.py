@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from apex.optimizers import _scaled_at_step
-from halfstep.core.saved_state import check_keys
+from halfstep.core.optimizer_state.saved_state import check_keys
 
 __all__ = ["FP16_Optimizer"]
 

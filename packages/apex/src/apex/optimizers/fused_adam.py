@@ -12,10 +12,10 @@ from apex.optimizers._base import ApexOptimizer, Closure, counted_on_device, kee
 from halfstep.amp.tensor_norms import scaled_norms, total_norm
 from halfstep.core.checks import check_number
 from halfstep.core.cuda import is_capturing
-from halfstep.core.interrupts import whole_step
-from halfstep.core.step_protocol import Handover
+from halfstep.core.optimizer_state.interrupts import whole_step
+from halfstep.core.optimizer_state.step_protocol import Handover
+from halfstep.core.optimizer_state.weight_storage import State, refresh_master
 from halfstep.core.torch_private import disable_dynamo, set_takes_grad_scaler
-from halfstep.core.weight_storage import State, refresh_master
 from halfstep.optimizers.adam import Adam, checked_adam
 from halfstep.optimizers.base import Group, Plan, evaluate
 from halfstep.optimizers.formula import Formula, Settings

@@ -5,7 +5,7 @@ from typing import Any
 from torch.optim.optimizer import ParamsT
 
 from apex.optimizers._base import ApexOptimizer
-from halfstep.core.step_protocol import Handover
+from halfstep.core.optimizer_state.step_protocol import Handover
 from halfstep.optimizers.base import Group, Plan
 from halfstep.optimizers.formula import Formula
 from halfstep.optimizers.gradient_norm import clipping_divisor, gradient_norm

@@ -5,7 +5,7 @@ from torch.optim.optimizer import ParamsT
 
 from apex.optimizers._base import counted_on_device, keep_on_device
 from apex.optimizers.fused_lamb import FusedLAMB
-from halfstep.core.step_protocol import Handover
+from halfstep.core.optimizer_state.step_protocol import Handover
 from halfstep.core.torch_private import set_takes_grad_scaler
 from halfstep.optimizers.base import Group, Plan
 

@@ -9,8 +9,8 @@ from torch.optim.optimizer import ParamsT
 
 from apex.multi_tensor_apply._novograd import NovoGrad
 from apex.optimizers._base import ApexOptimizer
-from halfstep.core.step_protocol import Handover
-from halfstep.core.weight_storage import State
+from halfstep.core.optimizer_state.step_protocol import Handover
+from halfstep.core.optimizer_state.weight_storage import State
 from halfstep.optimizers.adam import checked_adam
 from halfstep.optimizers.base import Group, Plan
 from halfstep.optimizers.formula import Formula

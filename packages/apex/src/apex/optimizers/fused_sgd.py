@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT, required
 
 from apex.optimizers._base import ApexOptimizer
-from halfstep.core.step_protocol import Handover
+from halfstep.core.optimizer_state.step_protocol import Handover
 from halfstep.optimizers.base import Group, Plan
 from halfstep.optimizers.formula import Formula
 from halfstep.optimizers.sgd import MomentumSgd, checked_sgd, sgd_state_keys

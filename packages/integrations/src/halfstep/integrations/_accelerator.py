@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from halfstep.amp.hosted import HostedRun
-from halfstep.core.step_protocol import is_fused
+from halfstep.core.optimizer_state.step_protocol import is_fused
 
 
 @dataclasses.dataclass

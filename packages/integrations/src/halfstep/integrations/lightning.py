@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from halfstep.amp import LossScaler
 from halfstep.amp.hosted import HostedRun, Settings, add_cure
-from halfstep.core.step_protocol import is_fused
+from halfstep.core.optimizer_state.step_protocol import is_fused
 from halfstep.core.torch_private import uncompiled
 from halfstep.integrations._choices import DefaultLevel, make_compact
 

@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from halfstep.core.cpu.half_matmul import has_matrix_hardware
 from halfstep.core.cuda import is_capturing
-from halfstep.core.half_matmul import has_matrix_hardware
 from halfstep.core.tensors import HALF_DTYPES, ORDINARY_TYPES
 from halfstep.core.torch_private import disable_dynamo, is_transforming
 from halfstep.models._arguments import named_arguments

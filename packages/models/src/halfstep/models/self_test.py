@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from halfstep.core.self_testing import Pairs, both_passes, fp16_values
+from halfstep.core.doctor.self_testing import Pairs, both_passes, fp16_values
 from halfstep.models._ops.attention import ATTENTION, AttentionOperands
 from halfstep.models._ops.bias_gelu import BIAS_GELU, GeluOperands
 from halfstep.models._ops.rows import take_rows

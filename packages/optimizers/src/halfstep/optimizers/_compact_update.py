@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from halfstep.core.backends import probe_values
-from halfstep.core.compact_moments import BLOCK, decode, encode, in_blocks
-from halfstep.core.remainder import exact_weight, store_remainder
+from halfstep.core.optimizer_state.compact_moments import BLOCK, decode, encode, in_blocks
+from halfstep.core.optimizer_state.remainder import exact_weight, store_remainder
 from halfstep.core.tensors import (
     ORDINARY_TYPES,
     fp32_scalar,

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from halfstep.core.moment_storage import (
+from halfstep.core.optimizer_state.moment_storage import (
     are_in_use,
     can_be_compact,
     expand_in_place,
@@ -15,10 +15,15 @@ from halfstep.core.moment_storage import (
     load_moments,
     saved_moments,
 )
-from halfstep.core.remainder import REMAINDER_DTYPES
-from halfstep.core.step_protocol import Handover
+from halfstep.core.optimizer_state.remainder import REMAINDER_DTYPES
+from halfstep.core.optimizer_state.step_protocol import Handover
+from halfstep.core.optimizer_state.weight_storage import (
+    REMAINDER,
+    State,
+    refresh_master,
+    storage_for,
+)
 from halfstep.core.tensors import HALF_DTYPES
-from halfstep.core.weight_storage import REMAINDER, State, refresh_master, storage_for
 from halfstep.optimizers._compact_update import CompactRow
 from halfstep.optimizers._fused_optimizer import FusedOptimizer
 from halfstep.optimizers.adam import Adam, checked_adam

@@ -3,7 +3,7 @@
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from halfstep.core.step_protocol import Handover
+from halfstep.core.optimizer_state.step_protocol import Handover
 from halfstep.core.tensors import local_shard, moved
 from halfstep.optimizers._fused_optimizer import FusedOptimizer
 from halfstep.optimizers.base import Group

@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from halfstep.core.moment_storage import COMPACT_KEYS, FULL_KEYS
-from halfstep.core.saved_state import renamed
+from halfstep.core.optimizer_state.moment_storage import COMPACT_KEYS, FULL_KEYS
+from halfstep.core.optimizer_state.saved_state import renamed
+from halfstep.core.optimizer_state.weight_storage import State, storage_in
 from halfstep.core.torch_private import set_takes_grad_scaler
-from halfstep.core.weight_storage import State, storage_in
 from halfstep.optimizers.base import BaseOptimizer, Group
 
 

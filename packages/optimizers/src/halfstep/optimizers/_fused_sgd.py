@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from halfstep.core.weight_storage import State
+from halfstep.core.optimizer_state.weight_storage import State
 from halfstep.optimizers._fused_optimizer import FusedOptimizer
 from halfstep.optimizers.base import Group
 from halfstep.optimizers.formula import Formula

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from halfstep.core.chunks import flat_pieces
-from halfstep.core.compact_moments import (
+from halfstep.core.optimizer_state.compact_moments import (
     BLOCK,
     block_draws,
     decode,
@@ -15,9 +15,9 @@ from halfstep.core.compact_moments import (
     encode,
     in_blocks,
 )
-from halfstep.core.remainder import joined, split
+from halfstep.core.optimizer_state.remainder import joined, split
+from halfstep.core.optimizer_state.weight_storage import refresh_master
 from halfstep.core.tensors import fp32_scalar, is_plain, sum_dtype
-from halfstep.core.weight_storage import refresh_master
 from halfstep.optimizers.adam import Adam
 from halfstep.optimizers.formula import Columns, Formula, Settings
 

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from halfstep.core.checks import check_finite, check_number
 from halfstep.core.chunks import Scratch, batches
-from halfstep.core.compact_moments import floor_under
+from halfstep.core.optimizer_state.compact_moments import floor_under
+from halfstep.core.optimizer_state.weight_storage import refresh_master
 from halfstep.core.tensors import fp32_scalar, is_plain
 from halfstep.core.torch_private import fused_adam_, fused_adamw_
-from halfstep.core.weight_storage import refresh_master
 from halfstep.optimizers.formula import Columns, Formula, Settings
 
 __all__ = ["Adam", "checked_adam"]

@@ -13,30 +13,34 @@ from torch.optim.optimizer import ParamsT
 
 from halfstep.core.checks import check_finite, check_float
 from halfstep.core.cuda import is_capturing
-from halfstep.core.interrupts import forget_torn_step, warn_of_torn_step, whole_step
-from halfstep.core.moment_storage import FULL_KEYS, check_saved_moments, has_compact_moments
-from halfstep.core.optimizer_kind import MODES_KEY, check_same_kind, saved_modes
-from halfstep.core.saved_state import (
+from halfstep.core.optimizer_state.interrupts import forget_torn_step, warn_of_torn_step, whole_step
+from halfstep.core.optimizer_state.moment_storage import (
+    FULL_KEYS,
+    check_saved_moments,
+    has_compact_moments,
+)
+from halfstep.core.optimizer_state.optimizer_kind import MODES_KEY, check_same_kind, saved_modes
+from halfstep.core.optimizer_state.saved_state import (
     check_fits,
     check_keys,
     check_optimizer_layout,
     check_version,
     saved_number,
 )
-from halfstep.core.step_protocol import Handover
+from halfstep.core.optimizer_state.step_protocol import Handover
+from halfstep.core.optimizer_state.weight_storage import (
+    STORAGE_KEYS,
+    State,
+    check_saved_weight,
+    storage_for,
+    storage_in,
+)
 from halfstep.core.tensors import ORDINARY_TYPES, fp32_scalar, sum_dtype, tuple_getter
 from halfstep.core.torch_private import (
     disable_dynamo,
     grad_scaler_inputs,
     has_step_hooks,
     load_hooks,
-)
-from halfstep.core.weight_storage import (
-    STORAGE_KEYS,
-    State,
-    check_saved_weight,
-    storage_for,
-    storage_in,
 )
 from halfstep.optimizers.formula import Formula, Settings
 from halfstep.optimizers.update import Row, Update

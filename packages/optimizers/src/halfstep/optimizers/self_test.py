@@ -2,7 +2,7 @@
 
 import torch
 
-from halfstep.core.self_testing import Pairs, fp16_values, in_float64
+from halfstep.core.doctor.self_testing import Pairs, fp16_values, in_float64
 from halfstep.optimizers import FusedAdam
 
 __all__ = ["run"]

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halfstep.core.chunks import row_chunks
-from halfstep.core.cpu_matmul import add_matmul_, padded_size, prefers_onednn
+from halfstep.core.cpu.cpu_matmul import add_matmul_, padded_size, prefers_onednn
 from halfstep.core.op import Tensors, contiguous, define_op, empty_like
 from halfstep.core.tensors import sum_dtype, without_autocast
 from halfstep.xentropy._operands import Labels

@@ -2,7 +2,7 @@
 
 import torch
 
-from halfstep.core.self_testing import Pairs, both_passes, fp16_values
+from halfstep.core.doctor.self_testing import Pairs, both_passes, fp16_values
 from halfstep.xentropy import cross_entropy
 
 __all__ = ["run"]

@@ -13,7 +13,7 @@ from halfstep.core.cuda import _gpu
 from halfstep.core.doctor import _commands
 from halfstep.core.doctor._hardware import split_cure
 from halfstep.core.doctor._report import Finding, describe
-from halfstep.core.self_testing import in_float64
+from halfstep.core.doctor.self_testing import in_float64
 
 TOLERANCE = 4 * torch.finfo(torch.float16).eps  # relative to a tensor's largest element
 

@@ -10,9 +10,9 @@ from fairseq.optim.adam import Adam
 from fairseq.optim.fused_adam import FusedAdamV1
 from torch import Tensor
 
-from halfstep.core.moment_storage import FULL_KEYS, expanded, has_compact_moments
+from halfstep.core.optimizer_state.moment_storage import FULL_KEYS, expanded, has_compact_moments
+from halfstep.core.optimizer_state.weight_storage import State
 from halfstep.core.tensors import sum_dtype
-from halfstep.core.weight_storage import State
 from halfstep.integrations.fairseq._compact_adam import CompactAdam
 from halfstep.optimizers.adam import checked_adam
 from halfstep.optimizers.base import Group, evaluate

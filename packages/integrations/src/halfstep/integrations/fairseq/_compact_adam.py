@@ -8,7 +8,7 @@ from fairseq.optim import FairseqOptimizer, register_optimizer
 from fairseq.optim.adam import FairseqAdam, FairseqAdamConfig
 from torch import Tensor
 
-from halfstep.core.step_protocol import Handover
+from halfstep.core.optimizer_state.step_protocol import Handover
 from halfstep.optimizers import FusedAdam
 
 

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from halfstep import backend_for
-from halfstep.core import half_matmul
-from halfstep.core.cpu_matmul import prefers_onednn
+from halfstep.core.cpu import half_matmul
+from halfstep.core.cpu.cpu_matmul import prefers_onednn
 from halfstep.core.tensors import HALF_DTYPES, in_memory
 from halfstep.models._ops import LIBRARY
 

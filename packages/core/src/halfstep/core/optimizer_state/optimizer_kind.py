@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor
 from torch.optim import AdamW, Optimizer
 
-from halfstep.core.saved_state import check_keys, check_list, saved_number
-from halfstep.core.weight_storage import STORAGE_KEYS
-from halfstep.core.zero_redundancy import stepping_optimizer
+from halfstep.core.optimizer_state.saved_state import check_keys, check_list, saved_number
+from halfstep.core.optimizer_state.weight_storage import STORAGE_KEYS
+from halfstep.core.optimizer_state.zero_redundancy import stepping_optimizer
 
 __all__ = ["MODES_KEY", "check_same_kind", "is_torch_optimizer", "modes_to_save", "saved_modes"]
 

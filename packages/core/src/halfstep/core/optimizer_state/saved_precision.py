@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from halfstep.core.remainder import exact_weight, is_remainder, weight_dtype_of
+from halfstep.core.optimizer_state.remainder import exact_weight, is_remainder, weight_dtype_of
 from halfstep.core.tensors import HALF_DTYPES, local_shard
 
 __all__ = ["restore_digits", "restore_digits_on_load"]

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from halfstep.core.chunks import flat_pieces
-from halfstep.core.compact_moments import BLOCK, decode, encode, in_blocks
-from halfstep.core.saved_state import check_fits, check_keys
+from halfstep.core.optimizer_state.compact_moments import BLOCK, decode, encode, in_blocks
+from halfstep.core.optimizer_state.saved_state import check_fits, check_keys
+from halfstep.core.optimizer_state.weight_storage import State
 from halfstep.core.tensors import KERNEL_DTYPES, is_distributed, is_plain, local_shard
-from halfstep.core.weight_storage import State
 
 __all__ = [
     "COMPACT_KEYS", "FULL_KEYS", "are_in_use", "can_be_compact", "check_saved_moments",

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep.core.remainder import (
+from halfstep.core.optimizer_state.remainder import (
     REMAINDER_DTYPES,
     exact_weight,
     is_remainder,
     store_remainder,
     weight_dtype_of,
 )
-from halfstep.core.saved_state import check_fits
+from halfstep.core.optimizer_state.saved_state import check_fits
 from halfstep.core.tensors import HALF_DTYPES, is_plain, local_shard, sum_dtype
 
 __all__ = [

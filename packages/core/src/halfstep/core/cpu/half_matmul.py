@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from halfstep.core.cpu_matmul import (
+from halfstep.core.cpu.cpu_matmul import (
     MOST_BLOCK_ELEMENTS,
     add_matmul_,
     onednn_matmul,

@@ -1,0 +1,1 @@
+"""Matrix products on a CPU, for the PyTorch path."""

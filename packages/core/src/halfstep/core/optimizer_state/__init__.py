@@ -1,0 +1,1 @@
+"""What amp and the optimizers share: how state is stored, checked, loaded and stepped."""

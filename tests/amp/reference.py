@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from halfstep.amp.tensor_norms import scaled_norms
+from halfstep.amp.kernels.norms import scaled_norms
 from tests.optimizers.reference import wide
 from tests.support.compare import assert_close
 

@@ -11,8 +11,9 @@ from torch import bfloat16, float16, nn
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves
 
-from halfstep.amp import MixedPrecision, _cpu_mode
-from halfstep.amp._cpu_mode import cpu_mode
+from halfstep.amp import MixedPrecision
+from halfstep.amp.forward import cpu_mode as _cpu_mode
+from halfstep.amp.forward.cpu_mode import cpu_mode
 from halfstep.core.cpu import half_matmul
 from halfstep.normalization import _torch as norm_backend
 from halfstep.normalization import layer_norm

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from apex import amp
-from halfstep.amp.policy import Policy
+from halfstep.amp.forward.policy import Policy
 from halfstep.optimizers import FusedAdam
 
 fp16, bf16, fp32 = torch.float16, torch.bfloat16, torch.float32

@@ -10,7 +10,9 @@ import torch.nn.functional as F
 from torch import bfloat16, float16, float32, nn
 from torch.utils.checkpoint import checkpoint
 
-from halfstep.amp import MixedPrecision, _cpu_mode, _fp32_calls
+from halfstep.amp import MixedPrecision
+from halfstep.amp.forward import cpu_mode as _cpu_mode
+from halfstep.amp.forward import fp32_calls as _fp32_calls
 from halfstep.normalization import _torch as norm_backend
 from halfstep.normalization import layer_norm
 from tests.optimizers.reference import assert_identical

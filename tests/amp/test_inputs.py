@@ -7,7 +7,7 @@ import torch
 from torch import float16, float32, nn
 from torch.nn.utils.rnn import pack_sequence
 
-from halfstep.amp._wrap import describe_overflowing_input
+from halfstep.amp.forward.wrap import describe_overflowing_input
 from tests.amp.calls import prepare, third
 from tests.optimizers.reference import assert_identical
 

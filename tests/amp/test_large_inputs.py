@@ -11,7 +11,7 @@ import torch
 from torch import bfloat16, float32
 
 from halfstep.amp import find_overflow
-from halfstep.amp._wrap import describe_overflowing_input
+from halfstep.amp.forward.wrap import describe_overflowing_input
 from tests.amp.calls import Calls, State, prepare
 
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.utils.parametrizations import weight_norm
 
 from halfstep.amp import MixedPrecision, needs_fp32
-from halfstep.amp.policy import Policy
+from halfstep.amp.forward.policy import Policy
 from halfstep.normalization import FusedLayerNorm
 from tests.optimizers.reference import assert_identical
 

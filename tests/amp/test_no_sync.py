@@ -8,7 +8,8 @@ import pytest
 import torch
 from torch import nn
 
-from halfstep.amp import DivergenceError, LossScaler, scale_state
+from halfstep.amp import DivergenceError, LossScaler
+from halfstep.amp.step import scale_state
 from tests.amp.models import LEVELS, Run
 from tests.optimizers.reference import assert_identical
 from tests.support.backends import AVAILABLE, ON_CUDA_DEVICE

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 from torch.nn.utils.parametrizations import weight_norm
 
-from halfstep.amp.policy import Policy
+from halfstep.amp.forward.policy import Policy
 from halfstep.normalization import FusedLayerNorm, fuse_norms
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from halfstep.amp import MixedPrecision
-from halfstep.amp.policy import Policy
+from halfstep.amp.forward.policy import Policy
 from halfstep.normalization import FusedLayerNorm, FusedRMSNorm, fuse_norms
 from halfstep.optimizers import FusedAdam
 from tests.optimizers.reference import assert_identical

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from halfstep.amp._refresh import refresh
+from halfstep.amp.kernels.refresh import refresh
 from tests.amp.models import Run
 
 

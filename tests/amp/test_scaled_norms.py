@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import bfloat16, float16, float32
 
-from halfstep.amp.tensor_norms import scaled_norms
+from halfstep.amp.kernels.norms import scaled_norms
 from tests.amp.reference import check_scaled_norms
 from tests.support.compare import DTYPES
 from tests.support.layouts import LAYOUTS

@@ -8,8 +8,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from halfstep.amp import LossScaler, MixedPrecision
-from halfstep.amp.engine import _decide
-from halfstep.amp.scale_state import Rules, ScaleState
+from halfstep.amp.step.engine import _decide
+from halfstep.amp.step.scale_state import Rules, ScaleState
 from halfstep.optimizers import FusedAdam
 from tests.support.backends import AVAILABLE
 from tests.support.compare import assert_close

@@ -6,7 +6,7 @@ from torch import nn
 from torch.optim import AdamW
 
 from halfstep.amp import MixedPrecision
-from halfstep.amp.policy import Policy
+from halfstep.amp.forward.policy import Policy
 from halfstep.optimizers import FusedAdam
 
 

@@ -12,8 +12,8 @@ from torch.overrides import _get_current_function_mode_stack
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from halfstep.amp import MixedPrecision
-from halfstep.amp._wrap import Precision, computing_in, precision_of, set_precision
-from halfstep.amp.policy import Policy
+from halfstep.amp.forward.policy import Policy
+from halfstep.amp.forward.wrap import Precision, computing_in, precision_of, set_precision
 from tests.amp.models import Net, Run
 from tests.optimizers.reference import assert_identical
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import float16, float32, nn
 
-from halfstep.amp import _inputs
+from halfstep.amp.forward import inputs as _inputs
 from tests.amp.calls import Calls, State, prepare, third
 from tests.optimizers.reference import assert_identical
 

@@ -7,7 +7,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from halfstep.amp import DivergenceError, LossScaler, MixedPrecision, _distributed
+from halfstep.amp import DivergenceError, LossScaler, MixedPrecision
+from halfstep.amp.forward import wrapping_order as _distributed
 from halfstep.optimizers import FusedAdam
 from tests.amp.models import ADAMS, Net
 from tests.distributed.ranks import on_cpu_backends, run_ranks

@@ -90,7 +90,7 @@ def test_a_crash_in_an_op_keeps_what_was_found_before(site, problems):
     (site / "sitecustomize.py").write_text(
         "import ctypes, sys\n"
         "def crash(event, arguments):\n"
-        "    if event == 'import' and arguments[0] == 'halfstep.amp._scaler':\n"
+        "    if event == 'import' and arguments[0] == 'halfstep.amp.scaler':\n"
         "        ctypes.string_at(0)\n"
         "sys.addaudithook(crash)\n"
     )

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from halfstep.amp.engine import _norm_over_ranks
+from halfstep.amp.step.engine import _norm_over_ranks
 from tests.support.training import KERNELS, Training, assert_same_history, make_batches
 from tools.simulated_cuda import is_simulated
 

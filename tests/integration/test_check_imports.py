@@ -6,7 +6,7 @@ import pytest
 
 from tools.check_imports import ROOT, find_violations
 
-AMP, CORE = "amp/src/halfstep/amp/engine.py", "core/src/halfstep/core/op.py"
+AMP, CORE = "amp/src/halfstep/amp/step/engine.py", "core/src/halfstep/core/op.py"
 APEX = "apex/src/amp_C.py"
 
 
@@ -23,8 +23,8 @@ def test_the_packages_pass():
         (AMP, "from halfstep.core._errors import KernelsUnavailableError", "private"),
         (AMP, "from halfstep.core import _backend_mode", "private"),
         (AMP, "import halfstep.core.cuda._gpu", "private"),
-        (APEX, "from halfstep.amp.policy import _find_modules", "private"),
-        (APEX, "from halfstep.amp.policy import device_types_of", "no __all__"),
+        (APEX, "from halfstep.amp.forward.policy import _find_modules", "private"),
+        (APEX, "from halfstep.amp.forward.policy import device_types_of", "no __all__"),
         (AMP, "torch_private.count_dispatch_modes()", "no __all__"),
         (APEX, "mp._scaler.get_scale()", "private to another package"),
         (AMP, "torch._C._get_mkldnn_enabled()", "private to another package"),

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from halfstep.amp.policy import Policy
+from halfstep.amp.forward.policy import Policy
 from halfstep.normalization import FusedLayerNorm, FusedRMSNorm, dropout_add_layer_norm
 from halfstep.xentropy import cross_entropy, linear_cross_entropy
 

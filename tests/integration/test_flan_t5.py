@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from halfstep.amp import MixedPrecision, needs_fp32
-from halfstep.amp.policy import Policy
+from halfstep.amp.forward.policy import Policy
 from halfstep.optimizers import FusedAdam
 
 NAME = "google/flan-t5-small"

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from halfstep.amp._simd import scaled_norms
+from halfstep.amp.kernels._simd import scaled_norms
 from halfstep.core.simd import _build, _team
 from halfstep.core.simd._library import Library
 from halfstep.normalization import dropout_add_layer_norm

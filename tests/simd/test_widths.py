@@ -9,8 +9,8 @@ import torch
 from torch import bfloat16, float16, float32
 
 from apex.optimizers import FusedAdagrad
-from halfstep.amp._simd import decide, scaled_norms
-from halfstep.amp.scale_state import Rules, ScaleState
+from halfstep.amp.kernels._simd import decide, scaled_norms
+from halfstep.amp.step.scale_state import Rules, ScaleState
 from halfstep.core.cpu import half_matmul
 from halfstep.core.simd._build import SOURCE_ROOT
 from halfstep.core.simd._toolchain import WIDTH_FLAGS, vector_width

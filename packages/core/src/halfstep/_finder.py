@@ -1,20 +1,16 @@
-"""An import hook of last resort: it redirects moved modules, and explains missing packages."""
+"""An import hook of last resort: it serves old pickles' modules, and explains missing packages.
+
+A package whose modules have moved has a ``migrations`` module. Its ``MOVED`` gives the successor of
+each old module, and its ``REPLACED`` the object for each ``"old module:name"`` that is not in that.
+"""
 
 import importlib
-from importlib.machinery import ModuleSpec
+import sys
+from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
+from typing import Any
 
 from halfstep._packages import EXTRAS
-
-# Old pickles name these modules. Each has its successor, and the names that changed.
-_MOVED = {
-    "halfstep.core._subclass": ("halfstep.core.subclass", {}),
-    "halfstep.amp._scale": ("halfstep.amp.scale_state", {"Scale": "ScaleState"}),
-    "halfstep.amp._masters": ("halfstep.amp.masters", {}),
-    "halfstep.amp._measure": ("halfstep.amp.tensor_norms", {}),
-    "halfstep.amp._verdict": ("halfstep.amp.engine", {"Verdict": "GradientCheck"}),
-    "apex.amp._stash": ("apex.amp._accumulator", {"Stash": "GradientAccumulator"}),
-}
 
 
 class LastFinder:
@@ -28,7 +24,8 @@ class LastFinder:
                 f"{name} is not installed. Add the '{EXTRAS[name]}' extra: "
                 f'run pip install ".[{EXTRAS[name]}]" in the halfstep checkout.'
             )
-        return ModuleSpec(name, cls) if name in _MOVED else None  # type: ignore[arg-type]
+        is_moved = name in getattr(_migrations_of(name), "MOVED", ())
+        return ModuleSpec(name, cls, is_package=True) if is_moved else None  # type: ignore[arg-type]
 
     @staticmethod
     def create_module(spec: ModuleSpec) -> None:
@@ -36,6 +33,18 @@ class LastFinder:
 
     @staticmethod
     def exec_module(module: ModuleType) -> None:
-        successor, renamed = _MOVED[module.__name__]
-        found = importlib.import_module(successor)
-        module.__getattr__ = lambda name: getattr(found, renamed.get(name, name))  # type: ignore[method-assign]
+        migrations = _migrations_of(old := module.__name__)
+        successor = importlib.import_module(migrations.MOVED[old])
+        replaced = getattr(migrations, "REPLACED", {})
+        module.__getattr__ = lambda name: replaced.get(f"{old}:{name}") or getattr(successor, name)  # type: ignore[method-assign]
+
+
+def _migrations_of(name: str) -> Any:
+    """Those of the package that would hold this module, or None."""
+    top, *parts = name.split(".")
+    if top not in ("halfstep", "apex") or len(parts) < 2:
+        return None
+    package = f"halfstep.{parts[0]}" if top == "halfstep" else "apex"
+    migrations = f"{package}.migrations"
+    path = getattr(sys.modules.get(package), "__path__", [])
+    return importlib.import_module(migrations) if PathFinder.find_spec(migrations, path) else None

@@ -14,17 +14,17 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from halfstep.amp._cast_model import CastModel
-from halfstep.amp._cures import add_cure
-from halfstep.amp._guard import StepGuard
-from halfstep.amp._mixed_precision import MixedPrecision
-from halfstep.amp._scaler import LossScaler, make_scaler, multiplied
-from halfstep.amp._step_gradients import existing_gradients
-from halfstep.amp._wide_gradients import set_gradient
-from halfstep.amp._wrap import Precision, autocast_off, computing_in, drop_redundant_forward
-from halfstep.amp.engine import GradientCheck
-from halfstep.amp.masters import ByParam, SwappedMasters, params_of, weights_of
-from halfstep.amp.policy import Policy, device_types_of
+from halfstep.amp.forward.error_hints import add_cure
+from halfstep.amp.forward.policy import Policy, device_types_of
+from halfstep.amp.forward.wrap import Precision, autocast_off, computing_in, drop_redundant_forward
+from halfstep.amp.mixed_precision import MixedPrecision
+from halfstep.amp.scaler import LossScaler, make_scaler, multiplied
+from halfstep.amp.step.engine import GradientCheck
+from halfstep.amp.step.gradients import existing_gradients
+from halfstep.amp.step.guard import StepGuard
+from halfstep.amp.weights.cast_model import CastModel
+from halfstep.amp.weights.masters import ByParam, SwappedMasters, params_of, weights_of
+from halfstep.amp.weights.wide_gradients import set_gradient
 from halfstep.core.optimizer_state.optimizer_kind import check_same_kind
 from halfstep.core.optimizer_state.saved_state import (
     check_keys,

@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 
 from apex.amp._model_gradients import ModelGradients
 from apex.amp.scaler import LossScaler
-from halfstep.amp.engine import StepEngine, gradients_of
-from halfstep.amp.masters import Masters, SwappedMasters, params_of
+from halfstep.amp.step.engine import StepEngine, gradients_of
+from halfstep.amp.weights.masters import Masters, SwappedMasters, params_of
 from halfstep.core.amp_modes import outside_modes
 from halfstep.core.optimizer_state.interrupts import whole_step
 from halfstep.core.optimizer_state.saved_state import check_fits

@@ -12,9 +12,9 @@ from apex.amp._accumulator import GradientAccumulator, accumulator_of, note_over
 from apex.amp._amp_state import _amp_state, maybe_print
 from apex.amp._options import Options
 from apex.amp.scaler import LossScaler
-from halfstep.amp.backward_pass import BackwardPass
-from halfstep.amp.masters import params_of
-from halfstep.amp.policy import backward_in
+from halfstep.amp.forward.policy import backward_in
+from halfstep.amp.step.backward_pass import BackwardPass
+from halfstep.amp.weights.masters import params_of
 from halfstep.core.amp_modes import outside_modes
 from halfstep.core.checks import check_float
 from halfstep.core.tensors import fp32_scalar, sum_dtype

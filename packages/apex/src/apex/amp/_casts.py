@@ -10,7 +10,7 @@ from torch import Tensor
 
 from apex.amp._amp_state import _amp_state
 from apex.amp._everywhere import device_type
-from halfstep.amp.policy import Cast
+from halfstep.amp.forward.policy import Cast
 from halfstep.core.torch_private import tree_leaves
 
 Arguments = ParamSpec("Arguments")

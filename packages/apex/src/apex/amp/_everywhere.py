@@ -7,7 +7,7 @@ import threading
 import torch
 
 from apex.amp._amp_state import _amp_state
-from halfstep.amp.policy import Precision, computing_in
+from halfstep.amp.forward.policy import Precision, computing_in
 
 _contexts = contextlib.ExitStack()
 

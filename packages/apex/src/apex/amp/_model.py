@@ -9,7 +9,7 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 from apex.amp._amp_state import _amp_state
 from apex.amp._options import Options
 from apex.amp._outside_forward import widen_outside_forward
-from halfstep.amp.policy import Policy, Precision, check_wrappable, entry_points
+from halfstep.amp.forward.policy import Policy, Precision, check_wrappable, entry_points
 from halfstep.core.tensors import HALF_DTYPES
 from halfstep.core.torch_private import NormWithStatistics, has_state_dict_hook, uncompiled
 

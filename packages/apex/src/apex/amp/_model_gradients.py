@@ -5,8 +5,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from halfstep.amp.masters import Masters, params_of
-from halfstep.amp.scaled_gradient import (
+from halfstep.amp.step.scaled_gradient import (
     allow_wide_gradients,
     are_intact,
     become,
@@ -14,6 +13,7 @@ from halfstep.amp.scaled_gradient import (
     mixed_scales_error,
     scale_in,
 )
+from halfstep.amp.weights.masters import Masters, params_of
 from halfstep.core.torch_private import version_of
 
 # On a weight's gradient that its master has taken over: the version that it then had.

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from apex.amp._amp_state import _amp_state
-from halfstep.amp.policy import Cast, WideningMode, is_mode_on
+from halfstep.amp.forward.policy import Cast, WideningMode, is_mode_on
 from halfstep.core.amp_modes import is_avoidable
 from halfstep.core.subclass import original_class
 

@@ -16,8 +16,8 @@ from apex.amp._options import disabled, resolve_options
 from apex.amp._patch import inner_optimizer, patch_optimizer
 from apex.amp.handle import AmpHandle
 from apex.amp.scaler import LossScaler
-from halfstep.amp.masters import check_swappable, params_of
-from halfstep.amp.scale_state import check_scale
+from halfstep.amp.step.scale_state import check_scale
+from halfstep.amp.weights.masters import check_swappable, params_of
 from halfstep.core.optimizer_state.saved_state import check_keys, saved_number
 
 __all__ = ["initialize", "load_state_dict", "state_dict"]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep.amp.scale_state import Rules, ScaleState, check_scale
+from halfstep.amp.step.scale_state import Rules, ScaleState, check_scale
 from halfstep.core.optimizer_state.saved_state import saved_number
 
 __all__ = ["LossScaler"]

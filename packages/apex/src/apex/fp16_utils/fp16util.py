@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils import clip_grad_norm_ as clip_grad_norm
 
 from apex_C import flatten, unflatten
-from halfstep.amp.policy import Cast
+from halfstep.amp.forward.policy import Cast
 from halfstep.core.torch_private import NormWithStatistics
 
 __all__ = [

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from apex.amp import scaler
 from apex.amp._backward import backward_at_scale
-from halfstep.amp.scale_state import check_scale
-from halfstep.amp.tensor_norms import scaled_norms
+from halfstep.amp.kernels.norms import scaled_norms
+from halfstep.amp.step.scale_state import check_scale
 
 __all__ = ["DynamicLossScaler", "LossScaler"]
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from halfstep.amp.tensor_norms import scaled_norms
+from halfstep.amp.kernels.norms import scaled_norms
 from halfstep.core.checks import check_dense, check_float
 from halfstep.core.tensors import is_distributed, moved, sum_dtype
 

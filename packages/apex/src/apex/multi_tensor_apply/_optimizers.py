@@ -4,7 +4,7 @@ from torch import Tensor
 
 from apex.multi_tensor_apply._lists import TensorLists, checked
 from apex.multi_tensor_apply._update import update
-from halfstep.amp.tensor_norms import scaled_norms
+from halfstep.amp.kernels.norms import scaled_norms
 from halfstep.optimizers.adagrad import DecayedAdagrad
 from halfstep.optimizers.adam import Adam
 from halfstep.optimizers.formula import Settings

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from apex.multi_tensor_apply._lists import TensorLists, checked
-from halfstep.amp.tensor_norms import scaled_norms
+from halfstep.amp.kernels.norms import scaled_norms
 from halfstep.core.checks import check_dense
 from halfstep.core.tensors import moved, sum_dtype
 

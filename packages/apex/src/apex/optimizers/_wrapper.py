@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from apex.amp._accumulator import GradientAccumulator, accumulator_of, check_masters, load_masters
 from apex.amp._patch import inner_optimizer
 from apex.amp.scaler import LossScaler
-from halfstep.amp.masters import check_swappable
+from halfstep.amp.weights.masters import check_swappable
 from halfstep.core.optimizer_state.interrupts import forget_torn_step
 from halfstep.core.optimizer_state.optimizer_kind import check_same_kind
 from halfstep.core.optimizer_state.saved_state import renamed

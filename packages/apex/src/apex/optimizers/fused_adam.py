@@ -9,7 +9,7 @@ from torch.optim.optimizer import ParamsT
 
 from apex.multi_tensor_apply._optimizers import multi_tensor_adam, multi_tensor_adam_capturable
 from apex.optimizers._base import ApexOptimizer, Closure, counted_on_device, keep_on_device
-from halfstep.amp.tensor_norms import scaled_norms, total_norm
+from halfstep.amp.kernels.norms import scaled_norms, total_norm
 from halfstep.core.checks import check_number
 from halfstep.core.cuda import is_capturing
 from halfstep.core.optimizer_state.interrupts import whole_step

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from halfstep.amp.tensor_norms import scaled_norms, total_norm
+from halfstep.amp.kernels.norms import scaled_norms, total_norm
 from halfstep.core.tensors import is_distributed
 
 __all__ = ["clip_grad_norm_"]

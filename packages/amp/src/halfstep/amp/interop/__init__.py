@@ -1,0 +1,1 @@
+"""DDP, AveragedModel and replaced parameters. Imports only from forward and weights."""

@@ -1,0 +1,1 @@
+"""From a backward pass to an update. Imports from every folder but diagnose."""

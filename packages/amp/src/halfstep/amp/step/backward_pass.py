@@ -1,0 +1,224 @@
+"""Scales gradients for the length of one backward pass, and leaves them true afterwards.
+
+Before the pass, the gradients that exist are multiplied by the loss scale, so that autograd and DDP
+can add to them. After it, all are divided. With a power of two, both are exact.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+
+from halfstep.amp.forward.leaves import leaves_of, retaining_tensors
+from halfstep.amp.kernels.norms import scaled_norms
+from halfstep.amp.step.engine import Evidence
+from halfstep.amp.step.gradients import StepGradients, existing_gradients
+from halfstep.amp.step.scaled_gradient import (
+    are_intact,
+    as_they_are,
+    mark_scaled,
+    mixed_scales_error,
+    scale_in,
+    unmark,
+)
+from halfstep.amp.weights.masters import ByParam
+from halfstep.amp.weights.owners import all_step_gradients
+from halfstep.amp.weights.wide_gradients import set_gradient
+from halfstep.core.amp_modes import outside_modes
+from halfstep.core.overlap import overlapping
+from halfstep.core.tensors import HALF_DTYPES, local_shard, moved, widened
+from halfstep.core.torch_private import disable_dynamo
+
+__all__ = ["BackwardPass"]
+
+
+class BackwardPass:
+    """The context for backpropagating ``loss * scale``. A scale of None stands for 1.
+
+    Args:
+        own: the gradients of the optimizer that starts the pass.
+        weights: tensors that the pass may reach though the loss's graph does not show them, as
+            under FSDP2, or when a hook runs the model again.
+        wants: if given, only the tensors that it accepts are looked after.
+    """
+
+    def __init__(
+        self,
+        loss: Tensor,
+        scale: Tensor | None,
+        own: StepGradients | None,
+        weights: Iterable[Tensor] = (),
+        wants: Callable[[Tensor], bool] | None = None,
+    ) -> None:
+        self._loss, self._scale, self._own = loss, scale, own
+        self._weights, self._wants = weights, wants
+        self._seen: set[Tensor] = set()
+        self._by_owner: dict[StepGradients | None, list[Tensor]] = {}  # None for any other weight
+        self._set_aside: dict[Tensor, Tensor | None] = {}  # the earlier gradients of inputs
+        self._undo = contextlib.ExitStack()
+        self.stray_norms: Evidence = []
+
+    @disable_dynamo
+    def __enter__(self) -> None:
+        with outside_modes(), contextlib.ExitStack() as on_failure:
+            on_failure.push(self)
+            if self._own is not None:
+                self._add_optimizer(self._own)
+            if self._scale is not None or len(all_step_gradients) > 1:
+                leaves = leaves_of(self._loss, self._include, self._undo)
+                self._include([*leaves, *self._weights, *retaining_tensors()])
+            on_failure.pop_all()
+
+    @disable_dynamo
+    def __exit__(self, *error: object) -> None:
+        self._undo.close()
+        with outside_modes():
+            for tensor, earlier in self._set_aside.items():
+                self._unscale_input(tensor, earlier)
+            owned = {each: self._unscale(each, params) for each, params in self._by_owner.items()}
+        for owner, evidence in owned.items():
+            if owner is not None:
+                owner.engine.earlier, owner.engine.measured = evidence, None
+        self.stray_norms = owned.get(None, [])
+        if self._own is not None:  # its scale must back off if it is too high for any weight
+            self._own.engine.earlier += self.stray_norms
+
+    def _include(self, tensors: Iterable[Tensor]) -> None:
+        new = {tensor: None for tensor in tensors if tensor not in self._seen}
+        new = {t: None for t in new if t.requires_grad and (not self._wants or self._wants(t))}
+        for other in set(all_step_gradients) - self._by_owner.keys() if new else ():
+            if not new.keys().isdisjoint(other.engine.masters.params()):
+                self._add_optimizer(other)
+        if self._scale is None:
+            return
+        strays = [tensor for tensor in new if tensor not in self._seen]
+        self._seen.update(strays)
+        for tensor in strays:
+            if not isinstance(tensor, nn.Parameter):
+                self._set_aside[tensor], tensor.grad = tensor.grad, None
+        params = [tensor for tensor in strays if isinstance(tensor, nn.Parameter)]
+        if not are_intact((gradients := existing_gradients(params)).values()):
+            raise mixed_scales_error()
+        self._rescale(gradients)
+        for param, grad in gradients.items():
+            if grad.dtype != param.dtype:  # left from an earlier step; DDP takes no other dtype
+                param.grad = grad.to(param.dtype)
+        self._by_owner.setdefault(None, []).extend(params)
+
+    def _add_optimizer(self, owner: StepGradients) -> None:
+        masters = owner.engine.masters
+        with masters.unwatched():
+            params = [param for param in dict.fromkeys(masters.params()) if param not in self._seen]
+            gradients = owner.collect(params)
+        self._seen.update(params)
+        self._rescale(gradients)
+        self._by_owner[owner] = params
+        for param, total in owner.start_sums(gradients).items():
+            add = functools.partial(_add_in_fp32, owner, param, total, self._scale)
+            # The hook lives only as long as its node.
+            node = get_gradient_edge(param).node
+            self._undo.callback(_remove_hook, node, node.register_prehook(add))
+
+    def _rescale(self, gradients: ByParam) -> None:
+        """Bring gradients from before the pass to its scale."""
+        by_scale: dict[Tensor | None, ByParam] = {}
+        for param, grad in gradients.items():
+            by_scale.setdefault(scale_in(grad), {})[param] = grad
+            unmark(grad)
+        for before, alike in by_scale.items():
+            if before is not self._scale:
+                after = self._scale if self._scale is not None else 1.0
+                _multiply(alike, after if before is None else after / before)  # type: ignore[arg-type]
+                gradients |= alike
+
+    def _unscale(self, owner: StepGradients | None, params: list[Tensor]) -> Evidence:
+        """Returns the norms of the gradients that were divided."""
+        gradients, scale = existing_gradients(params), self._scale
+        narrow = [param for param, grad in gradients.items() if grad.dtype in HALF_DTYPES]
+        if owner is not None:
+            owner.has_pass |= bool(gradients)
+            for param in narrow:
+                if (grad := gradients[param]).is_sparse or grad.requires_grad:
+                    gradients[param] = _replace(param, grad.float())
+            narrow = [param for param in narrow if gradients[param].dtype in HALF_DTYPES]
+        if scale is None:
+            return []
+        waiting = {param: gradients.pop(param) for param in narrow}
+        mark_scaled(waiting, scale, None if owner is None else owner.unscale)
+        evidence = _multiply(gradients, scale, inverts=True)
+        if owner is not None:
+            viewed = [param for param, grad in waiting.items() if param.grad is not grad]
+            owner.in_buckets = existing_gradients(viewed)
+        elif waiting or gradients:
+            evidence += _drop_overflow(existing_gradients(waiting), gradients, evidence, scale)
+        return evidence
+
+    def _unscale_input(self, tensor: Tensor, earlier: Tensor | None) -> None:
+        if (grad := tensor.grad) is not None and self._scale is not None:
+            grad = (widened(grad) / moved(self._scale, grad.device)).to(grad.dtype)
+        tensor.grad = earlier if grad is None else grad if earlier is None else earlier + grad
+
+
+def _multiply(gradients: ByParam, factor: Tensor, inverts: bool = False) -> Evidence:
+    """In place, and in one pass, wherever that is safe. Returns the norms of those results."""
+    params = list(gradients)
+    # Autograd can hand two leaves views of one tensor, which must not be multiplied twice.
+    for _, *others in overlapping(list(gradients.values())):
+        for param in (params[index] for index in others):
+            gradients[param] = _replace(param, gradients[param].clone())
+    in_place: ByParam = {}
+    for param, grad in gradients.items():
+        if grad.requires_grad:  # with create_graph, the division belongs to the graph
+            number = moved(factor, grad.device)
+            with torch.enable_grad():
+                gradients[param] = _replace(param, grad / number if inverts else grad * number)
+        elif grad.is_sparse:
+            gradients[param] = in_place[param] = _replace(param, grad.coalesce())
+        else:
+            in_place[param] = grad
+    values = list(in_place.values())
+    return [(list(in_place), scaled_norms(values, values, factor, inverts))] if values else []
+
+
+def _replace(param: Tensor, grad: Tensor) -> Tensor:
+    set_gradient(param, grad)
+    return grad
+
+
+def _add_in_fp32(
+    owner: StepGradients, param: Tensor, total: Tensor, scale: Tensor | None, grads: tuple[Any, ...]
+) -> tuple[Tensor] | None:
+    """Runs before autograd accumulates, and has it store the rounded sum instead."""
+    (grad,) = grads
+    if grad is None or grad.is_sparse or torch.is_grad_enabled():
+        return None
+    if param.grad is None:  # a hook has stepped or cleared it in this pass
+        total.zero_()
+    elif scale is not None:
+        mark_scaled([param], scale, owner.unscale)  # a user may still hold it
+    param.grad = None
+    return (total.add_(grad).to(grad.dtype),)
+
+
+def _remove_hook(node: object, handle: Any) -> None:
+    handle.remove()
+
+
+@torch.no_grad()
+def _drop_overflow(waiting: ByParam, true: ByParam, evidence: Evidence, scale: Tensor) -> Evidence:
+    """A plain optimizer cannot skip a step, so after an overflow its gradients become zero.
+
+    Returns the norms of the ``waiting`` gradients.
+    """
+    with as_they_are(waiting.values()):
+        found = [(list(waiting), scaled_norms(list(waiting.values())))] if waiting else []
+        sums = [moved(norms.values.sum(), scale.device) for _, norms in evidence + found]
+        overflowed = ~sum(sums, scale.new_zeros(())).isfinite()
+        for grad in (*waiting.values(), *true.values()):
+            values = grad.values() if grad.is_sparse else local_shard(grad)
+            values.data.masked_fill_(moved(overflowed, values.device), 0)
+    return found

@@ -1,0 +1,133 @@
+"""One optimizer's gradients, from the first backward pass of a step until the step."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfstep.amp.kernels.norms import scaled_norms
+from halfstep.amp.kernels.refresh import refresh
+from halfstep.amp.step.engine import StepEngine, gradients_of
+from halfstep.amp.step.scaled_gradient import (
+    are_intact,
+    as_they_are,
+    become,
+    mark_scaled,
+    mixed_scales_error,
+    scale_in,
+)
+from halfstep.amp.weights.masters import ByParam
+from halfstep.amp.weights.owners import all_step_gradients
+from halfstep.core.tensors import HALF_DTYPES, is_distributed
+from halfstep.core.torch_private import disable_dynamo
+
+
+def existing_gradients(tensors: Iterable[Tensor]) -> ByParam:
+    return {tensor: grad for tensor in tensors if (grad := tensor.grad) is not None}
+
+
+class StepGradients:
+    """Each is true, or is a 16-bit one that keeps its scale until it is read."""
+
+    def __init__(self, engine: StepEngine) -> None:
+        self.engine = engine
+        self.has_pass = False  # whether a pass through halfstep has reached them in this step
+        self._sums: ByParam = {}  # in fp32, over several passes; the 16-bit gradients round them
+        self.in_buckets: ByParam = {}  # the scaled ones that DDP may replace with copies
+        all_step_gradients.add(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StepGradients, (self.engine,), {"has_pass": self.has_pass}
+
+    def collect(self, params: list[Tensor]) -> ByParam:
+        """The gradients of these parameters, after whatever a user or DDP has done to them."""
+        self.engine.masters.take_gradients_back()
+        for param, before in self.in_buckets.items():
+            self._follow_new_bucket(param, before)
+        self.in_buckets = {}
+        gradients = existing_gradients(params)
+        if not are_intact(gradients.values()):
+            for param in params:
+                param.grad = None
+            self.end_step()
+            raise mixed_scales_error()
+        return gradients
+
+    @disable_dynamo
+    @torch.no_grad()
+    def unscale(self) -> None:
+        """Make all of them true and at least fp32, and share them with the masters."""
+        engine, masters = self.engine, self.engine.masters
+        with masters.unwatched():
+            gradients = self.collect(masters.params())
+            with as_they_are(gradients.values()):
+                sources = dict(gradients)
+                targets = masters.make_targets(sources)
+                by_scale: dict[Tensor | None, list[Tensor]] = {}
+                for param, grad in gradients.items():
+                    if (scale := scale_in(grad)) is not None or targets[param] is not grad:
+                        by_scale.setdefault(scale, []).append(param)
+                for scale, params in by_scale.items():
+                    into = [targets[param] for param in params]
+                    norms = scaled_norms([sources[p] for p in params], into, scale, inverts=True)
+                    engine.earlier.append((params, norms))
+                    for param in params if scale is not None else ():
+                        masters.set_target(param, become(gradients[param], targets[param]))
+            masters.lend_gradients()
+        engine.measured = None
+
+    def start_sums(self, gradients: ByParam) -> ByParam:
+        """Before a pass adds to these: an fp32 sum for each 16-bit parameter's gradient.
+
+        A sum from the last pass is kept wherever the gradient is still its rounded value.
+        """
+        earlier, self._sums, kept = self._sums, {}, {}
+        for param, grad in gradients.items():
+            is_dense = not (grad.is_sparse or is_distributed(param))
+            if not (param.dtype in HALF_DTYPES and is_dense and param.requires_grad):
+                continue
+            rounded = param.grad = grad.to(param.dtype)  # DDP takes no other dtype
+            total = earlier.pop(param, None)
+            if total is not None and (total.shape, total.device) == (grad.shape, grad.device):
+                self._sums[param] = kept[rounded] = total
+            else:
+                self._sums[param] = grad.detach().to(torch.float32, copy=True)
+        refresh(kept)
+        return self._sums
+
+    @contextlib.contextmanager
+    def at_one_scale(self, params: list[Tensor]) -> Iterator[tuple[ByParam, Tensor | None]]:
+        """For a step: the gradients, and the scale that all of them hold, if any."""
+        gradients, self._sums = self.collect(params), {}
+        scales = set(map(scale_in, gradients.values()))
+        true = [param for param, grad in gradients.items() if scale_in(grad) is None]
+        if len(scales) > 1 and not (len(scales - {None}) == 1 and self._can_rescale(true)):
+            self.unscale()
+            gradients, scales = self.collect(params), set()
+        scale = next(iter(scales - {None}), None)
+        if scale is not None and true:
+            # These are the few fp32 weights of a 16-bit model, so this is the shorter way.
+            values = list(gradients_of(true).values())
+            scaled_norms(values, values, scale)
+            mark_scaled(true, scale, self.unscale)
+            gradients = existing_gradients(params)
+        with as_they_are(gradients.values()):
+            yield gradients_of(params), scale
+
+    def end_step(self) -> None:
+        self.engine.end_step()
+        self.has_pass, self._sums, self.in_buckets = False, {}, {}
+
+    def _can_rescale(self, params: list[Tensor]) -> bool:
+        grads = existing_gradients(params).values()
+        return self.engine.masters.is_fused and not any(g.dtype in HALF_DTYPES for g in grads)
+
+    def _follow_new_bucket(self, param: Tensor, before: Tensor) -> None:
+        """In its second forward, DDP copies the gradients that it finds into new buckets."""
+        grad, scale = param.grad, scale_in(before)
+        if grad is not None and grad is not before and scale is not None:
+            with as_they_are([before]):
+                if grad.dtype == before.dtype and grad.nan_to_num().equal(before.nan_to_num()):
+                    mark_scaled([param], scale, self.unscale)

@@ -1,0 +1,3 @@
+"""What only the pickles of earlier releases need. ``halfstep._finder`` reads this."""
+
+MOVED = {"halfstep.core._subclass": "halfstep.core.subclass"}

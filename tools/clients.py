@@ -36,7 +36,7 @@ class Client(NamedTuple):
     more_tests: tuple[str, ...] = ()  # of the main suite, to repeat on this client's versions
 
 
-# Each has its tests in tests/clients/test_<name>.py.
+# Each has its tests in tests/cross_package/clients/test_<name>.py.
 CLIENTS = {
     "old_bert": Client(["pytorch-pretrained-bert==0.6.2 pytorch-transformers==1.2.0 six"]),
     "transformers4": Client(
@@ -58,7 +58,7 @@ CLIENTS = {
             "hydra-core==1.3.2 omegaconf==2.3.0 bitarray sacrebleu cffi scikit-learn regex tqdm",
         ],
         is_quick=False,
-        more_tests=("tests/clients/test_fairseq_user_dir.py",),
+        more_tests=("tests/cross_package/clients/test_fairseq_user_dir.py",),
     ),
 }
 
@@ -109,7 +109,7 @@ def passes(
     start = time.monotonic()
     build_environment(name, CLIENTS[name].installs)
     print(f"== {name}: environment ready in {time.monotonic() - start:.0f} s", flush=True)
-    files = [f"tests/clients/test_{name}.py", *CLIENTS[name].more_tests]
+    files = [f"tests/cross_package/clients/test_{name}.py", *CLIENTS[name].more_tests]
 
     def status_on(device: str, environment: dict[str, str], *backends: str) -> int:
         command = [python_of(name), "-m", "pytest", "-q", *files, *arguments, *backends]

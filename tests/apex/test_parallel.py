@@ -22,8 +22,8 @@ from apex.parallel import (
     create_syncbn_process_group,
 )
 from tests.apex.models import Linear, backward, gradient, scale_of
-from tests.distributed.ranks import run_ranks
 from tests.support.compare import assert_close
+from tests.support.ranks import run_ranks
 
 LEVELS = {"O0": 1, "O1": 2**15, "O2": 2**15}  # and the scale after one overflow
 REDUCTIONS = [

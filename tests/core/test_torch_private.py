@@ -12,8 +12,8 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from halfstep.core import torch_private as private
-from tests.distributed.ranks import run_ranks
 from tests.support.backends import ON_CUDA_DEVICE
+from tests.support.ranks import run_ranks
 
 
 def test_every_name_is_tried_here():

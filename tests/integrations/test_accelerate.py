@@ -9,9 +9,9 @@ from torch import nn
 from halfstep.amp import LossScaler, MixedPrecision
 from halfstep.optimizers import FusedAdam
 from tests.amp.models import Net
-from tests.distributed.ranks import run_ranks
 from tests.integrations.compare import assert_moved_alike, weights
 from tests.optimizers.reference import assert_identical
+from tests.support.ranks import run_ranks
 
 accelerate = pytest.importorskip("accelerate")
 

@@ -11,9 +11,9 @@ from torch.nn.functional import mse_loss
 
 from halfstep.amp import LossScaler
 from halfstep.optimizers import FusedAdam
-from tests.distributed.ranks import run_ranks
 from tests.integrations.compare import assert_moved_alike, weights
 from tests.optimizers.reference import assert_identical
+from tests.support.ranks import run_ranks
 
 L = pytest.importorskip("lightning.pytorch")
 

@@ -1,4 +1,4 @@
-"""Our Trainer against transformers' own in fp32. tests/clients runs this on 4.57 too."""
+"""Our Trainer against transformers' own in fp32. tools/clients.py runs this on 4.57 too."""
 
 import copy
 import functools
@@ -13,7 +13,6 @@ from torch import bfloat16, float16, float32
 from halfstep.amp import DivergenceError, LossScaler
 from halfstep.models import fuse, report
 from halfstep.optimizers import FusedAdam
-from tests.distributed.ranks import run_ranks
 from tests.integrations.compare import assert_moved_alike, weights
 from tests.integrations.trainer_runs import (
     DATA,
@@ -29,6 +28,7 @@ from tests.integrations.trainer_runs import (
     with_lora,
 )
 from tests.optimizers.reference import assert_identical
+from tests.support.ranks import run_ranks
 
 from halfstep.integrations.transformers import Seq2SeqTrainer, Trainer, TrainerMixin  # isort: skip
 

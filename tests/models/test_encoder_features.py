@@ -13,7 +13,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from halfstep.amp import MixedPrecision
 from halfstep.models import fuse, report
 from halfstep.optimizers import FusedAdam
-from tests.distributed.ranks import run_ranks
 from tests.models.encoders import (
     WIDTH,
     assert_near,
@@ -25,6 +24,7 @@ from tests.models.encoders import (
     transformers,
 )
 from tests.support.backends import ON_CUDA_DEVICE
+from tests.support.ranks import run_ranks
 
 HEADS = ["BertForSequenceClassification", "RobertaForMaskedLM"]
 

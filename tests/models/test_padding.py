@@ -13,7 +13,6 @@ from torch.utils.flop_counter import FlopCounterMode
 from halfstep.core.cpu import half_matmul
 from halfstep.models import fuse, report
 from halfstep.models._encoders import base
-from tests.distributed.ranks import run_ranks
 from tests.models.encoders import (
     assert_near,
     assert_same_gradients,
@@ -24,6 +23,7 @@ from tests.models.encoders import (
     on_cpu,
     tiny,
 )
+from tests.support.ranks import run_ranks
 
 TAGGER, MASKED_LM = "BertForTokenClassification", "RobertaForMaskedLM"
 PER_TOKEN = [TAGGER, MASKED_LM, "ElectraForPreTraining"]

@@ -10,7 +10,6 @@ from torch.distributed.fsdp import fully_shard
 
 from halfstep.core.subclass import original_class
 from halfstep.models import _bypass, _known_code, fuse, report
-from tests.distributed.ranks import run_ranks
 from tests.models.encoders import (
     WIDTH,
     assert_near,
@@ -21,6 +20,7 @@ from tests.models.encoders import (
     tiny,
     transformers,
 )
+from tests.support.ranks import run_ranks
 
 
 class MeanPooler(nn.Module):

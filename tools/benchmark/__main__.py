@@ -1,6 +1,6 @@
 """Measures halfstep against eager and compiled PyTorch, on a GPU if there is one, else the CPU.
 
-    python -m tools.benchmark [--output DIR] [TEXT IN A CASE'S NAME ...]
+    make benchmark ARGS="[--output DIR] [TEXT IN A CASE'S NAME ...]"
 
 It prints a table, and writes benchmark.json and benchmark.png.
 """

@@ -1,6 +1,6 @@
 """Installs the last commit in every supported way, and trains a few steps in each install.
 
-    python -m tools.install_matrix [--quick] [ROW ...]
+    make test-install ARGS="[--quick] [ROW ...]"
 
 Run it from an environment with the dev extra, on Linux or macOS. Most rows borrow that
 environment's torch; the rest download their own with uv, about 15 GB in all.

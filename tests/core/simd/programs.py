@@ -24,7 +24,7 @@ from halfstep.core.simd._toolchain import WIDTH_FLAGS, find_compiler, vector_wid
 from tests.support.backends import use_backend
 
 HERE = Path(__file__).parent
-CACHE = HERE.parents[1] / "build/simd-programs"
+CACHE = HERE.parents[2] / "build/simd-programs"
 
 NATIVE_WIDTHS = {
     "avx512": ("avx512", "avx2", "scalar"),

@@ -363,6 +363,17 @@ def test_a_user_s_optimizer_and_loss_and_a_second_call_of_train(level, tmp_path)
     assert_moved_alike(twice(Trainer, NO_SKIPS | level, fp16=True), stock, weights(bert()), float16)
 
 
+def test_clipping_counts_the_weights_that_the_optimizer_lacks(level, tmp_path):
+    def run(kind, keywords, **flags):
+        model = bert()
+        optimizer = FusedAdam(model.classifier.parameters(), 0.01, eps=0.03)
+        keywords = {**keywords, "optimizers": (optimizer, None)}
+        return weights(train(model, tmp_path, "cpu", kind, keywords, **flags).model)
+
+    ours = run(Trainer, NO_SKIPS | level, fp16=True)
+    assert_moved_alike(ours, run(STOCK, {}), weights(bert()), float16)
+
+
 def test_a_run_that_diverges_leaves_its_last_good_weights_in_fp32(level, tmp_path):
     model = bert()
     model.classifier.register_forward_hook(lambda *call: call[2] * math.nan)

@@ -150,8 +150,8 @@ class HostedRun:
         wrapper = self._wrappers[optimizer]
         if not wrapper._masters.is_fused:
             return False
-        stepped = (param for param in wrapper._masters.params() if param.grad is not None)
-        return set(params).issuperset(stepped)
+        stepped = existing_gradients(wrapper._masters.params())
+        return existing_gradients(params).keys() == stepped.keys()
 
     def grad_norm(self, optimizer: Optimizer) -> Tensor:
         """The true norm, from the pass that the step needs anyway. No gradient may change after."""

@@ -79,8 +79,7 @@ class HostingAccelerator(Accelerator):  # type: ignore[misc]
             training.max_norm = max_norm if max_norm < math.inf else None  # inf asks for the norm
             return run.grad_norm(optimizer)
         self.unscale_gradients()
-        unscaled = set(run.unscale(optimizer))
-        return nn.utils.clip_grad_norm_([p for p in params if p in unscaled], max_norm, norm_type)
+        return nn.utils.clip_grad_norm_(params, max_norm, norm_type)
 
 
 class _HostedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]

@@ -111,14 +111,14 @@ def assert_same_outputs(output, expected, mask=None, tolerance=1e-4):
             assert_near(ours, theirs, tolerance)
 
 
-def assert_same_gradients(model, twin, tolerance=1e-4, loss_scale=1):
+def assert_same_gradients(model, twin, tolerance=1e-4):
     pairs = list(zip(model.named_parameters(), twin.parameters(), strict=True))
     largest = max(theirs.grad.abs().max().item() for _, theirs in pairs if theirs.grad is not None)
     for (name, ours), theirs in pairs:
         assert (ours.grad is None) == (theirs.grad is None), name
         if theirs.grad is not None:  # some are zero but for rounding, such as the keys' bias
             scale = max(theirs.grad.abs().max().item(), largest / 10)
-            assert_near(ours.grad.double() / loss_scale, theirs.grad, tolerance, scale)
+            assert_near(ours.grad, theirs.grad, tolerance, scale)
 
 
 def assert_trains_alike(model, twin, batch, tolerance=1e-4, **options):

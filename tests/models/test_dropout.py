@@ -110,5 +110,5 @@ def test_mixed_precision_drops_what_fp32_does(backend, level):
     mp.backward(model(**batch).loss)
     torch.manual_seed(1)
     twin(**batch).loss.backward()
-    assert_same_gradients(model, twin.cpu(), 16 * torch.finfo(torch.float16).eps, loss_scale=64)
+    assert_same_gradients(model, twin.cpu(), 16 * torch.finfo(torch.float16).eps)
     backend.assert_ran("models/attention_backward", "normalization/backward")

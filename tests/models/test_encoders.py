@@ -88,7 +88,7 @@ def test_mixed_precision(backend, name, level, dtype, fuses_first, library_layer
     mp.backward(output.loss)
     expected.loss.backward()
     tolerance = 16 * torch.finfo(dtype).eps
-    assert_same_gradients(model, twin, tolerance, loss_scale=64)
+    assert_same_gradients(model, twin, tolerance)
     mp.step()
     assert output.logits.dtype == dtype
     assert_same_outputs(output, expected, None, tolerance)
@@ -127,7 +127,7 @@ def test_sums_over_thousands_of_tokens_in_bf16_at_o2(backend):
     mp.backward(model(**batch).loss)
     twin(**on_cpu(batch)).loss.backward()
     for (key, ours), theirs in zip(model.named_parameters(), twin.parameters(), strict=True):
-        if any(word in key for word in ("LayerNorm", "dense.bias", "value.bias")):
+        if any(word in key for word in ("token_type", "LayerNorm", "dense.bias", "value.bias")):
             assert (ours.grad.cpu() - theirs.grad).norm() < 0.02 * theirs.grad.norm(), key
     backend.assert_ran("models/column_sums", "normalization/backward")
 
@@ -151,9 +151,10 @@ def test_fp32_adapters_on_a_frozen_16_bit_base(backend, dtype, library_layers):
     for param in model.parameters():
         param.data = param.data.float() if param.requires_grad else param.data
     twin, batch = exact_twin(model), batch_for("BertFor", device=backend.device)
-    with torch.autocast(backend.device.type, dtype):
-        loss = fuse(model)(**batch).loss
-    loss.backward()
+    optimizer = FusedAdam(param for param in model.parameters() if param.requires_grad)
+    mp = MixedPrecision(fuse(model), optimizer, dtype=dtype, loss_scale=64.0)
+    mp.backward(model(**batch).loss)
+    assert model.bert.encoder.layer[0].output.dense.weight.dtype == torch.bfloat16
     twin(**on_cpu(batch)).loss.backward()
     assert_same_gradients(model, twin, 16 * torch.finfo(torch.bfloat16).eps)
     assert not library_layers

@@ -18,9 +18,8 @@ NAMES = [
 
 def model_and_batch(name):
     if name in decoders.FAMILIES:
-        return decoders.build(name), decoders.batch(
-            num_items_in_batch=29 if name == "llama" else None
-        )
+        options = {"num_items_in_batch": 29} if name == "llama" else {}
+        return decoders.build(name), decoders.batch(**options)
     return tiny(name), batch_for(name)
 
 

@@ -175,11 +175,12 @@ def test_hidden_states(name, keep_padding):
     assert_trains_alike(model, twin, batch)
 
 
-def test_keep_padding_true_computes_a_taggers_logits_at_once():
-    model = tiny(TAGGER)
+@pytest.mark.parametrize("name", PER_TOKEN)
+def test_keep_padding_true_computes_it_at_once(name, packings):
+    model = tiny(name)
     twin = exact_twin(model)
-    output = assert_trains_alike(fuse(model, keep_padding=True), twin, batch_for(TAGGER))
-    assert type(output.logits) is torch.Tensor
+    assert_trains_alike(fuse(model, keep_padding=True), twin, batch_for(name))
+    assert [(packing.skips_padding, packing.reads_all) for packing in packings] == [(False, True)]
 
 
 @pytest.mark.parametrize("trains", [False, True])

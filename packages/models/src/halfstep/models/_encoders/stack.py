@@ -7,6 +7,7 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor
 
+from halfstep.core.tensors import sum_dtype
 from halfstep.models._encoders.packing import Packing, Selection
 from halfstep.models._encoders.parts import Layer, LayerParts
 from halfstep.models._encoders.sublayer import Sublayer
@@ -31,9 +32,9 @@ class Encoded(NamedTuple):
 
 def output_dtype(embedded: Tensor) -> torch.dtype:
     """That of the library's layers. Under autocast ours keep 16 bits, also in the residual sums."""
-    dtype = torch.promote_types(embedded.dtype, product_dtype(embedded))
     widens_norms = embedded.is_cuda and torch.is_autocast_enabled("cuda")
-    return torch.promote_types(dtype, torch.float32) if widens_norms else dtype
+    is_mixed = widens_norms or embedded.dtype != product_dtype(embedded)
+    return sum_dtype(embedded) if is_mixed else embedded.dtype
 
 
 def encode(

@@ -17,6 +17,7 @@ from halfstep.core.cuda._gpu import Gpu, Loaded
 from halfstep.core.cuda._kernel import Variant
 from halfstep.models._ops.attention import ATTENTION, AttentionOperands
 from halfstep.models._ops.bias_gelu import BIAS_GELU, GeluOperands
+from halfstep.models._ops.column_sums import column_sums
 from halfstep.models._ops.rows import take_rows
 from halfstep.normalization import dropout_add_layer_norm, layer_norm, rms_norm
 from halfstep.optimizers import FusedAdam, FusedLAMB, FusedSGD
@@ -128,6 +129,7 @@ def _call_norms() -> None:
             layer_norm(input, (width,), weight, bias),
             rms_norm(input, (width,), weight),
             dropout_add_layer_norm(input, residual, (width,), weight, bias, p=0.1),
+            dropout_add_layer_norm(input, input, (width,), weight, bias, p=0.1),  # a fused layer's
         ):
             output.sum().backward()
 
@@ -146,6 +148,7 @@ def _call_layers() -> None:
         input, bias = _leaf(2, 3 * head_size, dtype=dtype), _leaf(3 * head_size, dtype=dtype)
         qkv = take_rows(BIAS_GELU(GeluOperands(input, bias, False)), index, index)
         ATTENTION(AttentionOperands(qkv, spans, None, 1, 2, 0.0)).sum().backward()
+        column_sums(input.detach(), dtype=torch.float32)
 
 
 def _call_steps() -> None:

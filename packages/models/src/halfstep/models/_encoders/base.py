@@ -95,9 +95,11 @@ class Call(NamedTuple):
         embedded = self._embedded()
         if embedded.shape[:-1] != self.packing.shape or embedded.device != self.packing.device:
             raise ValueError("the embeddings changed the batch's shape or device; do not fuse")
-        keeps = {"keeps_unread": keeps_unread, "keeps_padding": self.defers_padding}
+        run = functools.partial(
+            encode, keeps_unread=keeps_unread, keeps_padding=self.defers_padding
+        )
         if not self.wants_hidden_states:
-            return encode(embedded, self.layers, self.packing, **keeps), None  # type: ignore[arg-type]
+            return run(embedded, self.layers, self.packing), None
         dtype = output_dtype(embedded)
         states = [embedded.to(dtype) if embedded.is_cuda else embedded]
 
@@ -106,7 +108,7 @@ class Call(NamedTuple):
             states.append(self.padded(rows, selection).to(dtype))
             return selection.take(states[-1].to(rows.dtype).flatten(0, 1))
 
-        return encode(states[0], self.layers, self.packing, through_state, **keeps), tuple(states)
+        return run(states[0], self.layers, self.packing, through_state), tuple(states)
 
     def _embedded(self) -> Tensor:
         model, given = self.model, self.arguments

@@ -70,10 +70,10 @@ def fuse_head(original: type[nn.Module]) -> dict[str, Any]:
 def _completed(model: Any, output: Any, encoded: Encoded) -> Any:
     """A tagger's output, with logits that compute their padding when they are read."""
     loss, partial = output[:2]
-    names = (
-        ["dropout", "classifier"] if hasattr(model, "classifier") else ["discriminator_predictions"]
-    )
-    head = [Called([getattr(model, name)]) for name in names]
+    if hasattr(model, "classifier"):
+        head = [Called([model.dropout]), Called([model.classifier])]
+    else:  # ELECTRA's discriminator
+        head = [Called([model.discriminator_predictions])]
     known = encoded.packing.read_from_batch.take(partial.reshape(partial.shape[:2].numel(), -1))
     logits = late_logits(encoded, known, head, [], partial.shape, partial.dtype)
     loss = through_logits(loss, logits, lambda *both: both, loss, partial)

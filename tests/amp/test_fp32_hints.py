@@ -90,7 +90,7 @@ def test_a_t5_whose_feed_forward_overflows(backend, request, level, front):
     ids = torch.randint(2, 50, (4, 6), device=backend.device)
     expected = model(ids, labels=ids).loss.item()
     if front == "apex":
-        request.addfinalizer(amp._amp_state.__init__)
+        request.addfinalizer(vars(amp._amp_state).clear)
         amp.initialize(model, FusedAdam(model.parameters()), opt_level=level, verbosity=0)
     else:
         Policy.of_level(level, fp16).apply(model)

@@ -11,7 +11,7 @@ def uninitialized_amp():
     if hasattr(_amp_state, "handle"):
         _amp_state.handle._deactivate()
         del _amp_state.handle
-    _amp_state.__init__()
+    vars(_amp_state).clear()
 
 
 @pytest.fixture

@@ -122,9 +122,13 @@ def test_the_handle_of_o1_turns_its_casts_off():
     assert seen == [float16, float32, float16]
 
 
-def test_the_state_says_that_amp_is_off_until_it_is_set_up():
-    """atorch asks this in each forward."""
-    assert not (hasattr(_amp_state, "opt_properties") and _amp_state.opt_properties.enabled)
+def test_the_state_has_no_options_until_it_is_set_up():
+    """Programs ask ``hasattr`` to learn whether amp is in use."""
+    assert not any(
+        hasattr(_amp_state, name) for name in ("opt_properties", "loss_scalers", "handle")
+    )
+    assert amp.state_dict() == {}
+    assert amp.half_function(torch.neg)(torch.ones(1)).dtype == float32
     amp.initialize(network(), opt_level="O2")
     assert _amp_state.opt_properties.enabled
     _amp_state.opt_properties.enabled = False

@@ -20,7 +20,7 @@ RECORDED = {
 @pytest.fixture(autouse=True)
 def uninitialized_amp():
     yield
-    _amp_state.__init__()
+    vars(_amp_state).clear()
 
 
 def assert_continues(name, saved, device):

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 
 from halfstep.amp import MixedPrecision
+from halfstep.core.dropout import cpu_draws
 from halfstep.models import fuse
 from halfstep.models._encoders.cpu_attention import CpuAttention, per_group
-from halfstep.models._encoders.cpu_draws import cpu_draws
 from halfstep.models._encoders.norm import Norm
 from halfstep.models._encoders.packing import Reads, plan
 from halfstep.optimizers import FusedAdam

@@ -42,11 +42,6 @@ class GradientAccumulator:
         self.pending: LossScaler | None = None  # the scaler of gradients that are still scaled
         self.skips_step = False
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if "_engine" not in state:  # an older pickle, of an FP16_Optimizer
-            self._engine = StepEngine(vars(self).pop("_masters"), "alone")
-
     def show_true_model_gradients(self) -> None:
         """For amp. With an FP16_Optimizer, scripts expect those of the model to stay scaled."""
         self._model_gradients = ModelGradients(self._engine.masters)

@@ -1,31 +1,27 @@
 """What the last ``initialize`` or ``init`` set up. As in Apex, there is one for the process."""
 
-import dataclasses
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
 from apex.amp._accumulator import accumulator_of
-from apex.amp._options import Options, disabled
+from apex.amp._options import Options
 from apex.amp.scaler import LossScaler
 
-if TYPE_CHECKING:
-    from apex.amp.handle import AmpHandle
 
-
-@dataclasses.dataclass
 class AmpState:
-    opt_properties: Options = dataclasses.field(default_factory=disabled)
-    loss_scalers: list[LossScaler] = dataclasses.field(default_factory=list)
-    verbosity: int = 1
-    casts_disabled: bool = False  # inside `disable_casts`
-    deactivated: bool = False  # by the handle, until the next one is made
-    casting_thread: int | None = None  # the one whose every op is cast, since `init`
-    # Programs ask `hasattr(_amp_state, "handle")`, so it is there only once functions are cast.
-    handle: "AmpHandle" = dataclasses.field(init=False, repr=False, compare=False)
+    # As in Apex, these three exist only once they are set up. Programs test that with `hasattr`.
+    opt_properties: Options
+    loss_scalers: list[LossScaler]
+    handle: Any  # an AmpHandle, at O1 or after `init`
+
+    verbosity = 1
+    casts_disabled = False  # inside `disable_casts`
+    deactivated = False  # by the handle, until the next one is made
+    casting_thread: int | None = None  # the thread in which `init` turned autocast on
 
     @property
     def allows_casts(self) -> bool:

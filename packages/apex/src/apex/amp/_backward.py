@@ -115,7 +115,7 @@ def backward_at_scale(loss: Tensor, scale: float, retain_graph: bool) -> None:
 
 
 def initialized_options() -> Options:
-    if not _amp_state.opt_properties:
+    if not hasattr(_amp_state, "opt_properties"):
         raise RuntimeError("call amp.initialize(model, optimizer) first")
     return _amp_state.opt_properties
 

@@ -1,7 +1,9 @@
-"""Lets a program choose the precision of its own functions under O1."""
+"""Turns autocast on and off, and casts the arguments of a program's own functions under O1."""
 
 import contextlib
 import functools
+import os
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
@@ -9,12 +11,14 @@ import torch
 from torch import Tensor
 
 from apex.amp._amp_state import _amp_state
-from apex.amp._everywhere import device_type
-from halfstep.amp.forward.policy import Cast
+from apex.amp._options import Options
+from halfstep.amp.forward.policy import Cast, Precision, computing_in
 from halfstep.core.torch_private import tree_leaves
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+
+_contexts = contextlib.ExitStack()  # what `start_casting` has entered
 
 
 @contextlib.contextmanager
@@ -28,7 +32,7 @@ def disable_casts() -> Iterator[None]:
     finally:
         _amp_state.casts_disabled = previous
         if was_everywhere and not _amp_state.casts_everywhere:  # torch has just put them back
-            torch.set_autocast_enabled(device_type(), False)
+            torch.set_autocast_enabled(_device_type(), False)
 
 
 def half_function(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -95,7 +99,35 @@ def _half_dtype() -> torch.dtype | None:
     """None unless functions are being cast."""
     if not _amp_state.allows_casts:
         return None
-    options = _amp_state.opt_properties
-    if options.enabled and options.patch_torch_functions:
+    options: Options | None = getattr(_amp_state, "opt_properties", None)
+    if options and options.enabled and options.patch_torch_functions:
         return options.half_dtype
     return torch.float16 if _amp_state.casts_everywhere else None
+
+
+def _device_type() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def start_casting() -> None:
+    """For ``amp.init``: turn autocast on in this thread, until ``stop_casting``."""
+    stop_casting()
+    _contexts.enter_context(computing_in(Precision(torch.float16, True), [_device_type()]))
+    _amp_state.casting_thread = threading.get_ident()
+
+
+def stop_casting() -> None:
+    if _amp_state.casting_thread not in (None, threading.get_ident()):
+        raise RuntimeError("only the thread that called amp.init can end its casts")
+    _contexts.close()
+    _amp_state.casting_thread = None
+
+
+def _stop_in_child() -> None:
+    """A DataLoader's workers prepare data, which must not be rounded."""
+    if _amp_state.casting_thread == threading.get_ident():
+        stop_casting()
+
+
+if hasattr(os, "register_at_fork"):  # Windows does not fork
+    os.register_at_fork(after_in_child=_stop_in_child)

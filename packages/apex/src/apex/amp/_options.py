@@ -12,16 +12,13 @@ from halfstep.core.tensors import HALF_DTYPES
 class Options:
     """Programs read and write these as ``_amp_state.opt_properties``."""
 
-    opt_level: str | None  # None until ``initialize`` is called
+    opt_level: str
     cast_model_type: torch.dtype | None  # None leaves the weights as they are
     patch_torch_functions: bool
     keep_batchnorm_fp32: bool
     master_weights: bool
     loss_scale: float | str
     enabled: bool = True
-
-    def __bool__(self) -> bool:
-        return self.opt_level is not None
 
     @property
     def options(self) -> dict[str, Any]:
@@ -47,8 +44,8 @@ _LEVELS = {
 }
 
 
-def disabled(opt_level: str | None = None) -> Options:
-    return dataclasses.replace(_LEVELS["O0"], opt_level=opt_level, enabled=False)
+def disabled() -> Options:
+    return dataclasses.replace(_LEVELS["O0"], enabled=False)
 
 
 def resolve_options(

@@ -71,7 +71,7 @@ def patch_optimizer(optimizer: Optimizer, master_weights: bool) -> GradientAccum
 
 def _scalers() -> list[LossScaler]:
     handles = [_amp_state.handle._default_scaler] if _amp_state.casts_everywhere else []
-    return [*_amp_state.loss_scalers, *handles]
+    return [*getattr(_amp_state, "loss_scalers", ()), *handles]
 
 
 def _wrap_methods(optimizer: Optimizer, *wrappers: Any) -> None:

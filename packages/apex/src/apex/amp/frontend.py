@@ -20,7 +20,6 @@ from halfstep.amp.step.scale_state import check_scale
 from halfstep.amp.weights.masters import check_swappable, params_of
 from halfstep.core.optimizer_state.saved_state import check_keys, saved_number
 
-__all__ = ["initialize", "load_state_dict", "state_dict"]
 __getattr__ = explain_missing(__name__)
 
 
@@ -55,7 +54,7 @@ def initialize(
     """
     result = models if optimizers is None else (models, optimizers)
     if not enabled:
-        _amp_state.opt_properties, _amp_state.loss_scalers = disabled("O0"), []
+        _amp_state.opt_properties, _amp_state.loss_scalers = disabled(), []
         return result
 
     options = resolve_options(
@@ -96,7 +95,7 @@ def initialize(
 def state_dict(destination: dict[str, Any] | None = None) -> dict[str, Any]:
     """The state of each loss's scale."""
     state = {} if destination is None else destination
-    for index, scaler in enumerate(_amp_state.loss_scalers):
+    for index, scaler in enumerate(getattr(_amp_state, "loss_scalers", ())):
         state[f"loss_scaler{index}"] = {
             "loss_scale": scaler.loss_scale(),
             "unskipped": scaler._unskipped,

@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from apex.amp._accumulator import GradientAccumulator, accumulator_of
+from apex.amp._accumulator import accumulator_of
 from apex.amp._amp_state import _amp_state
 from apex.amp._backward import scale_loss, scaled_backward
-from apex.amp._casts import disable_casts
-from apex.amp._everywhere import start_casting, stop_casting
+from apex.amp._casts import disable_casts, start_casting, stop_casting
 from apex.amp._patch import inner_optimizer, patch_optimizer
 from apex.amp.scaler import LossScaler
 
@@ -125,9 +124,6 @@ def _scaled(
     # Casts that are paused now may have been on in forward, so a real handle always scales.
     if not isinstance(handle, AmpHandle):
         return contextlib.nullcontext(loss)
-    return scaled_backward(loss, [_accumulator(optimizer)], scaler, torch.float16)
-
-
-def _accumulator(optimizer: Any) -> GradientAccumulator:
-    """This API first sees an optimizer at a backward pass."""
-    return accumulator_of(optimizer) or patch_optimizer(inner_optimizer(optimizer), False)
+    # This API first sees an optimizer at a backward pass.
+    accumulator = accumulator_of(optimizer) or patch_optimizer(inner_optimizer(optimizer), False)
+    return scaled_backward(loss, [accumulator], scaler, torch.float16)

@@ -9,8 +9,6 @@ from torch import Tensor
 from halfstep.amp.step.scale_state import Rules, ScaleState, check_scale
 from halfstep.core.optimizer_state.saved_state import saved_number
 
-__all__ = ["LossScaler"]
-
 # Apex has no floor by default. Below this one, a gradient of 1 is zero in fp16.
 _DEFAULT_FLOOR = 2.0**-24
 _SKIPS_AT_FLOOR = 10  # warn after this many skipped steps in a row at the lowest scale

@@ -13,8 +13,6 @@ from apex.fp16_utils import loss_scaler
 from apex.optimizers._wrapper import OptimizerWrapper
 from halfstep.core.optimizer_state.saved_state import check_keys
 
-__all__ = ["FP16_Optimizer"]
-
 _KEYS = ("loss_scaler", "overflow", "optimizer_state_dict", "fp32_from_fp16")
 
 
@@ -44,7 +42,7 @@ class FP16_Optimizer(OptimizerWrapper):
     def zero_grad(
         self, set_grads_to_None: bool = False, *, set_to_none: bool | None = None
     ) -> None:
-        self._zero_grad(set_grads_to_None if set_to_none is None else set_to_none)
+        super().zero_grad(set_grads_to_None, set_to_none=set_to_none)
 
     def backward(
         self, loss: Tensor, update_master_grads: bool = True, retain_graph: bool = False

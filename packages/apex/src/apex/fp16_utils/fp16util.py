@@ -5,17 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import clip_grad_norm_ as clip_grad_norm
 
 from apex_C import flatten, unflatten
 from halfstep.amp.forward.policy import Cast
 from halfstep.core.torch_private import NormWithStatistics
 
-__all__ = [
-    "BN_convert_float", "FP16Model", "clip_grad_norm", "convert_module", "convert_network",
-    "master_params_to_model_params", "model_grads_to_master_grads", "network_to_half",
-    "prep_param_lists", "to_python_float", "tofp16",
-]  # fmt: skip
+clip_grad_norm = nn.utils.clip_grad_norm_
 
 
 class tofp16(nn.Module):

@@ -11,8 +11,6 @@ from apex.amp._backward import backward_at_scale
 from halfstep.amp.kernels.norms import scaled_norms
 from halfstep.amp.step.scale_state import check_scale
 
-__all__ = ["DynamicLossScaler", "LossScaler"]
-
 _HIGHEST = 2.0**126
 
 

@@ -1,4 +1,4 @@
-"""Calls ``amp_C``'s ops, which this package also holds."""
+"""Calls ``amp_C``'s ops. Its private modules hold the optimizer steps among them."""
 
 from apex.multi_tensor_apply.multi_tensor_apply import MultiTensorApply
 

@@ -5,8 +5,6 @@ from typing import TypeVar
 
 from torch import Tensor
 
-__all__ = ["MultiTensorApply"]
-
 Result = TypeVar("Result")
 
 

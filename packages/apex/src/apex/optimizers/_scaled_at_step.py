@@ -35,10 +35,9 @@ class FP16_Optimizer(OptimizerWrapper):
 
     @property
     def fp32_groups(self) -> list[list[Tensor]]:
-        return self._current_groups()
-
-    def zero_grad(self, set_grads_to_None: bool = True, *, set_to_none: bool | None = None) -> None:
-        self._zero_grad(set_grads_to_None if set_to_none is None else set_to_none)
+        """The tensors that the optimizer updates, brought up to date with the model."""
+        self._accumulator.refresh_masters()
+        return [group["params"] for group in self.param_groups]
 
     def backward(self, loss: Tensor, retain_graph: bool = False) -> None:
         """Scale the loss and backpropagate it. Several calls accumulate."""

@@ -9,10 +9,10 @@ from torch.optim import Optimizer
 from apex.amp._accumulator import GradientAccumulator, accumulator_of, check_masters, load_masters
 from apex.amp._patch import inner_optimizer
 from apex.amp.scaler import LossScaler
+from apex.migrations import restore_fp16_optimizer
 from halfstep.amp.weights.masters import check_swappable
 from halfstep.core.optimizer_state.interrupts import forget_torn_step
 from halfstep.core.optimizer_state.optimizer_kind import check_same_kind
-from halfstep.core.optimizer_state.saved_state import renamed
 
 
 def _of_optimizer(name: str) -> Any:
@@ -28,6 +28,7 @@ class OptimizerWrapper:
 
     _dynamic_defaults: Mapping[str, Any] = {}  # arguments of LossScaler
     param_groups, state = _of_optimizer("param_groups"), _of_optimizer("state")
+    __setstate__ = restore_fp16_optimizer
 
     def __init__(
         self,
@@ -53,9 +54,6 @@ class OptimizerWrapper:
         self.overflow = False
         self._accumulator = GradientAccumulator(inner, master_weights=True)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(renamed(state, _stash="_accumulator"))
-
     @property
     def dynamic_loss_scale(self) -> bool:
         return self.loss_scaler.dynamic
@@ -68,8 +66,8 @@ class OptimizerWrapper:
     def loss_scale(self, value: float) -> None:
         self.loss_scaler._loss_scale = value
 
-    def _zero_grad(self, set_to_none: bool) -> None:
-        self.optimizer.zero_grad(set_to_none)
+    def zero_grad(self, set_grads_to_None: bool = True, *, set_to_none: bool | None = None) -> None:
+        self.optimizer.zero_grad(set_grads_to_None if set_to_none is None else set_to_none)
         self._accumulator.forget()
         self._accumulator.skips_step = False
 
@@ -90,8 +88,3 @@ class OptimizerWrapper:
         self.optimizer.load_state_dict(state)
         load_masters(saved, masters)
         forget_torn_step(self._accumulator.optimizer)
-
-    def _current_groups(self) -> list[list[Tensor]]:
-        """The tensors that the optimizer updates, brought up to date with the model."""
-        self._accumulator.refresh_masters()
-        return [group["params"] for group in self.param_groups]

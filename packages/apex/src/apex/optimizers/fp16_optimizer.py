@@ -9,8 +9,6 @@ from torch import Tensor
 from apex.optimizers import _scaled_at_step
 from halfstep.core.optimizer_state.saved_state import check_keys
 
-__all__ = ["FP16_Optimizer"]
-
 
 class FP16_Optimizer(_scaled_at_step.FP16_Optimizer):
     """As ``apex.contrib.optimizers.FP16_Optimizer``, but each group steps and is saved as a whole.

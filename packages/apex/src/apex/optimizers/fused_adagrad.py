@@ -7,8 +7,6 @@ from halfstep.optimizers.adagrad import DecayedAdagrad
 from halfstep.optimizers.base import Group
 from halfstep.optimizers.formula import Formula
 
-__all__ = ["FusedAdagrad"]
-
 
 class FusedAdagrad(ApexOptimizer):
     """With h the sum of all squared gradients so far::

@@ -21,8 +21,6 @@ from halfstep.optimizers.base import Group, Plan, evaluate
 from halfstep.optimizers.formula import Formula, Settings
 from halfstep.optimizers.update import Row, Update
 
-__all__ = ["FusedAdam", "FusedAdam2019"]
-
 _KEYWORDS_OF_2019 = {"eps_inside_sqrt", "max_grad_norm", "use_mt", "amp_scale_adjustment"}
 _CLIP_EPS = 1e-6
 

@@ -12,8 +12,6 @@ from halfstep.optimizers.gradient_norm import clipping_divisor, gradient_norm
 from halfstep.optimizers.lamb import Lamb, checked_lamb
 from halfstep.optimizers.update import Update
 
-__all__ = ["FusedLAMB"]
-
 
 class FusedLAMB(ApexOptimizer):
     """LAMB (You et al., 2019): Adam's update u, rescaled for each tensor to its weights' norm::

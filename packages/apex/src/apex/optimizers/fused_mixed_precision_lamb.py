@@ -9,8 +9,6 @@ from halfstep.core.optimizer_state.step_protocol import Handover
 from halfstep.core.torch_private import set_takes_grad_scaler
 from halfstep.optimizers.base import Group, Plan
 
-__all__ = ["FusedMixedPrecisionLamb"]
-
 
 class FusedMixedPrecisionLamb(FusedLAMB):
     """FusedLAMB whose ``lr`` and ``step`` are tensors, and that unscales and skips for GradScaler.

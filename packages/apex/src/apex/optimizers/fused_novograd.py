@@ -15,8 +15,6 @@ from halfstep.optimizers.adam import checked_adam
 from halfstep.optimizers.base import Group, Plan
 from halfstep.optimizers.formula import Formula
 
-__all__ = ["FusedNovoGrad"]
-
 _NORM = "grad_norm"
 
 

@@ -12,8 +12,6 @@ from halfstep.optimizers.formula import Formula
 from halfstep.optimizers.sgd import MomentumSgd, checked_sgd, sgd_state_keys
 from halfstep.optimizers.update import Update
 
-__all__ = ["FusedSGD"]
-
 
 class FusedSGD(ApexOptimizer):
     """``torch.optim.SGD``'s formula, computed in at least fp32.

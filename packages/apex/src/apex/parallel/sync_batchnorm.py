@@ -6,8 +6,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-__all__ = ["SyncBatchNorm", "convert_syncbn_model", "create_syncbn_process_group"]
-
 
 class SyncBatchNorm(nn.SyncBatchNorm):
     """Batch norm with the statistics of all ranks of ``process_group``.

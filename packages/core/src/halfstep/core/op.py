@@ -15,7 +15,10 @@ from halfstep.core.backends import Backends
 from halfstep.core.tensors import in_memory, is_plain, needs_grad, tuple_getter
 from halfstep.core.torch_private import has_memory, is_transformed, is_transforming
 
-__all__ = ["Tensors", "contiguous", "define_op", "empty_like", "is_exporting"]
+__all__ = [
+    "Tensors", "contiguous", "define_op", "empty_like", "gradients_by_autograd", "is_exporting",
+    "needs_torch_ops",
+]  # fmt: skip
 
 Operands = TypeVar("Operands", bound=tuple[Any, ...])
 Tensors = Sequence[Tensor | None]
@@ -162,7 +165,7 @@ def _autograd_function(op: Op[Any]) -> type[torch.autograd.Function]:
 
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         operands, saved = op.restore(ctx)
-        if torch.is_grad_enabled() or not (is_plain(grad) and has_memory(grad)):
+        if needs_torch_ops(grad):
             return *_differentiate_composite(op, operands, grad), None, None
         wanted = ctx.needs_input_grad[:-2]
         grads = op.backends.run(ctx.backend, op.backward, operands, saved, grad, wanted)
@@ -172,15 +175,28 @@ def _autograd_function(op: Op[Any]) -> type[torch.autograd.Function]:
     return type(op.name.title().replace("_", ""), (torch.autograd.Function,), methods)
 
 
-def _differentiate_composite(op: Op[Any], operands: Any, grad: Tensor) -> Tensors:
+def needs_torch_ops(grad: Tensor) -> bool:
+    """Whether a backward pass is itself being differentiated or batched, which no kernel can do."""
+    return torch.is_grad_enabled() or not (is_plain(grad) and has_memory(grad))
+
+
+def gradients_by_autograd(
+    function: Callable[..., Tensor], inputs: Tensors, grad: Tensor
+) -> Tensors:
+    """Run ``function(*inputs)`` again and backpropagate ``grad``. Supports double backward."""
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # Views keep apart inputs that are one tensor, or that were computed from each other.
-        views = [None if t is None else t.view_as(t) for t in operands[: op.differentiable]]
-        wanted = [view for view in views if view is not None and view.requires_grad]
-        output = op.composite(op.operands(*views, *operands[len(views) :]))
-        grads = iter(torch.autograd.grad(output, wanted, grad, create_graph=create_graph))
+        views = [None if t is None else t.view_as(t) for t in inputs]
+        output = function(*views)
+    wanted = [view for view in views if view is not None and view.requires_grad]
+    grads = iter(torch.autograd.grad(output, wanted, grad, None, create_graph, allow_unused=True))
     return [next(grads) if view is not None and view.requires_grad else None for view in views]
+
+
+def _differentiate_composite(op: Op[Any], operands: Any, grad: Tensor) -> Tensors:
+    inputs, rest = operands[: op.differentiable], operands[op.differentiable :]
+    return gradients_by_autograd(lambda *t: op.composite(op.operands(*t, *rest)), inputs, grad)
 
 
 def _register(op: Op[Any]) -> None:

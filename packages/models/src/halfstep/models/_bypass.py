@@ -45,11 +45,6 @@ def is_watched(module: nn.Module) -> bool:
     return any(origin not in _IDLE_HOOKS for origin in origins)
 
 
-def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
-    """Whether the module is exactly of this class, and nothing watches it."""
-    return type(module) is kind and not is_watched(module)
-
-
 def part_at(module: nn.Module, path: str) -> Any:
     try:
         return attrgetter(path)(module)

@@ -1,6 +1,7 @@
 """Logits that are computed only if somebody reads them."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfstep.core.op import gradients_by_autograd
 from halfstep.core.torch_private import (
     converting_copy,
     disable_dynamo,
@@ -99,16 +101,8 @@ class _Defer(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return (None,) * len(ctx.needs_input_grad)
-        create_graph, compute = torch.is_grad_enabled(), ctx.choose(grad)
-        with torch.enable_grad():
-            # Views keep apart tensors that were computed from each other.
-            views = [tensor.view_as(tensor) for tensor in ctx.saved_tensors]
-            wanted = [view for view in views if view.requires_grad]
-            output = ctx.as_now(compute, *views)
-        grads = iter(
-            torch.autograd.grad(output, wanted, grad, create_graph=create_graph, allow_unused=True)
-        )
-        return None, None, None, *(next(grads) if view.requires_grad else None for view in views)
+        compute = functools.partial(ctx.as_now, ctx.choose(grad))
+        return None, None, None, *gradients_by_autograd(compute, ctx.saved_tensors, grad)
 
 
 class _ThroughLogits(torch.autograd.Function):

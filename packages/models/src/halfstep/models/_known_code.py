@@ -20,6 +20,7 @@ from halfstep.core.torch_private import run_while_tracing
 TABLE = Path(__file__).with_name("known_code.json")
 IN_RELEASE = "as it is in transformers"  # marks the reasons that are worth a warning
 _MAJOR_VERSIONS = ("4", "5")
+_LITERALS = (str, int, float)
 
 
 def qualified_name(definition: Any) -> str:
@@ -103,7 +104,9 @@ def functions_run_by(module: ast.Module) -> dict[str, dict[tuple[str, ...], ast.
         paths = [start]
         for path in paths:
             for node in _code_of(functions[path]):
-                is_method = isinstance(node, ast.Attribute) and _is_self(node.value)
+                is_method = (
+                    isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "self"
+                )
                 callee = (path[0], node.attr) if is_method else (getattr(node, "id", ""),)  # type: ignore[attr-defined]
                 if callee in functions and callee not in paths:
                     paths.append(callee)
@@ -115,7 +118,7 @@ def functions_run_by(module: ast.Module) -> dict[str, dict[tuple[str, ...], ast.
 def hash_of(functions: dict[tuple[str, ...], ast.FunctionDef]) -> str:
     """The same on every Python, and whatever the comments, docstrings and annotations are."""
     words = [
-        (type(node).__name__, *(v for _, v in ast.iter_fields(node) if _is_literal(v)))
+        (type(node).__name__, *(v for _, v in ast.iter_fields(node) if isinstance(v, _LITERALS)))
         for function in functions.values()
         for node in _code_of(function)
     ]
@@ -141,11 +144,3 @@ def _documents(node: object) -> bool:
     if isinstance(node, ast.Expr):
         return isinstance(node.value, ast.Constant)
     return getattr(getattr(node, "func", node), "id", "") == "auto_docstring"
-
-
-def _is_self(node: ast.AST) -> bool:
-    return isinstance(node, ast.Name) and node.id == "self"
-
-
-def _is_literal(value: object) -> bool:
-    return isinstance(value, (str, int, float))

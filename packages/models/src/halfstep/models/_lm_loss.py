@@ -17,9 +17,9 @@ from halfstep.core.cuda import is_capturing
 from halfstep.core.tensors import HALF_DTYPES, ORDINARY_TYPES
 from halfstep.core.torch_private import disable_dynamo, is_transforming
 from halfstep.models._arguments import named_arguments
-from halfstep.models._bypass import Obstacle, is_plain, part_at
+from halfstep.models._bypass import Obstacle, is_watched, part_at
 from halfstep.models._deferred import deferred, through_logits
-from halfstep.models._families._decoder import CAUSAL_LOSS
+from halfstep.models._families._shared import CAUSAL_LOSS
 from halfstep.models._known_code import why_unknown
 from halfstep.models._ops.linear import linear
 from halfstep.models._ops.product import product_dtype
@@ -50,7 +50,7 @@ def fuse_seq2seq_lm(base: type[nn.Module]) -> dict[str, Any]:
 
 def check_head(model: Any) -> None:
     head = part_at(model, "lm_head")
-    if not is_plain(head, nn.Linear):
+    if type(head) is not nn.Linear or is_watched(head):
         raise Obstacle("lm_head is not a plain nn.Linear, or has a hook or a precision of its own")
     if any(
         type(each) not in ORDINARY_TYPES for each in (head.weight, head.bias) if each is not None
@@ -109,23 +109,17 @@ def _members(
         # To transformers, an option that is None is not always one that was left out.
         arguments = {} if named is None else kwargs | named
         labels = arguments.pop("labels", None)
-        if not (_are_indices(labels) and _passes(check, model)):
+        try:
+            if type(labels) is not Tensor or labels.dtype != torch.int64 or not labels.numel():
+                raise Obstacle("the labels are not class indices")
+            check(model)
+        except Obstacle:
+            labels = None
+        if labels is None:
             return known(model, *args, **kwargs)
         return _forward_with_loss(known, model, request_of(model, arguments, labels))
 
     return {"forward": forward}
-
-
-def _are_indices(labels: Any) -> bool:
-    return type(labels) is Tensor and labels.dtype == torch.int64 and labels.numel() > 0
-
-
-def _passes(check: Callable[[Any], None], model: Any) -> bool:
-    try:
-        check(model)
-    except Obstacle:
-        return False
-    return True
 
 
 def _forward_with_loss(forward: Callable[..., Any], model: Any, request: _Request) -> Any:

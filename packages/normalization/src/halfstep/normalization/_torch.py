@@ -39,6 +39,9 @@ def forward(operands: Operands) -> tuple[Tensor, Tensor]:
     return output, stats
 
 
+infer = forward
+
+
 def _layer_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -63,10 +66,6 @@ def _shifted_layer_norm(
 
 def _far_rows(mean: Tensor, rstd: Tensor) -> Tensor:
     return ((mean * rstd).abs_() > _FAR_DEVIATIONS).nonzero()[:, 0]
-
-
-def infer(operands: Operands) -> tuple[Tensor, Tensor]:
-    return forward(operands)
 
 
 def backward(operands: Operands, saved: Any, grad: Tensor, wanted: Sequence[bool]) -> Gradients:

@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from halfstep.core.optimizer_state.moment_storage import COMPACT_KEYS, FULL_KEYS
-from halfstep.core.optimizer_state.saved_state import renamed
 from halfstep.core.optimizer_state.weight_storage import State, storage_in
 from halfstep.core.torch_private import set_takes_grad_scaler
 from halfstep.optimizers.base import BaseOptimizer, Group
+from halfstep.optimizers.migrations import with_current_names
 
 
 class FusedOptimizer(BaseOptimizer):
@@ -36,7 +36,7 @@ class FusedOptimizer(BaseOptimizer):
         return {**super().__getstate__(), "master_weights": self.master_weights}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(renamed(state, _master_weights="master_weights"))
+        super().__setstate__(with_current_names(state))
 
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)

@@ -8,8 +8,6 @@ from torch import Tensor
 from halfstep.amp.kernels.norms import scaled_norms, total_norm
 from halfstep.core.tensors import is_distributed
 
-__all__ = ["clip_grad_norm_"]
-
 _EPS = 1e-6
 
 

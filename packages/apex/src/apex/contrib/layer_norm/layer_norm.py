@@ -6,8 +6,6 @@ from torch import Tensor, nn
 from apex._autocast_utils import _cast_if_autocast_enabled
 from apex.normalization.fused_layer_norm import mixed_dtype_fused_layer_norm_affine
 
-__all__ = ["FastLayerNorm", "FastLayerNormFN"]
-
 
 class FastLayerNormFN:
     """Used through ``apply``, as an autograd Function is. Megatron reads forward's signature."""

@@ -1,1 +1,1 @@
-"""Matrix products on a CPU, for the PyTorch path."""
+"""Matrix products on a CPU, for the PyTorch path. Imports only core's helpers."""

@@ -1,4 +1,4 @@
-"""Compiles kernels with NVRTC and launches them through the driver API."""
+"""Compiles kernels with NVRTC, and launches them with the driver. Imports only core's helpers."""
 
 from halfstep.core._errors import KernelsUnavailableError
 from halfstep.core.cuda._gpu import gpu_of, is_aligned, is_capturing

@@ -1,4 +1,7 @@
-"""``halfstep doctor``. Importing torch can crash, so checks that need it run in a subprocess."""
+"""``halfstep doctor``. It may import all of core, and nothing in core imports it.
+
+Importing torch can crash, so checks that need it run in a subprocess.
+"""
 
 from halfstep.core.doctor._apex import check_apex
 from halfstep.core.doctor._child import examine_in_child

@@ -1,1 +1,1 @@
-"""What amp and the optimizers share: how state is stored, checked, loaded and stepped."""
+"""How amp and the optimizers store, check, load and step state. Imports only core's helpers."""

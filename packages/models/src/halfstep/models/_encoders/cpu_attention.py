@@ -9,9 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from halfstep.core.dropout import keep_rule
+from halfstep.core.dropout import cpu_draws, keep_rule
 from halfstep.core.tensors import sum_dtype, without_autocast
-from halfstep.models._encoders.cpu_draws import cpu_draws
 from halfstep.models._encoders.packing import Grid
 
 

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfstep.core.op import needs_torch_ops
 from halfstep.models._deferred import deferred
 from halfstep.models._encoders.stack import Encoded, encode_rest
 from halfstep.models._encoders.sublayer import detached, tensors_of, with_tensors
-from halfstep.models._ops.linear import Dense, needs_torch_ops
+from halfstep.models._ops.linear import Dense
 
 Parts = Sequence[Any]  # that work row by row, each on the output of the one before
 

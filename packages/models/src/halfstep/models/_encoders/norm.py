@@ -8,9 +8,8 @@ from torch import Tensor
 
 from halfstep import backend_for
 from halfstep.core.amp_modes import outside_modes
-from halfstep.core.dropout import keep_rule
+from halfstep.core.dropout import cpu_draws, keep_rule
 from halfstep.core.tensors import in_memory
-from halfstep.models._encoders.cpu_draws import cpu_draws
 from halfstep.normalization.op import NORM, Operands
 
 
@@ -59,7 +58,12 @@ class Norm(NamedTuple):
         if is_other or not self.weight.shape == self.bias.shape == (width,):
             raise ValueError(f"a layer's output has {width} features, which its norm does not")
         least, scale = keep_rule(self.p)
-        if mask is None and self.seed is not None and _is_on_cpu_torch_path(input):
+        if (
+            mask is None
+            and self.seed is not None
+            and input.is_cpu
+            and backend_for(input) == "torch"
+        ):
             mask = cpu_draws(input.shape, self.seed).ge_(least).to(input.dtype)
         if mask is None or residual is None:
             return self._operands(input, residual), None
@@ -71,7 +75,3 @@ class Norm(NamedTuple):
         seed, p = (None, 0.0) if residual is None else (self.seed, self.p)
         residual = None if residual is None else in_memory(residual)
         return Operands(input, residual, weight, bias, seed, input.shape[1], self.eps, p, True)
-
-
-def _is_on_cpu_torch_path(tensor: Tensor) -> bool:
-    return tensor.is_cpu and backend_for(tensor) == "torch"

@@ -17,13 +17,9 @@ def set_keep_padding(model: nn.Module, keep_padding: bool) -> None:
             vars(module)[_CHOICE] = keep_padding
 
 
-def keep_padding_of(encoder: nn.Module) -> bool | None:
-    return vars(encoder).get(_CHOICE)
-
-
 def with_padding(encoder: nn.Module, reads: Reads) -> Reads:
     """Adds the padding to outputs that have a row for each token, unless the user masks it."""
-    keeps = keep_padding_of(encoder)
+    keeps = vars(encoder).get(_CHOICE)
     if keeps is False:
         return reads._replace(padding_later=False)
     is_shown = reads.tokens or reads.padding_later
@@ -36,7 +32,7 @@ def note_batch(encoder: nn.Module, packing: Packing) -> None:
 
 def describe_padding(encoder: nn.Module, reads: Reads) -> str:
     """For the report: what becomes of padding in training, and what False would save."""
-    keeps, share = keep_padding_of(encoder), vars(encoder).get(_SHARE)
+    keeps, share = vars(encoder).get(_CHOICE), vars(encoder).get(_SHARE)
     if reads.padding:
         return "computes padding, which its head may read; keep_padding=False would save nothing"
     if keeps is False:

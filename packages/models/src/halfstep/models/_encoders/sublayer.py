@@ -12,12 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from halfstep.core.amp_modes import outside_modes
+from halfstep.core.op import gradients_by_autograd, needs_torch_ops
 from halfstep.core.tensors import in_memory
 from halfstep.models._encoders.attention import Attention
 from halfstep.models._encoders.norm import Norm, Saved
 from halfstep.models._ops.bias_gelu import BIAS_GELU, GeluOperands, gelu_backward
 from halfstep.models._ops.column_sums import column_sums
-from halfstep.models._ops.linear import Dense, needs_torch_ops, split_like
+from halfstep.models._ops.linear import Dense, split_like
 from halfstep.models._ops.product import input_gradient, output_of, weight_gradient
 
 
@@ -199,14 +200,12 @@ def _differentiate_parts(
     layer: Sublayer, x: Tensor, parameters: Sequence[Tensor], grad: Tensor
 ) -> tuple[Tensor | None, ...]:
     """Backward in ops that have derivatives of their own."""
-    create_graph = torch.is_grad_enabled()
-    dtype = x.dtype
-    is_cast = any(tensor.dtype != dtype for tensor in tensors_of((layer.inward, layer.outward)))
-    with torch.enable_grad(), torch.autocast(x.device.type, dtype if is_cast else None, is_cast):
-        x, *views = inputs = [tensor.view_as(tensor) for tensor in (x, *parameters)]
-        layer = with_tensors(layer, iter(views))
-        output = layer.finish(layer.mixed(x), x)
-    wanted = [tensor for tensor in inputs if tensor.requires_grad]
-    grads = iter(torch.autograd.grad(output, wanted, grad, create_graph=create_graph))
-    grad_x, *others = (next(grads) if tensor.requires_grad else None for tensor in inputs)
+    is_cast = any(tensor.dtype != x.dtype for tensor in tensors_of((layer.inward, layer.outward)))
+
+    def forward(x: Tensor, *parameters: Tensor) -> Tensor:
+        half: Sublayer = with_tensors(layer, iter(parameters))
+        with torch.autocast(x.device.type, x.dtype if is_cast else None, is_cast):
+            return half.finish(half.mixed(x), x)
+
+    grad_x, *others = gradients_by_autograd(forward, (x, *parameters), grad)
     return grad_x, None, *others

@@ -1,6 +1,6 @@
 """Qwen2 and Qwen3. Their mixtures of experts keep their own loss, which has a second term."""
 
-from halfstep.models._families._decoder import DecoderFamily
+from halfstep.models._families._shared import DecoderFamily
 
 QWEN2 = DecoderFamily("qwen2", rms_norm="Qwen2RMSNorm", causal_lm="Qwen2ForCausalLM")
 QWEN3 = DecoderFamily("qwen3", rms_norm="Qwen3RMSNorm", causal_lm="Qwen3ForCausalLM")

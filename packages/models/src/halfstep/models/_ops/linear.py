@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halfstep.core.amp_modes import outside_modes
+from halfstep.core.op import needs_torch_ops
 from halfstep.core.tensors import in_memory, is_plain
-from halfstep.core.torch_private import has_memory
 from halfstep.models._ops.column_sums import column_sums
 from halfstep.models._ops.product import (
     Stacked,
@@ -81,11 +81,6 @@ def stack_together(parts: Sequence[Any], input: Tensor, must_copy: bool = False)
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return Dense([weight], [] if bias is None else [bias])(input)
-
-
-def needs_torch_ops(grad: Tensor) -> bool:
-    """Whether a backward pass is itself being differentiated or batched."""
-    return torch.is_grad_enabled() or not (is_plain(grad) and has_memory(grad))
 
 
 def split_like(gradient: Tensor | None, pieces: Sequence[Tensor]) -> Sequence[Tensor | None]:

@@ -1,9 +1,11 @@
-"""Describes the public names, and finds where they break the promises in api.json.
+"""Describes the names that the user docs show, and checks them against api.json.
 
 At a release, `python -m tests.compatibility.api` adds what is new to that file.
 """
 
 import dataclasses
+import fnmatch
+import functools
 import importlib
 import inspect
 import json
@@ -17,16 +19,21 @@ import torch
 
 import apex
 from halfstep import models
-from halfstep.amp import MixedPrecision, find_overflow
+from halfstep.amp import LossScaler, MixedPrecision, find_overflow
 from tests.compatibility.signatures import accepts_every_call, signature_text
 
 FILE = Path(__file__).with_name("api.json")
 OPS, RETURNED = "torch.ops.halfstep", "returned by"
 
-_MANUAL = Path(__file__).parents[2] / "docs"
+_ROOT = Path(__file__).parents[2]
 PACKAGES = ["amp", "models", "normalization", "optimizers", "xentropy"]
 _INTEGRATIONS = ["integrations.lightning", "integrations.transformers"]
 _EXTENSIONS = ["amp_C", "apex_C", "fused_adam_cuda", "fused_layer_norm_cuda", "xentropy_cuda"]
+# docs/apex.md promises everything in these, without listing each name.
+_SHOWN_WHOLE = [
+    *_EXTENSIONS, "apex.amp.handle", "apex.contrib.layer_norm", "apex.fp16_utils", "apex.mlp",
+    "apex.multi_tensor_apply", "apex.normalization.fused_layer_norm",
+]  # fmt: skip
 _FORWARD_OPS = ["norm", "cross_entropy", "linear_cross_entropy"]  # exported programs name them
 _SPECIAL_METHODS = ["__init__", "__call__", "__bool__", "__str__", "__enter__", "__exit__"]
 _HOMES_OF_BASES = ["builtins", "torch.autograd", "torch.nn", "torch.nn.parallel", "torch.optim"]
@@ -53,7 +60,7 @@ def public_objects(packages=(*PACKAGES, *_INTEGRATIONS)):
 
 def describe():
     """Each section's promises, by name or by "name.member"."""
-    sections, paths = public_objects(), {}
+    sections, paths = _shown_objects(), {}
     for section, objects in sections.items():
         for name, value in objects.items():
             if inspect.isclass(value):
@@ -81,6 +88,30 @@ def describe():
                 if _is_promised(value, member):
                     promises[section][f"{name}.{member}"] = _describe_member(value, member)
     return promises
+
+
+@functools.cache
+def _code_in_user_docs():
+    """The code blocks and inline code of the README and the manual."""
+    pages = [_ROOT / "README.md", *sorted(_ROOT.glob("docs/*.md"))]
+    texts = [page.read_text() for page in pages if page.name != "testing.md"]
+    # Of the architecture, users need only the choice of backend, which comes before this heading.
+    texts = [text.partition("## One place for each idea")[0] for text in texts]
+    return "\n".join(code for text in texts for code in re.findall(r"(?s)```.*?```|`.*?`", text))
+
+
+def _shown_objects():
+    """Those of ``public_objects`` whose module and name the user docs show."""
+    code, shown = _code_in_user_docs(), {}
+    words = set(re.findall(r"\w+", code))
+    wildcards = re.findall(r"`(\w+\*)`", code)  # such as register_*
+    for section, objects in public_objects().items():
+        if section in (*_SHOWN_WHOLE, OPS, RETURNED):
+            shown[section] = objects
+        elif re.search(rf"{re.escape(section)}\b", code):
+            names = words.union(*(fnmatch.filter(objects, pattern) for pattern in wildcards))
+            shown[section] = {name: value for name, value in objects.items() if name in names}
+    return {section: objects for section, objects in shown.items() if objects}
 
 
 def broken(promises):
@@ -143,18 +174,19 @@ def _describe_member(owner, name):
 
 
 def _is_promised(owner, name):
-    """Apex's names are. Of halfstep's, those that the manual shows or that torch has too."""
+    """Whether the user docs show this member, or torch's base class has it too."""
     if not hasattr(owner, name):  # a field that is set later
         return False
     if name == "__init__":  # a Trainer shows the parameters of the installed transformers
         return "__signature__" not in vars(owner.__init__)
     bases = (owner if inspect.isclass(owner) else type(owner)).__mro__
     homes = {base.__module__.partition(".")[0] for base in bases if hasattr(base, name)}
-    if name in _SPECIAL_METHODS or "torch" in homes or homes == {"apex"}:
+    if name in _SPECIAL_METHODS or "torch" in homes:
         return True
-    pages = (page.read_text() for page in _MANUAL.glob("*.md") if page.stem != "architecture")
+    if owner is LossScaler and hasattr(torch.amp.GradScaler, name):  # it has that interface
+        return True
     shown = rf"precision(_plugin)?\.{name}\b" if "lightning" in homes else rf"[.`]{name}\b"
-    return any(re.search(shown, text) for text in pages)
+    return bool(re.search(shown, _code_in_user_docs()))
 
 
 def _own_members(value):

@@ -62,7 +62,7 @@ PLANTED = [
     ("halfstep.normalization:FusedRMSNorm", "__init__", lambda self, n: None, "__init__ was"),
     ("apex.normalization.fused_layer_norm", "FusedLayerNorm", nn.LayerNorm, "FusedLayerNorm was"),
     ("apex.fp16_utils:FP16_Optimizer", "loss_scale", property(lambda self: 1), "loss_scale was"),
-    ("apex.multi_tensor_apply:MultiTensorApply", "available", False, "available was"),
+    ("apex.optimizers:FusedAdagrad", "zero_grad", False, "zero_grad was"),
     ("xentropy_cuda", "forward", lambda logits: None, "xentropy_cuda:forward was"),
     ("torch:ops.halfstep", "norm", torch.ops.aten.layer_norm, "halfstep:norm was"),
 ]
@@ -75,6 +75,17 @@ def test_a_planted_break_is_named(monkeypatch, owner, name, value, text):
     else:
         monkeypatch.setattr(resolve_name(owner), name, value)
     assert text in "\n".join(api.broken(PROMISES))
+
+
+def test_a_release_promises_only_what_the_user_docs_show(monkeypatch):
+    monkeypatch.setattr(MixedPrecision, "not_shown", lambda self: None, raising=False)
+    monkeypatch.setattr("halfstep.amp.not_shown", print, raising=False)
+    monkeypatch.setattr(
+        "halfstep.amp.__all__", [*resolve_name("halfstep.amp:__all__"), "not_shown"]
+    )
+    promises = api.describe()["halfstep.amp"]
+    assert "MixedPrecision.backward" in promises
+    assert not any("not_shown" in name for name in promises)
 
 
 def test_growth_breaks_nothing(monkeypatch):

@@ -57,7 +57,7 @@ def test_only_strict_hints_apply_to_bf16(level, dtype, kind, computed):
     model = Hinted(**{kind: {"wo"}})
     exact = Policy.of_level(level, dtype).apply(model)
     assert model(torch.randn(3, 4)).dtype == computed
-    Policy.lift(model, exact)
+    Policy.remove(model, exact)
     assert type(model.block.wo) is nn.Linear
 
 

@@ -228,7 +228,7 @@ def test_a_pickle_that_holds_only_the_count_of_skips_diverges_on_time(model):
     optimizer, scaler = FusedAdam(model.parameters()), LossScaler(1.0, max_skipped_steps=3)
     step(scaler, model, optimizer, filled(model, math.nan))
     del scaler._state._most_stalled
-    scaler = pickle.loads(pickle.dumps(scaler))
+    scaler = pickle.loads(pickle.dumps(scaler, 2).replace(b"amp.step.scale_", b"amp.scale_"))
     step(scaler, model, optimizer, filled(model, math.nan))
     with pytest.raises(DivergenceError):
         step(scaler, model, optimizer, filled(model, math.nan))

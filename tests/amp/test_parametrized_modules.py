@@ -38,7 +38,7 @@ def test_a_module_stays_wrapped_as_parametrizations_come_and_go(level, add, wrap
     torch.testing.assert_close(layer(input), expected, atol=4e-3, rtol=0)
     if add is doubled:  # weight_norm leaves a hook that cannot be pickled
         assert torch.equal(pickle.loads(pickle.dumps(layer))(input), layer(input))
-    Policy.lift(layer, {})
+    Policy.remove(layer, {})
     assert type(layer) is nn.Linear
 
 
@@ -49,7 +49,7 @@ def test_a_parametrized_module_can_be_unwrapped(wraps_first):
     steps = [Policy.of_level("O1", torch.float16).apply, doubled]
     for step in steps if wraps_first else reversed(steps):
         step(layer)
-    Policy.lift(layer, {})
+    Policy.remove(layer, {})
     assert torch.equal(layer(input), expected)
     assert type(parametrize.remove_parametrizations(layer, "weight")) is nn.Linear
 

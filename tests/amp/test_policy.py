@@ -1,6 +1,8 @@
 """A policy on its own, with no optimizer."""
 
 import copy
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -26,7 +28,7 @@ def test_lifting_gives_back_the_model_as_it_was(backend, level):
     assert model(input).dtype == torch.float16
     assert model[2].weight.dtype == (torch.float16 if level == "O2" else torch.float32)
 
-    Policy.lift(model, exact)
+    Policy.remove(model, exact)
     assert all(ours is theirs for ours, theirs in zip(model.parameters(), params, strict=True))
     assert list(map(type, model.modules())) == list(map(type, original.modules()))
     assert vars(model).keys() == vars(original).keys()
@@ -52,7 +54,7 @@ def test_kept_norms_are_fused_before_or_after_wrapping(backend, level):
     fuse_norms(last)
     assert list(map(type, last)) == list(map(type, first))
     assert last(input).dtype == torch.float32 and torch.equal(last(input), first(input))
-    Policy.lift(last, {})
+    Policy.remove(last, {})
     assert list(map(type, last)) == [nn.Linear, FusedLayerNorm, FusedRMSNorm]
 
 
@@ -74,3 +76,17 @@ def test_frozen_weights_that_o2_rounded_are_exact_again_at_o1():
     for level in ("O2", "O1"):
         MixedPrecision(model, optimizer, level)
     assert model[0].weight.equal(exact)
+
+
+def test_torch_has_no_hook_of_ours_before_the_first_cast_or_after_the_last_release():
+    script = """if True:
+        import torch
+        from halfstep.amp import MixedPrecision
+        hooks = torch.nn.modules.module._global_module_registration_hooks
+        counts, model = [len(hooks)], torch.nn.Linear(2, 2)
+        mp = MixedPrecision(model, torch.optim.SGD(model.parameters()))
+        counts.append(len(hooks))
+        mp.release()
+        assert [*counts, len(hooks)] == [0, 1, 0]
+    """
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0

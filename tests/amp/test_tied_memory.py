@@ -52,7 +52,7 @@ def test_o3_with_torch_s_optimizers_names_the_cure():
 def test_ties_outlast_lifting_and_casting_again(backend):
     model, policy = tied(backend.device), Policy.of_level("O2", torch.float16)
     before = model[0].weight.clone()
-    Policy.lift(model, policy.apply(model))
+    Policy.remove(model, policy.apply(model))
     assert is_tied(model) and torch.equal(model[0].weight, before)
     policy.cast(model)
     assert is_tied(model) and model[0].weight.dtype == torch.float16

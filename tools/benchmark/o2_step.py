@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from halfstep.amp import MixedPrecision
+from halfstep.amp import LossScaler, MixedPrecision
 from tools.benchmark.case import Case, Contender, Setup
 
 LR, DECAY, SCALE = 1e-2, 0.01, 1024.0
@@ -28,11 +28,15 @@ class O2Step(NamedTuple):
         optimizer = make_optimizer(params, lr=LR, weight_decay=DECAY)
         level = "O0" if self.setup.dtype == torch.float32 else "O2"
         dtype = torch.float16 if level == "O0" else self.setup.dtype
-        mp = MixedPrecision(model, optimizer, level, dtype=dtype, loss_scale=SCALE, max_grad_norm=1)
+        scaler, loss = LossScaler(SCALE, min_scale=SCALE, max_scale=SCALE), params[0].new_ones(())
+        mp = MixedPrecision(
+            model, optimizer, level, dtype=dtype, loss_scale=scaler, max_grad_norm=1
+        )
 
         def step() -> None:
+            scaler.scale(loss)  # so that the step takes these gradients for scaled ones
             for param, grad in zip(params, grads, strict=True):
-                param.grad = grad
+                param.grad = grad.detach()
             mp.step()
 
         return stepping(step, params, lambda: [*grads, *_state_of(optimizer)])

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from halfstep.amp import DivergenceError, LossScaler, MixedPrecision
-from halfstep.amp.forward import wrapping_order as _distributed
+from halfstep.amp.forward import wrapping_order
 from halfstep.optimizers import FusedAdam
 from tests.amp.distributed.runs import Model, Run
 from tests.amp.models import ADAMS, Net
@@ -105,6 +105,12 @@ def test_ranks_skip_together_and_keep_one_scale(backend):
 
 def wrap_too_early(backend):
     order = r"MixedPrecision\(model, optimizer\) first, then DistributedDataParallel"
+    part = (unseen := DistributedDataParallel(Model())).module.layers[0]
+    MixedPrecision(part, FusedAdam(part.parameters()), "O2")
+    with pytest.raises(ValueError, match=order):
+        unseen([1])
+
+    # Now that a model has been cast, each DDP is noticed as it is built.
     for level, dtype, given in [
         ("O1", torch.float32, lambda ddp: ddp),
         ("O2", torch.float32, lambda ddp: ddp),
@@ -126,7 +132,7 @@ def test_wrong_order_is_refused_with_the_right_one_named():
 def meet_wrappers_that_were_not_seen_built(backend):
     for level, model in [("O2", Model()), ("O0", Model().bfloat16())]:
         early = DistributedDataParallel(model)
-        _distributed._wrappers.clear()  # as if halfstep.amp had been imported only now
+        wrapping_order._wrappers.clear()  # as if no model had been cast before
         MixedPrecision(model, FusedAdam(early.parameters()), level)
         with pytest.raises(ValueError, match="first, then DistributedDataParallel"):
             early([1])
@@ -143,5 +149,5 @@ def meet_wrappers_that_were_not_seen_built(backend):
     return run.mp.fp32_state_dict()
 
 
-def test_a_wrapper_from_before_the_import_is_refused_and_a_copied_one_is_served():
+def test_a_wrapper_from_before_any_cast_is_refused_and_a_copied_one_is_served():
     assert_identical(*run_ranks(2, "torch", meet_wrappers_that_were_not_seen_built))

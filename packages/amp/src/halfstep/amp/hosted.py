@@ -5,25 +5,25 @@ each optimizer by itself. Those files are kept as they would be in fp32, so any 
 """
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
-from halfstep.amp.forward.error_hints import add_cure
+from halfstep.amp.forward.error_hints import add_hint
 from halfstep.amp.forward.policy import Policy, device_types_of
 from halfstep.amp.forward.wrap import Precision, autocast_off, computing_in, drop_redundant_forward
-from halfstep.amp.mixed_precision import MixedPrecision
-from halfstep.amp.scaler import LossScaler, make_scaler, multiplied
-from halfstep.amp.step.engine import GradientCheck
+from halfstep.amp.interop.wrappers import stop_watching_for_wrappers, watch_for_wrappers
+from halfstep.amp.scaler import LossScaler, make_scaler
 from halfstep.amp.step.gradients import existing_gradients
-from halfstep.amp.step.guard import StepGuard
+from halfstep.amp.step.loss_scale import multiplied
+from halfstep.amp.step.stepper import Options, Stepper
 from halfstep.amp.weights.cast_model import CastModel
-from halfstep.amp.weights.masters import ByParam, SwappedMasters, params_of, weights_of
+from halfstep.amp.weights.masters import SwappedMasters, params_of, weights_of
 from halfstep.amp.weights.wide_gradients import set_gradient
 from halfstep.core.optimizer_state.optimizer_kind import check_same_kind
 from halfstep.core.optimizer_state.saved_state import (
@@ -35,7 +35,7 @@ from halfstep.core.optimizer_state.weight_storage import STORAGE_KEYS
 from halfstep.core.tensors import HALF_DTYPES
 from halfstep.core.torch_private import uncompiled
 
-__all__ = ["HostedRun", "Settings", "add_cure", "drop_redundant_forward", "widen_to_resume"]
+__all__ = ["HostedRun", "Settings", "add_hint", "drop_redundant_forward", "widen_to_resume"]
 
 
 class Settings:
@@ -56,7 +56,7 @@ class Settings:
             Policy.of_level, dtype=dtype, cast_inputs=cast_inputs, keep_fp32=self.policy.keep_fp32
         )
         self.scaler = make_scaler(loss_scale, self.policy.dtype == torch.float16)
-        self._has_own_limits = isinstance(loss_scale, LossScaler)
+        self.is_users_scale = isinstance(loss_scale, LossScaler)
         self._skipped: Tensor | int = 0
 
     def change_level(self, opt_level: str) -> None:
@@ -76,7 +76,7 @@ class Settings:
         """It may be a GradScaler's."""
         loaded = self.scaler._state.read(state)
         self._skipped = int(saved_number("the saved skipped_steps", state.get("skipped_steps", 0)))
-        self.scaler._state.resume(loaded, self._has_own_limits)
+        self.scaler._state.resume(loaded, self.is_users_scale)
 
 
 def widen_to_resume(model: nn.Module) -> dict[Tensor, torch.dtype]:
@@ -91,21 +91,22 @@ def widen_to_resume(model: nn.Module) -> dict[Tensor, torch.dtype]:
 class HostedRun:
     """Casts a model, until ``release``.
 
-    The exact weights wait on the host for ``use``, unless their optimizer is given here.
+    With no ``optimizer`` yet, the fp32 values of rounded weights stay in CPU memory until ``use``.
+    ``hint`` tells, in errors, how to backpropagate and step through the trainer.
     """
 
     def __init__(
-        self, model: nn.Module, settings: Settings, cure: str, optimizer: Optimizer | None = None
+        self, model: nn.Module, settings: Settings, hint: str, optimizer: Optimizer | None = None
     ) -> None:
-        """``cure`` says how to backpropagate and step through the trainer, for errors."""
-        self.settings, self._model, self._cure = settings, uncompiled(model), cure
+        self.settings, self._model, self._hint = settings, uncompiled(model), hint
         self._cast = CastModel.of(self._model)
-        self._wrappers: dict[Optimizer, _Hosted] = {}
+        self._steppers: dict[Optimizer, Stepper] = {}
+        self._hooks: dict[Optimizer, list[RemovableHandle]] = {}
         if optimizer is not None:
-            self._wrappers[optimizer] = _Hosted(self._model, settings, cure, optimizer, False)
-            self._cast = self._wrappers[optimizer]._cast
+            self._cast = self._attach(optimizer, is_cast=False).cast
         else:  # which weights will be frozen is not known yet
             self._cast.apply(settings.policy, exact_frozen=True, optimizer=None)
+            watch_for_wrappers(self._model)
 
     def note_given(self, dtypes: Mapping[Tensor, torch.dtype]) -> None:
         """Takes what ``widen_to_resume`` returned."""
@@ -116,17 +117,21 @@ class HostedRun:
 
     def use(self, optimizers: list[Optimizer]) -> None:
         """Step these from now on, and no others."""
-        if list(self._wrappers) == optimizers:
+        if list(self._steppers) == optimizers:
             return
         held = [set(weights_of(each)) for each in optimizers]
         if sum(map(len, held)) > len(set().union(*held)):
             raise ValueError("two optimizers share a parameter; give each parameter to only one")
-        for optimizer in self._wrappers.keys() - set(optimizers):
-            self._wrappers.pop(optimizer).retire()
-        attach = functools.partial(_Hosted, self._model, self.settings, self._cure, is_cast=True)
-        self._wrappers = {each: self._wrappers.get(each) or attach(each) for each in optimizers}
+        self._cast.exact.keeps_frozen = True  # the new optimizers find the old ones' values there
+        for optimizer in self._steppers.keys() - set(optimizers):
+            self._cast.remove(stepper := self._detach(optimizer))
+            stepper.let_go()
+        self._steppers = {
+            each: self._steppers.get(each) or self._attach(each, is_cast=True)
+            for each in optimizers
+        }
         self._cast.exact.keeps_frozen = self.settings.exact_frozen
-        self._cast.exact.keep({})  # which drops the frozen digits, if they are not wanted
+        self._cast.exact.keep({})  # which drops those of frozen weights, if they are not wanted
 
     def computing(self) -> contextlib.AbstractContextManager[None]:
         """For code that calls the model's parts, or computes a loss, outside its forward."""
@@ -134,132 +139,89 @@ class HostedRun:
         precision = Precision(dtype, autocast=None if dtype is None else True)
         return computing_in(precision, device_types_of(self._model) or ("cpu",))
 
-    def backward(self, loss: Tensor) -> contextlib.AbstractContextManager[Tensor]:
+    @contextlib.contextmanager
+    def backward(self, loss: Tensor) -> Iterator[Tensor]:
         """Gives the scaled loss. Call its backward inside."""
-        if not self._wrappers:
-            return contextlib.nullcontext(loss)
-        return next(iter(self._wrappers.values())).scaled(loss)
+        if not self._steppers:
+            yield loss
+            return
+        with next(iter(self._steppers.values())).backward_pass(loss) as scale:
+            yield multiplied(loss, scale)
 
     def unscale(self, optimizer: Optimizer) -> list[Tensor]:
         """Give the optimizer's 16-bit parameters fp32 gradients. Returns all its parameters."""
-        self._wrappers[optimizer].unscale_()
-        return self._wrappers[optimizer]._masters.params()
+        self._steppers[optimizer].unscale()
+        return self._steppers[optimizer].masters.params()
 
     def can_clip_in_step(self, optimizer: Optimizer, params: Iterable[Tensor]) -> bool:
         """Whether ``grad_norm``, and then ``step`` with a ``max_norm``, clip just these."""
-        wrapper = self._wrappers[optimizer]
-        if not wrapper._masters.is_fused:
-            return False
-        stepped = existing_gradients(wrapper._masters.params())
-        return existing_gradients(params).keys() == stepped.keys()
+        masters = self._steppers[optimizer].masters
+        stepped = existing_gradients(masters.params())
+        return masters.is_fused and existing_gradients(params).keys() == stepped.keys()
 
     def grad_norm(self, optimizer: Optimizer) -> Tensor:
         """The true norm, from the pass that the step needs anyway. No gradient may change after."""
-        return self._wrappers[optimizer].measure().norm
+        return self._steppers[optimizer].measure().norm
 
     def step(
         self, optimizer: Optimizer, max_norm: float | None, keep_grads: bool = False, **kwargs: Any
     ) -> Tensor:
         """Returns whether it was skipped. ``keep_grads`` leaves the gradients, masters' too."""
-        wrapper = self._wrappers[optimizer]
-        holders = wrapper._masters.params() + params_of(optimizer) if keep_grads else []
+        stepper = self._steppers[optimizer]
+        holders = stepper.masters.params() + params_of(optimizer) if keep_grads else []
         kept = existing_gradients(holders)
-        wrapper.next_step = _Step(max_norm, kwargs)
         with autocast_off():  # it may be inside `computing`, and some optimizers multiply matrices
-            result = wrapper.step()
+            result = stepper.step(max_norm, **kwargs)
         self.settings.count(result.skipped)
         with torch.DisableTorchFunctionSubclass():  # a scaled gradient stays so
             for param, grad in kept.items():
                 set_gradient(param, grad)
-        for other in self._wrappers.values():  # the next pass takes the scale as it is now
-            other._scale_in_use = None
         return result.skipped
 
     def fp32_model(self, for_saving: bool = False) -> contextlib.AbstractContextManager[None]:
-        return self._cast.lifted("save" if for_saving else "edit")
+        return self._cast.in_fp32("save" if for_saving else "edit")
 
     def release(self) -> None:
         """Leave the model in fp32; or as it came, if that was in 16 bits and mostly frozen."""
         if not self._cast.is_released:
             self._cast.release(spares_base=True)
-        self._wrappers = {}
+        for optimizer in list(self._steppers):
+            self._detach(optimizer)
+        stop_watching_for_wrappers(self._model)
 
-
-@dataclasses.dataclass
-class _Step:
-    max_norm: float | None = None
-    options: dict[str, Any] = dataclasses.field(default_factory=dict)
-
-
-class _Hosted(MixedPrecision):
-    """One optimizer of a HostedRun."""
-
-    def __init__(
-        self, model: nn.Module, settings: Settings, cure: str, optimizer: Optimizer, is_cast: bool
-    ) -> None:
-        self._settings, self._is_cast, self.next_step = settings, is_cast, _Step()
-        self._cure = cure
-        dtype = settings.policy.dtype or torch.float16
-        super().__init__(
-            model, optimizer, settings.opt_level, dtype=dtype, loss_scale=settings.scaler
-        )
-        self._hooks = [
+    def _attach(self, optimizer: Optimizer, is_cast: bool) -> Stepper:
+        settings = self.settings
+        choices = settings.opt_level != "O3", settings.exact_frozen, settings.is_users_scale
+        options = Options(settings.policy, *choices, trainer_hint=self._hint)
+        stepper = Stepper(self._model, optimizer, settings.scaler._loss_scale, options, is_cast)
+        self._steppers[optimizer] = stepper
+        self._hooks[optimizer] = [
             optimizer.register_state_dict_post_hook(_without_masters),
-            optimizer.register_load_state_dict_pre_hook(self._with_masters),
+            optimizer.register_load_state_dict_pre_hook(functools.partial(_with_masters, stepper)),
         ]
+        return stepper
 
-    def _cast_model(self, policy: Policy, exact_frozen: bool, optimizer: Optimizer) -> ByParam:
-        if self._is_cast:
-            return {}
-        return super()._cast_model(self._settings.policy, self._settings.exact_frozen, optimizer)
-
-    def _take_optimizer(self) -> None:
-        super()._take_optimizer()
-        cast(StepGuard, self._guard).cure = self._cure
-
-    def _report_unscaled_loss(self) -> None:
-        raise RuntimeError(f"these gradients are of a loss that was not scaled. {self._cure}")
-
-    def _update(self, params: list[Tensor]) -> GradientCheck:
-        step = functools.partial(self._masters.optimizer.step, **self.next_step.options)
-        with self._step_gradients(params) as scaled:
-            return self._engine.step(step, *scaled, self.next_step.max_norm)[0]
-
-    @contextlib.contextmanager
-    def scaled(self, loss: Tensor) -> Iterator[Tensor]:
-        with self._backward_pass(loss) as scale:
-            yield multiplied(loss, scale)
-
-    def measure(self) -> GradientCheck:
-        with self._working(), self._step_gradients(self._masters.params()) as scaled:
-            return self._engine.measure(*scaled)
-
-    def retire(self) -> None:
-        """Another optimizer takes over, and finds this one's digits on the host."""
-        self._cast.exact.keeps_frozen = True
-        self._cast.remove(self)
-        self._let_go()
-
-    def _let_go(self) -> None:
-        for hook in self._hooks:
+    def _detach(self, optimizer: Optimizer) -> Stepper:
+        for hook in self._hooks.pop(optimizer):
             hook.remove()
-        super()._let_go()
+        return self._steppers.pop(optimizer)
 
-    def _with_masters(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-        """The masters have come with the model's weights, and must outlast this load."""
-        check_keys("the saved optimizer", saved, ())
-        check_optimizer_layout(saved, optimizer.param_groups)
-        check_same_kind(saved, optimizer)
-        masters, states = self._masters, dict(saved["state"])
-        keys = [key for group in saved["param_groups"] for key in group["params"]]
-        params = dict(zip(keys, masters.params(), strict=True))
-        if isinstance(masters, SwappedMasters):  # torch would round the state of a frozen weight
-            masters.adopt(frozen=[param for key, param in params.items() if states.get(key)])
-            return saved
-        for key, param in params.items():
-            kept = masters.weight_state(param)
-            states[key] = states.get(key, {}) | {k: kept[k] for k in STORAGE_KEYS if k in kept}
-        return {**saved, "state": states}
+
+def _with_masters(stepper: Stepper, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+    """The masters have come with the model's weights, and must outlast this load."""
+    check_keys("the saved optimizer", saved, ())
+    check_optimizer_layout(saved, optimizer.param_groups)
+    check_same_kind(saved, optimizer)
+    masters, states = stepper.masters, dict(saved["state"])
+    keys = [key for group in saved["param_groups"] for key in group["params"]]
+    params = dict(zip(keys, masters.params(), strict=True))
+    if isinstance(masters, SwappedMasters):  # torch would round the state of a frozen weight
+        masters.adopt(frozen=[param for key, param in params.items() if states.get(key)])
+        return saved
+    for key, param in params.items():
+        kept = masters.weight_state(param)
+        states[key] = states.get(key, {}) | {k: kept[k] for k in STORAGE_KEYS if k in kept}
+    return {**saved, "state": states}
 
 
 def _without_masters(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:

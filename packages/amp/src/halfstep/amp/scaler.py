@@ -1,27 +1,24 @@
-"""The loss scaler."""
+"""LossScaler, the front for a loop that manages autocast itself."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
-from halfstep.amp.forward.large_inputs import describe_overflowing_input
 from halfstep.amp.step.engine import GradientCheck, StepEngine, gradients_of
 from halfstep.amp.step.guard import guard_of
-from halfstep.amp.step.scale_state import DivergenceError, Rules, ScaleState, check_scale
+from halfstep.amp.step.loss_scale import LossScale, multiplied
+from halfstep.amp.step.scale_state import Rules, ScaleState, check_scale
 from halfstep.amp.weights.masters import Masters, params_of
-from halfstep.core.optimizer_state.saved_state import renamed
 from halfstep.core.optimizer_state.step_protocol import Handover, is_fused
-from halfstep.core.tensors import HALF_DTYPES, moved, sum_dtype
+from halfstep.core.tensors import HALF_DTYPES
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 Outputs = TypeVar("Outputs", bound=Tensor | Iterable[Any])
-Describe = Callable[[Tensor], str]  # names a parameter in a message
 
 
 class LossScaler:
@@ -49,12 +46,6 @@ class LossScaler:
         optimizer.zero_grad()
     """
 
-    # The arguments of `_check_divergence` for the step last recorded into a CUDA graph.
-    _captured: tuple[list[GradientCheck], Describe, nn.Module | None] | None = None
-
-    _applied: Tensor | None = None  # by the latest `scale`, unless `mp.backward` has run since
-    _has_true_gradients = False  # whether `mp.backward`, and not `scale`, was the last to use it
-
     def __init__(
         self,
         init_scale: float = 2.0**16,
@@ -71,17 +62,14 @@ class LossScaler:
             growth_factor, backoff_factor, growth_interval, min_scale, max_scale, max_skipped_steps
         )
         rules.check_allows("init_scale", init_scale)
-        self._state = ScaleState(init_scale, rules)
-        self._process_group = process_group
+        self._loss_scale = LossScale(ScaleState(init_scale, rules), process_group)
         # Which optimizers have been checked, and which stepped, since the last `update`.
         self._checks: dict[Optimizer, GradientCheck] = {}
         self._stepped: set[Optimizer] = set()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_captured": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(renamed(state, _scale="_state", _verdicts="_checks"))
+    @property
+    def _state(self) -> ScaleState:
+        return self._loss_scale.state
 
     def scale(self, outputs: Outputs) -> Outputs:
         """Multiply a loss, or each of a list or tuple of them, by the scale, in at least fp32."""
@@ -91,8 +79,9 @@ class LossScaler:
             raise TypeError(
                 f"outputs must be a Tensor, list or tuple, got {type(outputs).__name__}"
             )
-        self._applied, self._has_true_gradients = self._value_for(outputs).detach(), False
-        return multiplied(outputs, self._applied)  # type: ignore[return-value]
+        scale = self._loss_scale
+        scale.applied, scale.has_true_gradients = scale.value_for(outputs).detach(), False
+        return multiplied(outputs, scale.applied)  # type: ignore[return-value]
 
     def unscale_(self, optimizer: Optimizer) -> None:
         """Divide the optimizer's gradients by the scale, in place; at most once a step."""
@@ -107,7 +96,7 @@ class LossScaler:
                     "unscaling it in place would round away its small values; use "
                     "halfstep.amp.MixedPrecision, which unscales into fp32"
                 )
-        engine = StepEngine(Masters(optimizer), self._process_group)
+        engine = StepEngine(Masters(optimizer), self._loss_scale.process_group)
         self._checks[optimizer] = engine.unscale(gradients_of(params), self._in_gradients())[0]
 
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
@@ -122,7 +111,7 @@ class LossScaler:
         params = _params_to_step(optimizer)
         if not (fused := is_fused(optimizer)) and optimizer not in self._checks:
             self.unscale_(optimizer)
-        engine = StepEngine(Masters(optimizer), self._process_group)
+        engine = StepEngine(Masters(optimizer), self._loss_scale.process_group)
         step = functools.partial(optimizer.step, *args, **kwargs)
         if check := self._checks.get(optimizer):
             result = engine.update(step, Handover(found_inf=check.skipped), {}, fused)
@@ -143,14 +132,12 @@ class LossScaler:
             raise RuntimeError("update() needs a step() or an unscale_() before it")
         self._checks, self._stepped = {}, set()
         if new_scale is None:
-            self._move_scale(found := list(checks.values()))
-            self._conclude(found, functools.partial(_describe, list(checks)))
+            self._loss_scale.update(found := list(checks.values()))
+            self._loss_scale.check_divergence(found, functools.partial(_describe, list(checks)))
 
     def after_replay(self) -> None:
         """Call after each replay of a CUDA graph that holds ``update``, to get DivergenceError."""
-        if self._captured is None:
-            raise RuntimeError("after_replay() needs a step that was captured in a CUDA graph")
-        self._check_divergence(*self._captured)
+        self._loss_scale.after_replay()
 
     def get_scale(self) -> float:
         """The current scale. This waits for the device."""
@@ -184,45 +171,12 @@ class LossScaler:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Load a LossScaler's or a GradScaler's state. A bad one is refused and changes nothing."""
-        self._state.assign(self._state.read(state_dict))
+        self._state.load_state_dict(state_dict)
         self._checks, self._stepped = {}, set()
 
-    def _value_for(self, loss: Tensor) -> Tensor:
-        """The scale, which follows the first loss to its device."""
-        if self._state.value.is_cpu:
-            self._state.move_to(loss.device)
-        return self._state.value
-
     def _in_gradients(self) -> Tensor | None:
-        return None if self._has_true_gradients else self._state.value
-
-    def _move_scale(self, checks: list[GradientCheck]) -> Tensor:
-        """Returns a copy of the new scale."""
-        skipped = functools.reduce(torch.logical_or, [check.skipped for check in checks])
-        return self._state.update(moved(skipped, self._state.value.device), on_kernels=True)
-
-    def _conclude(
-        self, checks: list[GradientCheck], describe: Describe, model: nn.Module | None = None
-    ) -> None:
-        """Once the scale has moved: raise if training has diverged."""
-        if self._state.is_capturing():
-            self._captured = checks, describe, model
-        else:
-            self._check_divergence(checks, describe, model)
-
-    def _check_divergence(
-        self, checks: list[GradientCheck], describe: Describe, model: nn.Module | None
-    ) -> None:
-        if self._state.has_diverged():
-            culprits = [param for check in checks for param in check.culprits()]
-            finding = None if model is None else describe_overflowing_input(model)
-            raise DivergenceError(_explain(self._state.rules, culprits, describe, finding))
-
-
-def multiplied(loss: Tensor, scale: Tensor | None) -> Tensor:
-    """``loss * scale``, in at least fp32."""
-    loss = loss.to(sum_dtype(loss))
-    return loss if scale is None else loss * moved(scale, loss.device)
+        """The scale that the gradients hold. ``mp.backward`` leaves none."""
+        return None if self._loss_scale.has_true_gradients else self._state.value
 
 
 def _params_to_step(optimizer: Optimizer) -> list[Tensor]:
@@ -257,24 +211,3 @@ def _describe(optimizers: list[Optimizer], param: Tensor) -> str:
                 if candidate is param:
                     return f"parameter {index} of group {number} (shape {tuple(param.shape)})"
     return f"a parameter of shape {tuple(param.shape)}"
-
-
-def _explain(rules: Rules, culprits: list[Tensor], describe: Describe, finding: str | None) -> str:
-    """Only two of the culprits are described, since each is searched for among all parameters."""
-    if not culprits:
-        cause = "The overflow is on another rank, or in the norm of all gradients together."
-    elif len(culprits) == 1:
-        cause = f"The gradient of {describe(culprits[0])} is inf or NaN."
-    else:
-        first, last = describe(culprits[0]), describe(culprits[-1])
-        cause = f"{len(culprits)} gradients are inf or NaN, from {first} to {last}."
-    lower = "a dynamic loss scale" if rules.is_static else "a lower min_scale"
-    advice = finding or (
-        "Run one batch under halfstep.amp.find_overflow(model) to see where it starts. Then check "
-        "the data for NaN, or try a lower learning rate, dtype=torch.bfloat16, keep_fp32, or "
-        f"{lower}."
-    )
-    return (
-        f"{rules.max_skipped_steps} steps in a row were skipped at the lowest loss scale, "
-        f"{rules.min_scale:g}. {cause} The weights are those of the last good step. {advice}"
-    )

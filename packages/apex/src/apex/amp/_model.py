@@ -10,6 +10,7 @@ from apex.amp._amp_state import _amp_state
 from apex.amp._options import Options
 from apex.amp._outside_forward import widen_outside_forward
 from halfstep.amp.forward.policy import Policy, Precision, check_wrappable, entry_points
+from halfstep.amp.interop.wrappers import watch_for_wrappers
 from halfstep.core.tensors import HALF_DTYPES
 from halfstep.core.torch_private import NormWithStatistics, has_state_dict_hook, uncompiled
 
@@ -58,6 +59,7 @@ def apply_options(models: list[nn.Module], options: Options, outputs: torch.dtyp
         together.float()
     for model in models:
         policy.wrap(model)
+        watch_for_wrappers(model)
         if options.half_dtype is not None:
             widen_outside_forward(model)
         if policy.rounds_weights and not has_state_dict_hook(model, _widen_state):

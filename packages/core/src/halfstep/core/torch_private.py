@@ -25,7 +25,8 @@ __all__ = [
     "has_call_hooks", "has_kernel", "has_memory", "has_state_dict_hook", "has_step_hooks",
     "is_transforming", "join_is_enabled", "load_hooks", "mark_stepped", "onednn_has_bf16",
     "pop_dispatch_mode", "pop_function_mode", "run_composite_kernel", "run_while_tracing",
-    "running_ddp", "set_takes_grad_scaler", "step_pre_hooks", "stored_values", "tree_leaves",
+    "running_ddp", "set_takes_grad_scaler", "step_pre_hooks", "stored_values", "takes_grad_scaler",
+    "tree_leaves",
     "tree_map_only", "uncompiled", "update_scale_", "version_of", "without_global_step_hooks",
     "wrapper_tensor",
 ]  # fmt: skip
@@ -189,14 +190,19 @@ def join_is_enabled(ddp: Any) -> bool:
     return bool(ddp._join_config.enable)
 
 
-def set_takes_grad_scaler(of: Any, enabled: bool) -> None:
+def takes_grad_scaler(of: Any) -> bool:
+    """Whether GradScaler leaves unscaling and skipping to this optimizer."""
+    return bool(getattr(of, "_step_supports_amp_scaling", False))
+
+
+def set_takes_grad_scaler(of: Any, enabled: object) -> None:
     """Have GradScaler leave unscaling and skipping to an optimizer, or to a class of them."""
     of._step_supports_amp_scaling = enabled
 
 
 def grad_scaler_inputs(of: Any) -> tuple[Any, Any]:
     """The scale and the overflow flag that GradScaler sets on such an optimizer around a step."""
-    if not getattr(of, "_step_supports_amp_scaling", False):
+    if not takes_grad_scaler(of):
         return None, None
     return getattr(of, "grad_scale", None), getattr(of, "found_inf", None)
 
@@ -204,7 +210,7 @@ def grad_scaler_inputs(of: Any) -> tuple[Any, Any]:
 @contextlib.contextmanager
 def given_grad_scaler(of: Any, scaler: Any) -> Iterator[None]:
     """Set those inputs from a GradScaler that was handed to the step, as Apex takes one."""
-    if not (getattr(of, "_step_supports_amp_scaling", False) and scaler and scaler.is_enabled()):
+    if not (takes_grad_scaler(of) and scaler and scaler.is_enabled()):
         yield
         return
     record = scaler._per_optimizer_states[id(of)]

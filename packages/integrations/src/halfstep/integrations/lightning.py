@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from halfstep.amp import LossScaler
-from halfstep.amp.hosted import HostedRun, Settings, add_cure
+from halfstep.amp.hosted import HostedRun, Settings, add_hint
 from halfstep.core.optimizer_state.step_protocol import is_fused
 from halfstep.core.torch_private import uncompiled
 from halfstep.integrations._choices import DefaultLevel, make_compact
@@ -127,7 +127,7 @@ class HalfstepPrecision(Precision):
         """Lightning's hooks expect fp32 weights."""
         strategy = self._module.trainer.strategy
         self._in_fp32(strategy, "lightning_module_state_dict", run, for_saving=True)
-        self._add_cures(strategy)
+        self._add_hints(strategy)
         averagers = tuple(
             getattr(callbacks, name) for name in _AVERAGERS if hasattr(callbacks, name)
         )
@@ -233,11 +233,11 @@ class HalfstepPrecision(Precision):
             wrapper.zero_grad = functools.partial(_zero_grad, wrapper.optimizer)
         return self._run
 
-    def _add_cures(self, strategy: Any) -> None:
+    def _add_hints(self, strategy: Any) -> None:
         on_exception = strategy.on_exception
 
         def with_cure(error: BaseException) -> None:
-            add_cure(error, _OUTSIDE_STEPS)
+            add_hint(error, _OUTSIDE_STEPS)
             on_exception(error)
 
         strategy.on_exception = with_cure

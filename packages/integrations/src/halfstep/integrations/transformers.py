@@ -17,7 +17,7 @@ from halfstep.amp import LossScaler
 from halfstep.amp.hosted import (
     HostedRun,
     Settings,
-    add_cure,
+    add_hint,
     drop_redundant_forward,
     widen_to_resume,
 )
@@ -293,7 +293,7 @@ def _dtype_of(model: nn.Module) -> torch.dtype | None:
 
 def _name_the_cure(kind: object, error: BaseException | None, traceback: object) -> None:
     if error is not None:
-        add_cure(error, _OUTSIDE_FORWARD)
+        add_hint(error, _OUTSIDE_FORWARD)
 
 
 def _widen_outputs(model: nn.Module, args: Any, outputs: Any) -> Any:

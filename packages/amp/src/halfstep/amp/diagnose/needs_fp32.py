@@ -53,7 +53,7 @@ def needs_fp32(
 
         uncastable, found = _with_large_weights(model, dtype), list[str]()
         while overflow := overflow_with(uncastable + found):
-            found.append(_cure(model, overflow, uncastable + found, dtype))
+            found.append(_module_to_keep(model, overflow, uncastable + found, dtype))
         for name in found[:-1]:  # without the last, it has just overflowed
             if not overflow_with(uncastable + [other for other in found if other != name]):
                 found.remove(name)
@@ -91,10 +91,12 @@ def _with_large_weights(model: nn.Module, dtype: torch.dtype) -> list[str]:
 
 class _Overflow(NamedTuple):
     place: str  # in words
-    suspects: list[str]  # modules, with the cheapest cure first
+    suspects: list[str]  # modules, with the cheapest fix first
 
 
-def _cure(model: nn.Module, overflow: _Overflow, kept: list[str], dtype: torch.dtype) -> str:
+def _module_to_keep(
+    model: nn.Module, overflow: _Overflow, kept: list[str], dtype: torch.dtype
+) -> str:
     in_fp32 = {inner for name in kept for inner in model.get_submodule(name).modules()}
     for name in filter(None, overflow.suspects):
         if model.get_submodule(name) not in in_fp32:

@@ -23,7 +23,7 @@ Direction = Literal["forward", "backward"]
 
 @dataclasses.dataclass
 class OverflowReport:
-    """True once inf or NaN has been seen. Print it for the finding and its cure."""
+    """True once inf or NaN has been seen. Print it for the finding and its fix."""
 
     module: str | None = None  # as in named_modules(), where the model itself is ""
     direction: Direction | None = None
@@ -167,15 +167,15 @@ class _Watcher:
     def _blame_forward(self, call: _Call) -> None:
         name = call.name
         if _has_overflowed(list(_tensors(list(self._modules[name].parameters(recurse=False))))):
-            cure = "its own weights hold inf or NaN, so go back to a checkpoint"
+            fix = "its own weights hold inf or NaN, so go back to a checkpoint"
         elif not self._saw_fp16:
-            cure = "no fp16 value was seen, so look for a division by zero, a log or a root"
+            fix = "no fp16 value was seen, so look for a division by zero, a log or a root"
         else:
-            cure = "use dtype=torch.bfloat16"
-            cure += f", or keep it in fp32 with keep_fp32=[{name!r}]" if name else ""
+            fix = "use dtype=torch.bfloat16"
+            fix += f", or keep it in fp32 with keep_fp32=[{name!r}]" if name else ""
         finding = (
             f"The forward of {self._title(name)} produced inf or NaN, from inputs up to "
-            f"{call.largest_input:.4g}. A lower loss scale cannot help: {cure}."
+            f"{call.largest_input:.4g}. A lower loss scale cannot help: {fix}."
         )
         self._record(name, "forward", call.largest_input, finding)
 

@@ -12,7 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from halfstep.amp.forward.wrapping_order import has_process_group
-from halfstep.amp.mixed_precision import MixedPrecision, StepResult
+from halfstep.amp.mixed_precision import MixedPrecision
+from halfstep.amp.step.stepper import StepResult
 from halfstep.core.chunks import chunk_elements
 from halfstep.core.cuda import is_capturing
 from halfstep.core.tensors import local_shard
@@ -59,9 +60,11 @@ class TensorBoardLogger:
             raise TypeError(
                 f"destination must be a path or a SummaryWriter, got {type(destination).__name__}"
             )
-        self._observers = mp._observers
+        self._observers = mp._stepper.observers
         self._every = every
-        self._model = weakref.ref(mp._model)  # atexit keeps this logger alive, but not the model
+        self._model = weakref.ref(
+            mp._stepper.model
+        )  # atexit keeps this logger alive, but not the model
         self._held_back: list[tuple[int, StepResult]] = []
         self._skipped_steps = 0
         if not _is_rank_zero():
@@ -81,7 +84,7 @@ class TensorBoardLogger:
             if self._owns_writer:
                 self._writer.close()
 
-    def _see_gradients(
+    def see_gradients(
         self, step: int, gradients: Mapping[Tensor, Tensor], scale: Tensor | None
     ) -> None:
         """``scale`` is the one that backward used, if the gradients no longer hold it."""
@@ -97,7 +100,7 @@ class TensorBoardLogger:
         for layer, grads in by_layer.items():
             self._write_layer(step, layer, *_count_exponents(grads, factor))
 
-    def _see_result(self, step: int, result: StepResult) -> None:
+    def see_result(self, step: int, result: StepResult) -> None:
         if is_capturing():
             return
         self._held_back.append((step, result))

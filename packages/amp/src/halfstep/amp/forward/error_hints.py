@@ -1,4 +1,4 @@
-"""Adds the cure to errors of torch that 16 bits have caused."""
+"""Adds a hint on how to fix it to an error of torch's that 16 bits have caused."""
 
 import re
 
@@ -14,15 +14,15 @@ _FOR_NEW_LAYERS = (
 _DTYPES = re.compile(r"\b(?:float|half|bfloat16)(?:tensor)?\b", re.IGNORECASE)
 
 
-def add_cure(error: BaseException, for_mixed_dtypes: str = _FOR_NEW_LAYERS) -> None:
-    """An error has at most one cure: that of the innermost caller."""
+def add_hint(error: BaseException, for_mixed_dtypes: str = _FOR_NEW_LAYERS) -> None:
+    """An error has at most one hint: that of the innermost caller."""
     message = str(error)
-    if not isinstance(error, RuntimeError) or hasattr(error, "halfstep_cure"):
+    if not isinstance(error, RuntimeError) or hasattr(error, "halfstep_hint"):
         return
     if "Half without overflow" in message or "BFloat16 without overflow" in message:
-        cure = _FOR_CONSTANTS  # where no other value would do, or where the mode does not reach
+        hint = _FOR_CONSTANTS  # where no other value would do, or where the mode does not reach
     elif "type" in message and len({name.lower() for name in _DTYPES.findall(message)}) > 1:
-        cure = for_mixed_dtypes
+        hint = for_mixed_dtypes
     else:
         return
-    error.args, vars(error)["halfstep_cure"] = (f"{message}. {cure}",), cure
+    error.args, vars(error)["halfstep_hint"] = (f"{message}. {hint}",), hint

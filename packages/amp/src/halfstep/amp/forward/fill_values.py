@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep.amp.forward import fp32_calls as _fp32_calls
+from halfstep.amp.forward import fp32_calls
 
 Function = Callable[..., Any]
 
@@ -18,9 +18,9 @@ _LARGEST = torch.finfo(torch.float16).max
 
 
 def _saturating(*parameters: tuple[int, str]) -> Function:
-    """A mender for a call that takes such values at these positions, or by these names."""
+    """An override for a call that takes such values at these positions, or by these names."""
 
-    def mend(func: Function, /, *args: Any, **kwargs: Any) -> Any:
+    def override(func: Function, /, *args: Any, **kwargs: Any) -> Any:
         for index, name in parameters:
             value: Any = args[index] if index < len(args) else kwargs.get(name)
             if _is_beyond_fp16(value) and _result_dtype(func, args, kwargs) == torch.float16:
@@ -29,10 +29,10 @@ def _saturating(*parameters: tuple[int, str]) -> Function:
                     args = (*args[:index], value, *args[index + 1 :])
                 else:
                     kwargs[name] = value
-                _fp32_calls.note_changed_graph()
+                fp32_calls.note_changed_graph()
         return func(*args, **kwargs)
 
-    return mend
+    return override
 
 
 def _is_beyond_fp16(value: Any) -> bool:
@@ -72,7 +72,7 @@ _PARAMETERS = {
     "hardtanh": [(1, "min_val"), (2, "max_val")],
     "nan_to_num": [(1, "nan"), (2, "posinf"), (3, "neginf")],
 }
-MENDERS_BY_NAME: dict[str, Function] = {
+FP32_OVERRIDES_BY_NAME: dict[str, Function] = {
     name + in_place: _saturating(*parameters)
     for names, parameters in _PARAMETERS.items()
     for name in names.split()

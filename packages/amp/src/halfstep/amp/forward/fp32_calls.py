@@ -1,6 +1,6 @@
-"""The few calls of torch that 16 bits would make fail or overflow, and how each is mended.
+"""Overrides for the few calls of torch that would fail or overflow in 16 bits.
 
-Each function in ``MENDERS`` takes torch's function and its arguments, and returns its result.
+Each takes torch's function and its arguments, and returns its result.
 """
 
 from collections.abc import Callable
@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from halfstep.amp.forward import cpu_mode as _cpu_mode
+from halfstep.amp.forward import cpu_mode
 from halfstep.amp.forward.leaves import note_visible
 from halfstep.amp.forward.lookups import LOOKUPS
 from halfstep.core.op import is_exporting
@@ -23,7 +23,7 @@ _FP16_MAX = torch.finfo(torch.float16).max
 _WIDE_RANGE = "pow square exp expm1 cosh sinh sum nansum cumsum norm reciprocal rsqrt"
 
 # Whether a call has saved other tensors for backward than torch would have, or taken another
-# constant. Only then does gradient checkpointing need the menders when it repeats a forward.
+# constant. Only then does gradient checkpointing need the overrides when it repeats a forward.
 has_changed_a_graph = False
 
 
@@ -55,7 +55,7 @@ def _mix_is_served(input: Tensor, weight_dtype: torch.dtype) -> bool:
     if input.dtype != torch.float32:  # the CPU's kernels take fp32 weights beside 16-bit values
         return weight_dtype == torch.float32
     # fp32 values beside 16-bit weights: `cpu_mode` widens those weights, if it is active.
-    return not (torch.compiler.is_compiling() or _cpu_mode.can_do_without(weight_dtype))
+    return not (torch.compiler.is_compiling() or cpu_mode.can_do_without(weight_dtype))
 
 
 def _wide_range(func: Function, *args: Any, **kwargs: Any) -> Tensor:
@@ -162,7 +162,7 @@ def _retain_grad(func: Function, tensor: Tensor) -> Tensor:
     return func(tensor)
 
 
-MENDERS: dict[Any, Function] = {
+FP32_OVERRIDES: dict[Any, Function] = {
     F.binary_cross_entropy: _binary_cross_entropy,
     F.layer_norm: _norm,
     F.group_norm: _norm,
@@ -174,9 +174,9 @@ MENDERS: dict[Any, Function] = {
     F.cross_entropy: _cross_entropy,
 }
 for name in _WIDE_RANGE.split():
-    MENDERS |= {getattr(owner, name): _wide_range for owner in (torch, Tensor)}
-MENDERS |= dict.fromkeys(
+    FP32_OVERRIDES |= {getattr(owner, name): _wide_range for owner in (torch, Tensor)}
+FP32_OVERRIDES |= dict.fromkeys(
     (Tensor.__pow__, Tensor.__rpow__, torch.linalg.norm, torch.linalg.vector_norm), _wide_range
 )
 if hasattr(F, "linear_cross_entropy"):  # newer than the oldest torch that halfstep runs on
-    MENDERS[F.linear_cross_entropy] = _linear_cross_entropy
+    FP32_OVERRIDES[F.linear_cross_entropy] = _linear_cross_entropy

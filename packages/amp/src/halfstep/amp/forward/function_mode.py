@@ -1,4 +1,4 @@
-"""Sends the calls of ``_fp32_calls.py`` and ``_fill_values.py`` to their menders, in a forward.
+"""Inside a forward, sends torch's calls to the overrides in fp32_calls.py and fill_values.py.
 
 They are composed of other ops, or refused above the dispatcher's modes, so only a function mode
 sees them whole.
@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
-from halfstep.amp.forward import fp32_calls as _fp32_calls
-from halfstep.amp.forward.fill_values import MENDERS_BY_NAME
-from halfstep.amp.forward.fp32_calls import MENDERS
+from halfstep.amp.forward import fp32_calls
+from halfstep.amp.forward.fill_values import FP32_OVERRIDES_BY_NAME
+from halfstep.amp.forward.fp32_calls import FP32_OVERRIDES
 from halfstep.core.amp_modes import outside_function_mode
 from halfstep.core.subclass import add_override
 from halfstep.core.torch_private import current_function_mode, pop_function_mode
@@ -35,7 +35,7 @@ def is_mode_on() -> bool:
 
 def backward_mode() -> contextlib.AbstractContextManager[Any]:
     """Checkpointing repeats forwards in backward. A mode is slow, so it is on only if needed."""
-    return forward_mode(_fp32_calls.has_changed_a_graph)
+    return forward_mode(fp32_calls.has_changed_a_graph)
 
 
 def keep_fast_paths(module: nn.Module) -> None:
@@ -64,10 +64,10 @@ class FunctionMode(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func in MENDERS:
-            return MENDERS[func](func, *args, **kwargs)
-        if (name := getattr(func, "__name__", "")) in MENDERS_BY_NAME:
-            return MENDERS_BY_NAME[name](func, *args, **kwargs)
+        if func in FP32_OVERRIDES:
+            return FP32_OVERRIDES[func](func, *args, **kwargs)
+        if (name := getattr(func, "__name__", "")) in FP32_OVERRIDES_BY_NAME:
+            return FP32_OVERRIDES_BY_NAME[name](func, *args, **kwargs)
         if func is Tensor.backward and type(args[0]) is Tensor and args[0].requires_grad:
             return self._backward(*args, **kwargs)
         return func(*args, **kwargs)

@@ -30,7 +30,7 @@ from halfstep.amp.forward.containers import (
 from halfstep.amp.forward.to_method import converted_by_own_to, is_part_of_batch
 from halfstep.core.torch_private import run_while_tracing, version_of
 
-LABELS = "labels"  # regression targets keep their digits
+LABELS = "labels"  # regression targets keep their precision
 
 Path = tuple[Key, ...]  # an argument, then the way into it
 
@@ -203,7 +203,7 @@ def _was_edited(original: Tensor, cast: Tensor) -> bool:
 
 
 def _copy_edits(original: Tensor, cast: Tensor) -> None:
-    """If forward has changed the cast in place. Elements that it left alone keep their digits."""
+    """Copy back what forward changed in place. Other elements keep their precision."""
     if not _was_edited(original, cast):
         return
     if cast.layout != torch.strided or cast.shape != original.shape:

@@ -40,7 +40,7 @@ def forget_inputs(module: nn.Module) -> None:
 
 
 def describe_overflowing_input(model: nn.Module) -> str | None:
-    """A finding and its cure, if the latest forward's cast made an inf. It waits for the device."""
+    """A message, if the latest forward's cast made an input inf. It waits for the device."""
     for module in model.modules():
         latest = vars(module).get(_ATTRIBUTE)
         if latest and (found := find_large_input(latest.dtype, latest.tensors)):

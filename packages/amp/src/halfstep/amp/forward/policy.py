@@ -37,7 +37,7 @@ Absorb = Callable[[Tensor, Tensor], bool] | None
 
 @dataclasses.dataclass(frozen=True)
 class Policy:
-    """``apply`` casts a model's parameters in place and wraps its forward. ``lift`` undoes that.
+    """``apply`` casts a model's parameters in place and wraps its forward. ``remove`` undoes it.
 
     What a transformers model marks as needing fp32 is kept in it, beside ``keep_fp32``.
     """
@@ -92,7 +92,7 @@ class Policy:
         return unrounded
 
     @classmethod
-    def lift(cls, model: nn.Module, exact: Mapping[Tensor, Tensor]) -> None:
+    def remove(cls, model: nn.Module, exact: Mapping[Tensor, Tensor]) -> None:
         """Make a model an ordinary fp32 one, with the ``exact`` values of these parameters."""
         check_order(model, halves=False)
         cls(torch.float32, None)._cast_and_unwrap(model)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from halfstep.amp.forward.cpu_mode import cpu_mode
-from halfstep.amp.forward.error_hints import add_cure
+from halfstep.amp.forward.error_hints import add_hint
 from halfstep.amp.forward.function_mode import backward_mode, forward_mode, keep_fast_paths
 from halfstep.amp.forward.inputs import Cast, cast_nested, may_need_cast
 from halfstep.amp.forward.large_inputs import (
@@ -191,7 +191,7 @@ def _call(
         ):
             outputs = method(*bound, *args, **kwargs)
     except RuntimeError as error:
-        add_cure(error)
+        add_hint(error)
         raise
     finally:
         if cast is not None:

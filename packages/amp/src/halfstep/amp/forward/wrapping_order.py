@@ -1,7 +1,7 @@
-"""What DistributedDataParallel and FSDP2 ask of a model whose parameters are cast."""
+"""Refuses a cast after DistributedDataParallel or FSDP2, which it would cut off from the model."""
 
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from halfstep.core.tensors import HALF_DTYPES, is_distributed
 from halfstep.core.torch_private import gradient_buckets, run_while_tracing, running_ddp
 
-_FSDP_ORDER = (
+FSDP_ORDER = (
     "for FSDP2, call fully_shard first, with a MixedPrecisionPolicy, then build the optimizer, "
     'then MixedPrecision(model, optimizer, "O1")'
 )
@@ -23,20 +23,16 @@ _DDP_ORDER = (
     "create MixedPrecision(model, optimizer) first, then DistributedDataParallel(model)"
 )
 
-# DDP leaves no mark on the module that it wraps, so each wrapper is noted as it is built.
+# DDP leaves no mark on the module that it wraps, so each is noted when it is built or first runs.
 _wrappers: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
-def _note_wrapper(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if isinstance(parent, DistributedDataParallel):
-        _wrappers.add(parent)
-
-
-nn.modules.module.register_module_module_registration_hook(_note_wrapper)
+def note_wrapper(ddp: nn.Module) -> None:
+    _wrappers.add(ddp)
 
 
 def note_running_wrapper() -> None:
-    """Call in forward, for a DDP that was copied, or built before this module was imported."""
+    """Call in forward, for a DDP that was copied, or built before any model was cast."""
     if _is_running_wrapper_stale():
         raise ValueError(_DDP_ORDER)
 
@@ -75,35 +71,15 @@ def has_process_group() -> bool:
 def check_order(model: nn.Module, halves: bool) -> None:
     """Refuse a model that was wrapped or sharded too early. ``halves`` is for O2 and O3."""
     if halves and any(map(is_distributed, model.parameters())):
-        raise ValueError(f"O2 and O3 cannot cast sharded parameters; {_FSDP_ORDER}")
+        raise ValueError(f"O2 and O3 cannot cast sharded parameters; {FSDP_ORDER}")
     # A cast detaches DDP's gradient hooks, and the ranks then drift apart in silence.
     cast = [param for param in model.parameters() if halves or param.dtype in HALF_DTYPES]
     wrapped = any(isinstance(module, DistributedDataParallel) for module in model.modules())
-    if wrapped or _ddp_groups(cast):
+    if wrapped or ddp_groups(cast):
         raise ValueError(_DDP_ORDER)
 
 
-def check_not_replaced(model: nn.Module, optimized: list[Tensor]) -> None:
-    """fully_shard swaps in new parameters, and an optimizer made earlier does not train them."""
-    sharded = any(param.requires_grad and is_distributed(param) for param in model.parameters())
-    if sharded and not any(map(is_distributed, optimized)):
-        raise ValueError(f"the optimizer was built before the model was sharded; {_FSDP_ORDER}")
-
-
-@torch.no_grad()
-def broadcast_masters(
-    params: list[Tensor], digits_of: Callable[[Iterable[Tensor]], dict[Tensor, Tensor]]
-) -> None:
-    """DDP sends the first rank's weights to the others. This does the same for their digits."""
-    halves = [param for param in params if param.requires_grad and param.dtype in HALF_DTYPES]
-    groups = _ddp_groups(halves)
-    for param, master in digits_of(groups).items():
-        values, group = master.contiguous(), groups[param]
-        dist.broadcast(values, dist.get_global_rank(group, 0), group)
-        master.copy_(values)
-
-
-def _ddp_groups(params: Sequence[Tensor]) -> dict[Tensor, Any]:
+def ddp_groups(params: Sequence[Tensor]) -> dict[Tensor, Any]:
     """The process group of each of these that DDP keeps in step, in their order."""
     if not (params and has_process_group()):
         return {}

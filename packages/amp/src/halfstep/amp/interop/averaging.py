@@ -12,19 +12,17 @@ from torch.optim.swa_utils import AveragedModel
 
 from halfstep.amp.forward.policy import Policy
 from halfstep.amp.forward.wrap import precision_of
-from halfstep.amp.weights.cast_model import casts_in, is_any_lifted
+from halfstep.amp.weights.cast_model import casts_in, is_any_in_fp32
 from halfstep.core.subclass import add_override
 from halfstep.core.tensors import widened
 
 
-def note_average(parent: nn.Module, name: str, copy: nn.Module | None) -> None:
-    """A hook for the moment in which an AveragedModel is given its copy of a model."""
-    if not isinstance(parent, AveragedModel) or copy is None:
-        return
+def note_average(parent: nn.Module, copy: nn.Module) -> None:
+    """An AveragedModel is being given its copy of a model."""
     is_rounded = any((p := precision_of(module)) and p.rounded for module in copy.modules())
     if is_rounded:
-        Policy.lift(copy.module if isinstance(copy, DistributedDataParallel) else copy, {})
-    if is_rounded or is_any_lifted():
+        Policy.remove(copy.module if isinstance(copy, DistributedDataParallel) else copy, {})
+    if is_rounded or is_any_in_fp32():
         add_override(parent, _average_exact_weights)
 
 
@@ -32,9 +30,9 @@ def _average_exact_weights(base: Any) -> dict[str, Any]:
     """Pickled averages refer to this function by name."""
 
     def update_parameters(self: AveragedModel, model: nn.Module) -> None:
-        with contextlib.ExitStack() as lifts:
+        with contextlib.ExitStack() as views:
             for cast in casts_in(model):
-                lifts.enter_context(cast.lifted("read"))
+                views.enter_context(cast.in_fp32("read"))
             base.update_parameters(self, model)
 
     def forward(self: AveragedModel, *args: Any, **kwargs: Any) -> Any:

@@ -1,6 +1,5 @@
 """Notices that a model's parameters are no longer those that its optimizer trains."""
 
-import gc
 from collections import Counter
 
 from torch import Tensor
@@ -8,8 +7,9 @@ from torch.optim import Optimizer
 
 from halfstep.amp.weights.cast_model import CastModel
 from halfstep.amp.weights.masters import params_of, weights_of
+from halfstep.amp.weights.owners import owners
 
-_CURE = "Call mp.release(), then build a new optimizer and a new MixedPrecision"
+_HINT = "Call mp.release(), then build a new optimizer and a new MixedPrecision"
 
 
 def check_same_parameters(cast: CastModel, optimizer: Optimizer) -> None:
@@ -23,37 +23,29 @@ def check_same_parameters(cast: CastModel, optimizer: Optimizer) -> None:
         if any(isinstance(tensor, Tensor) and tensor.shape == old for tensor in kept):
             raise RuntimeError(
                 f"{names.get(param)!r} was resized from {tuple(old)} to {tuple(param.shape)} "
-                f"after MixedPrecision, as by resize_token_embeddings. {_CURE}"
+                f"after MixedPrecision, as by resize_token_embeddings. {_HINT}"
             )
 
     # An optimizer may hold tensors from outside the model, and leave some of the model's alone.
     gone = [param for param in params if param.requires_grad and param not in names]
     if not gone:
         return
-    trained = {*params, *(param for each in cast.masters() for param in each.params())}
+    trained = {*params, *(param for each in list(owners) for param in each.engine.masters.params())}
     untrained = [param for param in names if param.requires_grad and param not in trained]
     new = [param for param in untrained if param not in cast.given]
-    if new and any(param in cast.given for param in gone) and (new := _in_no_optimizer(new)):
+    if new and any(param in cast.given for param in gone):
         raise RuntimeError(
             f"{names[new[0]]!r} has replaced a parameter that the optimizer still holds, so it "
             "would not train. load_state_dict(assign=True), resize_token_embeddings and changes "
-            f"of parametrization do that. {_CURE}"
+            f"of parametrization do that. {_HINT}"
         )
     ignored = [param for param in untrained if param.grad is not None]
     are_copies = all(param.grad is None for param in gone) and _shapes(ignored) <= _shapes(gone)
-    if ignored and are_copies and (ignored := _in_no_optimizer(ignored)):
+    if ignored and are_copies:
         raise RuntimeError(
             f"{names[ignored[0]]!r} would not train: the optimizer holds copies of the model's "
-            f"parameters, as after pickling the two apart. {_CURE}"
+            f"parameters, as after pickling the two apart. {_HINT}"
         )
-
-
-def _in_no_optimizer(params: list[Tensor]) -> list[Tensor]:
-    """A new head may have a plain optimizer of its own. The search is slow, so it comes last."""
-    optimizers = [value for value in gc.get_objects() if issubclass(type(value), Optimizer)]
-    groups = [group for each in optimizers for group in vars(each).get("param_groups", ())]
-    held = {param for group in groups for param in group["params"]}
-    return [param for param in params if param not in held]
 
 
 def _shapes(params: list[Tensor]) -> Counter[tuple[int, ...]]:

@@ -2,15 +2,12 @@
 
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from halfstep.amp.kernels.rules import Rules
 from halfstep.core.cuda import Kernel, gpu_of, plan_tables, table_fields
-
-if TYPE_CHECKING:
-    from halfstep.amp.step.scale_state import Rules
 
 _THREADS, _WARP = 256, 32
 _TILE = 16384
@@ -100,7 +97,7 @@ def decide(
 
 
 def move_scale(
-    scale: Tensor, good_steps: Tensor, stalled_steps: Tensor, skipped: Tensor, rules: "Rules"
+    scale: Tensor, good_steps: Tensor, stalled_steps: Tensor, skipped: Tensor, rules: Rules
 ) -> Tensor:
     tensors = (scale, good_steps, stalled_steps, skipped, copy := torch.empty_like(scale))
     gpu_of(scale).launch(MOVE_SCALE.variant(1), 1, tensors, rules.for_kernels())

@@ -1,16 +1,13 @@
 """The SIMD backend: one call for all tensors."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from halfstep.amp.kernels import _torch
+from halfstep.amp.kernels.rules import Rules
 from halfstep.core.simd import Library
-
-if TYPE_CHECKING:
-    from halfstep.amp.step.scale_state import Rules
 
 LIBRARY = Library("amp")
 
@@ -37,7 +34,7 @@ def decide(
 
 
 def move_scale(
-    scale: Tensor, good_steps: Tensor, stalled_steps: Tensor, skipped: Tensor, rules: "Rules"
+    scale: Tensor, good_steps: Tensor, stalled_steps: Tensor, skipped: Tensor, rules: Rules
 ) -> Tensor:
     # The binding takes no int32, so the counters go as their bits.
     counters = good_steps.view(torch.float32), stalled_steps.view(torch.float32)

@@ -2,18 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from halfstep.amp.kernels.rules import Rules
 from halfstep.core.chunks import Scratch, batches
 from halfstep.core.optimizer_state.weight_storage import refresh_master
 from halfstep.core.tensors import is_plain, sum_dtype
 from halfstep.core.torch_private import update_scale_
-
-if TYPE_CHECKING:
-    from halfstep.amp.step.scale_state import Rules
 
 _CLIP_EPS = 1e-6  # as in torch's clip_grad_norm_
 
@@ -57,7 +54,7 @@ def decide(
 
 
 def move_scale(
-    scale: Tensor, good_steps: Tensor, stalled_steps: Tensor, skipped: Tensor, rules: "Rules"
+    scale: Tensor, good_steps: Tensor, stalled_steps: Tensor, skipped: Tensor, rules: Rules
 ) -> Tensor:
     stalled_steps.add_(scale <= rules.min_scale).mul_(skipped)
     if not rules.is_static:
@@ -86,7 +83,7 @@ def _norms_on_cpu(
     scratch = Scratch(sources, sum_dtype(sources[0]))
     for indices, (pieces, outputs) in batches(sources, targets):
         for position, wide in enumerate(scratch.copy_of(pieces)):
-            # sum() adds pairwise; dot() and norm() lose digits over a whole chunk.
+            # sum() adds pairwise; dot() and norm() lose precision over a whole chunk.
             total = wide.mul_(wide).sum().item()
             if total == math.inf:
                 total = pieces[position].to(torch.float64, copy=True).square_().sum().item()

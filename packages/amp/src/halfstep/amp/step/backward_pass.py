@@ -26,7 +26,7 @@ from halfstep.amp.step.scaled_gradient import (
     unmark,
 )
 from halfstep.amp.weights.masters import ByParam
-from halfstep.amp.weights.owners import all_step_gradients
+from halfstep.amp.weights.owners import owners
 from halfstep.amp.weights.wide_gradients import set_gradient
 from halfstep.core.amp_modes import outside_modes
 from halfstep.core.overlap import overlapping
@@ -68,7 +68,7 @@ class BackwardPass:
             on_failure.push(self)
             if self._own is not None:
                 self._add_optimizer(self._own)
-            if self._scale is not None or len(all_step_gradients) > 1:
+            if self._scale is not None or len(owners) > 1:
                 leaves = leaves_of(self._loss, self._include, self._undo)
                 self._include([*leaves, *self._weights, *retaining_tensors()])
             on_failure.pop_all()
@@ -90,7 +90,7 @@ class BackwardPass:
     def _include(self, tensors: Iterable[Tensor]) -> None:
         new = {tensor: None for tensor in tensors if tensor not in self._seen}
         new = {t: None for t in new if t.requires_grad and (not self._wants or self._wants(t))}
-        for other in set(all_step_gradients) - self._by_owner.keys() if new else ():
+        for other in set(owners) - self._by_owner.keys() if new else ():
             if not new.keys().isdisjoint(other.engine.masters.params()):
                 self._add_optimizer(other)
         if self._scale is None:
@@ -147,14 +147,14 @@ class BackwardPass:
             narrow = [param for param in narrow if gradients[param].dtype in HALF_DTYPES]
         if scale is None:
             return []
-        waiting = {param: gradients.pop(param) for param in narrow}
-        mark_scaled(waiting, scale, None if owner is None else owner.unscale)
+        scaled = {param: gradients.pop(param) for param in narrow}
+        mark_scaled(scaled, scale, None if owner is None else owner.unscale)
         evidence = _multiply(gradients, scale, inverts=True)
         if owner is not None:
-            viewed = [param for param, grad in waiting.items() if param.grad is not grad]
+            viewed = [param for param, grad in scaled.items() if param.grad is not grad]
             owner.in_buckets = existing_gradients(viewed)
-        elif waiting or gradients:
-            evidence += _drop_overflow(existing_gradients(waiting), gradients, evidence, scale)
+        elif scaled or gradients:
+            evidence += _drop_overflow(existing_gradients(scaled), gradients, evidence, scale)
         return evidence
 
     def _unscale_input(self, tensor: Tensor, earlier: Tensor | None) -> None:
@@ -209,16 +209,16 @@ def _remove_hook(node: object, handle: Any) -> None:
 
 
 @torch.no_grad()
-def _drop_overflow(waiting: ByParam, true: ByParam, evidence: Evidence, scale: Tensor) -> Evidence:
+def _drop_overflow(scaled: ByParam, true: ByParam, evidence: Evidence, scale: Tensor) -> Evidence:
     """A plain optimizer cannot skip a step, so after an overflow its gradients become zero.
 
-    Returns the norms of the ``waiting`` gradients.
+    Returns the norms of the ``scaled`` gradients.
     """
-    with as_they_are(waiting.values()):
-        found = [(list(waiting), scaled_norms(list(waiting.values())))] if waiting else []
+    with as_they_are(scaled.values()):
+        found = [(list(scaled), scaled_norms(list(scaled.values())))] if scaled else []
         sums = [moved(norms.values.sum(), scale.device) for _, norms in evidence + found]
         overflowed = ~sum(sums, scale.new_zeros(())).isfinite()
-        for grad in (*waiting.values(), *true.values()):
+        for grad in (*scaled.values(), *true.values()):
             values = grad.values() if grad.is_sparse else local_shard(grad)
             values.data.masked_fill_(moved(overflowed, values.device), 0)
     return found

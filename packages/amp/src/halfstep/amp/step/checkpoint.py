@@ -1,6 +1,6 @@
-"""An optimizer's part of a MixedPrecision checkpoint, in one layout for all optimizers.
+"""Saves and loads a MixedPrecision's state, in one layout for all optimizers.
 
-It is torch's, with three differences. Parameters' keys are strings, which is what
+The optimizer's part is torch's, with three differences. Parameters' keys are strings, which is what
 torch.distributed.checkpoint writes back to. Each master is in its parameter's state, as FusedAdam
 has it. And state that the optimizer has yet to create is there as a placeholder, because
 torch.distributed.checkpoint loads only into what exists.
@@ -14,7 +14,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from halfstep.amp.step.scale_state import ScaleState
 from halfstep.amp.weights.masters import ByParam, Masters, SwappedMasters
+from halfstep.core.optimizer_state.interrupts import forget_torn_step, warn_of_torn_step
 from halfstep.core.optimizer_state.moment_storage import (
     check_saved_moments,
     expanded,
@@ -28,6 +30,8 @@ from halfstep.core.optimizer_state.saved_state import (
     check_keys,
     check_list,
     check_optimizer_layout,
+    check_version,
+    saved_number,
 )
 from halfstep.core.optimizer_state.step_protocol import TakesHandover, can_fuse
 from halfstep.core.optimizer_state.weight_storage import (
@@ -46,11 +50,12 @@ from halfstep.core.optimizer_state.zero_redundancy import (
 from halfstep.core.tensors import HALF_DTYPES
 from halfstep.core.torch_private import without_global_step_hooks
 
-KEYS = ("optimizer", "shapes", "placeholders")
+VERSION = 2  # which only compact state needs; any other is saved as version 1
 
 
-def save_optimizer(masters: Masters) -> State:
-    """The entries named in ``KEYS``."""
+def save(masters: Masters, scale: ScaleState, steps: int) -> State:
+    if not masters.is_fused:  # a fused optimizer warns by itself
+        warn_of_torn_step(masters.optimizer)
     params = masters.params()
     if masters.is_fused:  # state that is missing, as after a load, is created
         cast(TakesHandover, masters.optimizer).keep_masters(masters.lasting, {})
@@ -68,10 +73,22 @@ def save_optimizer(masters: Masters) -> State:
             states[str(key)] = state
     groups = [{**g, "params": list(map(str, g["params"]))} for g in saved["param_groups"]]
     return {
+        "version": VERSION if any(map(has_compact_moments, states.values())) else 1,
+        "steps": steps,
+        "scaler": scale.state_dict(),
         "optimizer": {**saved, "state": states, "param_groups": groups},
         "shapes": [tuple(param.shape) for param in params],
         "placeholders": placeholders,
     }
+
+
+def read_counters(saved: Mapping[str, Any], scale: ScaleState) -> tuple[int, ScaleState]:
+    """Check the version and the keys, and return the saved step count and loss scale."""
+    name = "MixedPrecision's state"
+    check_keys(name, saved, ("version",))
+    check_version(name, saved["version"], VERSION)
+    check_keys(name, saved, ("steps", "scaler", "optimizer", "shapes", "placeholders"))
+    return int(saved_number("the saved steps", saved["steps"])), scale.read(saved["scaler"])
 
 
 def load_optimizer(
@@ -113,21 +130,17 @@ def load_optimizer(
         _load_swapped(masters, saved, states, params)
     else:
         optimizer.load_state_dict({**saved, "state": states})
-    digits, swapped, is_swapped = {}, {}, isinstance(masters, SwappedMasters)
+    exact, swapped, is_swapped = {}, {}, isinstance(masters, SwappedMasters)
     for key, param in params.items():
-        if (saved_digits := digits_in(states[key])) is None:
+        if (stored := digits_in(states[key])) is None:
             continue
         if param.dtype not in HALF_DTYPES:
-            digits[param] = saved_digits
-        elif is_swapped and is_remainder(saved_digits) and (kept := masters.weight_state(param)):
-            digits[param], swapped[param] = saved_digits, kept["master"]
-    restore_digits(digits, swapped)
-    return digits, swapped
-
-
-def is_compact(saved: State) -> bool:
-    """Takes what ``save_optimizer`` gave."""
-    return any(map(has_compact_moments, saved["optimizer"]["state"].values()))
+            exact[param] = stored
+        elif is_swapped and is_remainder(stored) and (kept := masters.weight_state(param)):
+            exact[param], swapped[param] = stored, kept["master"]
+    restore_digits(exact, swapped)
+    forget_torn_step(optimizer)
+    return exact, swapped
 
 
 def _listed(saved: Mapping[str, Any]) -> list[tuple[Any, State]]:

@@ -83,9 +83,6 @@ class StepEngine:
     earlier: Evidence = dataclasses.field(default_factory=list)
     measured: GradientCheck | None = None  # once this step's gradients have been checked
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"earlier": [], **state})  # older pickles lack it
-
     def unscale(
         self, gradients: ByParam, scale: Tensor | None, max_norm: float | None = None
     ) -> tuple[GradientCheck, ByParam]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from halfstep.amp.kernels.norms import scaled_norms
 from halfstep.amp.kernels.refresh import refresh
 from halfstep.amp.step.engine import StepEngine, gradients_of
+from halfstep.amp.step.loss_scale import LossScale
 from halfstep.amp.step.scaled_gradient import (
     are_intact,
     as_they_are,
@@ -19,9 +20,9 @@ from halfstep.amp.step.scaled_gradient import (
     scale_in,
 )
 from halfstep.amp.weights.masters import ByParam
-from halfstep.amp.weights.owners import all_step_gradients
+from halfstep.amp.weights.owners import owners
 from halfstep.core.tensors import HALF_DTYPES, is_distributed
-from halfstep.core.torch_private import disable_dynamo
+from halfstep.core.torch_private import disable_dynamo, version_of
 
 
 def existing_gradients(tensors: Iterable[Tensor]) -> ByParam:
@@ -33,13 +34,50 @@ class StepGradients:
 
     def __init__(self, engine: StepEngine) -> None:
         self.engine = engine
+        self.scale: Tensor | None = None  # a copy of the one that this step's passes use
+        self._scale_version = 0  # of the tensor that it was copied from
+        self.last_applied: Tensor | None = None  # the latest `LossScale.applied` that was noticed
+        self._versions: list[int] | None = None  # of the gradients after the last pass
         self.has_pass = False  # whether a pass through halfstep has reached them in this step
         self._sums: ByParam = {}  # in fp32, over several passes; the 16-bit gradients round them
         self.in_buckets: ByParam = {}  # the scaled ones that DDP may replace with copies
-        all_step_gradients.add(self)
+        owners.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return StepGradients, (self.engine,), {"has_pass": self.has_pass}
+        kept = ("has_pass", "last_applied")  # as torch does, a copy leaves the gradients behind
+        return StepGradients, (self.engine,), {name: vars(self)[name] for name in kept}
+
+    def scale_for_pass(self, scale: LossScale, loss: Tensor) -> Tensor | None:
+        """The scale for a backward pass that is about to start, or None for 1."""
+        self.follow_scaler(scale)
+        scale.applied, scale.has_true_gradients = None, True
+        value = scale.value_for(loss)
+        # Another optimizer's step may have moved it. FSDP2 can hide sums at the earlier scale.
+        has_moved = version_of(value) != self._scale_version and not self._is_sharded()
+        if not scale.state.rules.is_one and (self.scale is None or has_moved):
+            self.scale, self._scale_version = value.clone(), version_of(value)
+        return self.scale
+
+    def follow_scaler(self, scale: LossScale) -> None:
+        """A user who has the LossScaler may run ``scaler.scale(loss).backward()`` instead."""
+        if scale.applied is None or scale.applied is self.last_applied:
+            return
+        self.last_applied, before = scale.applied, self._versions
+        if not self.has_pass:
+            scaled = existing_gradients(self.engine.masters.params())
+            mark_scaled(scaled, scale.applied.clone(), self.unscale)
+            self.has_pass, before = bool(scaled), None
+        self.note_versions()
+        if before not in (None, self._versions):
+            raise RuntimeError(
+                "scaler.scale(loss).backward() has added scaled gradients to true ones; within "
+                "one step, use either that or mp.backward(loss)"
+            )
+
+    def note_versions(self) -> None:
+        with torch.DisableTorchFunctionSubclass():
+            grads = existing_gradients(self.engine.masters.params()).values()
+            self._versions = list(map(version_of, grads))
 
     def collect(self, params: list[Tensor]) -> ByParam:
         """The gradients of these parameters, after whatever a user or DDP has done to them."""
@@ -119,6 +157,10 @@ class StepGradients:
     def end_step(self) -> None:
         self.engine.end_step()
         self.has_pass, self._sums, self.in_buckets = False, {}, {}
+        self.scale = self._versions = None
+
+    def _is_sharded(self) -> bool:
+        return self.scale is not None and any(map(is_distributed, self.engine.masters.params()))
 
     def _can_rescale(self, params: list[Tensor]) -> bool:
         grads = existing_gradients(params).values()

@@ -1,8 +1,7 @@
-"""The loss scale and its counters, which live on the device, and the rules that move them."""
+"""The loss scale and its counters, which live on the device, and how they are saved."""
 
 import dataclasses
 import functools
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,16 +9,13 @@ import torch
 from torch import Tensor
 
 from halfstep.amp.kernels.norms import BACKENDS
-from halfstep.core.checks import check_number
+from halfstep.amp.kernels.rules import Rules, check_scale
 from halfstep.core.cuda import is_capturing
 from halfstep.core.optimizer_state.saved_state import check_keys, check_version, saved_number
 
 __all__ = ["Rules", "ScaleState", "check_scale"]
 
 VERSION = 1
-
-# Both a scale and its reciprocal must be normal fp32 numbers.
-_LOWEST, _HIGHEST = 2.0**-126, 2.0**126
 
 
 class DivergenceError(RuntimeError):
@@ -29,67 +25,6 @@ class DivergenceError(RuntimeError):
     """
 
     __module__ = "halfstep.amp"
-
-
-@dataclasses.dataclass(frozen=True)
-class Rules:
-    """How a scale may move: LossScaler's arguments."""
-
-    growth_factor: float
-    backoff_factor: float
-    growth_interval: int
-    min_scale: float
-    max_scale: float
-    max_skipped_steps: int | None
-
-    def __post_init__(self) -> None:
-        check_number("growth_factor", self.growth_factor, 1, _HIGHEST)
-        check_number("backoff_factor", self.backoff_factor, 0, 1)
-        if self.backoff_factor in (0, 1):
-            raise ValueError(
-                f"backoff_factor must be above 0 and below 1, got {self.backoff_factor}"
-            )
-        _check_count("growth_interval", self.growth_interval)
-        if self.max_skipped_steps is not None:
-            _check_count("max_skipped_steps", self.max_skipped_steps)
-        check_scale("min_scale", self.min_scale)
-        check_scale("max_scale", self.max_scale)
-        if self.min_scale > self.max_scale:
-            raise ValueError(f"min_scale {self.min_scale} is above max_scale {self.max_scale}")
-
-    @property
-    def is_static(self) -> bool:
-        return self.min_scale == self.max_scale
-
-    @property
-    def is_one(self) -> bool:
-        return self.min_scale == self.max_scale == 1
-
-    def for_kernels(self) -> tuple[float, ...]:
-        """The fields of ScaleRules in ``csrc/amp/scalars.h``."""
-        factors = self.growth_factor, self.backoff_factor, self.growth_interval
-        return *factors, self.min_scale, self.max_scale, self.is_static
-
-    def check_allows(self, name: str, scale: float) -> None:
-        check_scale(name, scale)
-        # A scale is kept in fp32, so one at a limit such as 1e-4 may be a rounding beyond it.
-        if not self.min_scale * (1 - 2**-23) <= scale <= self.max_scale * (1 + 2**-23):
-            raise ValueError(
-                f"{name} must lie between min_scale {self.min_scale:g} and "
-                f"max_scale {self.max_scale:g}, got {scale:g}"
-            )
-
-
-def check_scale(name: str, scale: float) -> None:
-    if not isinstance(scale, (int, float)) or isinstance(scale, bool):
-        raise TypeError(f"{name} must be a number, got {type(scale).__name__}")
-    if not _LOWEST <= scale <= _HIGHEST:
-        raise ValueError(f"{name} must be a positive number that fp32 can hold, got {scale}")
-
-
-def _check_count(name: str, count: int) -> None:
-    if not isinstance(count, int) or not 1 <= count < 2**31:
-        raise ValueError(f"{name} must be a whole number from 1 to 2**31 - 1, got {count!r}")
 
 
 class _Reading:
@@ -123,15 +58,13 @@ class _Reading:
 class ScaleState:
     """The scale and its counters. They are updated in place, so a CUDA graph can replay that."""
 
-    _most_stalled = math.inf  # an upper bound on `stalled_steps`; older pickles lack it
-
     def __init__(self, initial: float, rules: Rules) -> None:
         self.rules = rules
         self.value = torch.full((), initial, dtype=torch.float32, device="cpu")
         self.good_steps = torch.zeros((), dtype=torch.int32, device="cpu")  # since the last change
         self.stalled_steps = torch.zeros_like(self.good_steps)  # skipped in a row at the floor
         self._reading: _Reading | None = None
-        self._most_stalled = 0
+        self._most_stalled: float = 0  # an upper bound on `stalled_steps`
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_reading": None}
@@ -232,6 +165,9 @@ class ScaleState:
         loaded.good_steps.fill_(min(good, rules.growth_interval - 1))
         loaded.stalled_steps.fill_(stalled)
         return loaded
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        self.assign(self.read(saved))
 
     def resume(self, loaded: "ScaleState", keep_limits: bool) -> None:
         """A static scale follows from a run's dtype and arguments. If those differ, keep ours."""

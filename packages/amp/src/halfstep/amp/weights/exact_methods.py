@@ -5,33 +5,30 @@ Pickled models refer to the overrides by name. In a copy, which has no cast, the
 
 import functools
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from halfstep.amp.weights.exact_weights import has_more_digits, with_digits
+from halfstep.amp.weights.exact_weights import exact_values, exceeds_precision_of
 from halfstep.core.subclass import add_override
 from halfstep.core.tensors import HALF_DTYPES
 
-if TYPE_CHECKING:
-    from halfstep.amp.weights.cast_model import CastModel
-
-# By model, and by each of its parts that can save itself.
-casts: "weakref.WeakKeyDictionary[nn.Module, CastModel]" = weakref.WeakKeyDictionary()
+# Each CastModel, by its model and by each of its parts that can save itself.
+casts: "weakref.WeakKeyDictionary[nn.Module, Any]" = weakref.WeakKeyDictionary()
 
 _WIDE = (torch.float32, torch.float64)
 
 
-def add_exact_methods(cast: "CastModel") -> None:
-    add_override(cast.model, _keep_every_digit)
+def add_exact_methods(cast: Any) -> None:
+    add_override(cast.model, _load_and_widen_exactly)
     for module in cast.model.modules():
         if hasattr(type(module), "save_pretrained"):
             add_override(module, _save_in_fp32)
             casts[module] = cast
 
 
-def _keep_every_digit(base: Any) -> dict[str, Any]:
+def _load_and_widen_exactly(base: Any) -> dict[str, Any]:
     def _load_from_state_dict(self: nn.Module, state: Any, prefix: str, *args: Any) -> None:
         base._load_from_state_dict(self, state, prefix, *args)
         loaded: dict[Tensor, Tensor] = {
@@ -40,8 +37,10 @@ def _keep_every_digit(base: Any) -> dict[str, Any]:
             if param.dtype in HALF_DTYPES and isinstance(values := state.get(name), Tensor)
             if values.shape == param.shape and values.dtype in _WIDE
         }
-        # Weights that were only widened after rounding must not cost their masters any digits.
-        if self in casts and any(has_more_digits(v, param.dtype) for param, v in loaded.items()):
+        # Weights that were only widened after rounding must not make their masters less precise.
+        if self in casts and any(
+            exceeds_precision_of(v, param.dtype) for param, v in loaded.items()
+        ):
             casts[self].exact.store(loaded, casts[self].masters())
 
     def _apply(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -51,7 +50,7 @@ def _keep_every_digit(base: Any) -> dict[str, Any]:
         result = base._apply(self, *args, **kwargs)
         for param, dtype in before.items():
             if param.dtype in _WIDE:
-                param.data.copy_(with_digits(param.to(dtype), known[param]))
+                param.data.copy_(exact_values(param.to(dtype), known[param]))
         return result
 
     return {"_load_from_state_dict": _load_from_state_dict, "_apply": _apply}
@@ -63,7 +62,7 @@ def _save_in_fp32(base: Any) -> dict[str, Any]:
         if self not in casts:
             return base.save_pretrained(self, *args, **kwargs)
         names = {_place(param): name for name, param in self.named_parameters()}
-        with casts[self].lifted("save"):
+        with casts[self].in_fp32("save"):
             if state := kwargs.get("state_dict"):  # Accelerate's users pass the rounded weights
                 exact = {place: self.get_parameter(name).detach() for place, name in names.items()}
                 kwargs["state_dict"] = {k: exact.get(_place(v), v) for k, v in state.items()}

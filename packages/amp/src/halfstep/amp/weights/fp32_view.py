@@ -1,4 +1,4 @@
-"""Shows a cast model as an ordinary fp32 one, and then puts back exactly what it had."""
+"""Shows a 16-bit model as an ordinary fp32 one, and then puts back exactly what it had."""
 
 from typing import Literal
 
@@ -15,7 +15,7 @@ from halfstep.core.tensors import HALF_DTYPES
 Purpose = Literal["edit", "read", "save"]
 
 
-class Lifted:
+class Fp32View:
     """Gives each 16-bit weight the values in ``wide``, and unwraps each forward."""
 
     def __init__(self, model: nn.Module, wide: ByParam, purpose: Purpose) -> None:

@@ -1,8 +1,8 @@
-"""Where the fp32 masters of an optimizer's 16-bit parameters are, and their gradients."""
+"""Pairs an optimizer's 16-bit parameters with fp32 masters, and gives those their gradients."""
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, cast
 
 import torch
@@ -13,13 +13,11 @@ from torch.optim import Optimizer
 from halfstep.amp.kernels.refresh import refresh
 from halfstep.amp.weights.master_weight import stand_in_for, stands_in, unwatch, watch
 from halfstep.amp.weights.wide_gradients import allow_wide_gradients, set_gradient
-from halfstep.core.optimizer_state.remainder import exact_weight, is_remainder
-from halfstep.core.optimizer_state.step_protocol import TakesHandover, can_fuse, is_fused
+from halfstep.core.optimizer_state.step_protocol import TakesHandover, is_fused
 from halfstep.core.optimizer_state.weight_storage import (
     FP32_MASTER,
     REMAINDER,
     State,
-    digits_in,
     storage_in,
 )
 from halfstep.core.overlap import overlapping
@@ -74,44 +72,6 @@ def check_swappable(optimizer: Optimizer, lasting: bool = True) -> None:
         )
 
 
-def attach_masters(
-    optimizer: Optimizer, lasting: bool, cast_model: Callable[[], ByParam]
-) -> "Masters":
-    """Cast the model and set up masters. ``cast_model`` returns the values that it replaced."""
-    digits = {p: d for p, d in stored_digits(optimizer).items() if d.shape == p.shape}
-    remainders = {p: (p.data, d) for p, d in digits.items() if is_remainder(d)}
-    with torch.no_grad():
-        earlier = {p: master.to(p.device) for p, master in digits.items() if p not in remainders}
-        refresh(earlier)
-    dtypes, unrounded = {param: param.dtype for param in earlier}, cast_model()
-    for param, master in earlier.items():
-        is_recast = param.dtype != dtypes[param] and param not in unrounded
-        if is_recast and master.to(dtypes[param]).eq(master).all():
-            master.copy_(param.data)  # it had no digits of its own, and the cast may have had some
-        param.data.copy_(master)  # the new dtype may hold more of the master's digits
-    for param, (rounded, remainder) in remainders.items():
-        if param.dtype != rounded.dtype and (param in unrounded or remainder.any()):
-            param.data.copy_(exact := exact_weight(rounded, remainder))
-            unrounded.pop(param, None)
-            keep = cast(TakesHandover, optimizer).keep_remainder
-            if param.dtype in HALF_DTYPES and not keep(param, exact):
-                earlier[param] = exact
-    kind = FusedMasters if is_fused(optimizer) else SwappedMasters
-    return kind(optimizer, lasting, {**unrounded, **earlier})
-
-
-def stored_digits(optimizer: Optimizer) -> ByParam:
-    """Views of the lasting masters or remainders that an optimizer has now. They may be stale."""
-    stored: ByParam = {}
-    if swapped := swapped_into(optimizer):
-        stored = swapped._masters if swapped.lasting else {}
-    elif can_fuse(optimizer):
-        pairs = ((param, digits_in(state)) for param, state in optimizer.state.items())
-        stored = {param: digits for param, digits in pairs if digits is not None}
-    with torch.DisableTorchFunctionSubclass():
-        return {param: digits.detach() for param, digits in stored.items() if not digits.is_meta}
-
-
 def swapped_into(optimizer: Optimizer) -> "SwappedMasters | None":
     owner = getattr(optimizer.zero_grad, "__self__", None)
     return owner if isinstance(owner, SwappedMasters) else None
@@ -146,7 +106,7 @@ class Masters:
         self._pauses = 0
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"_lent": {}, "_reachable": {}, **state, "_pauses": 0})
+        vars(self).update(state, _pauses=0)
         self.watch(self._reachable)
         allow_wide_gradients(self._lent, True)
 
@@ -201,9 +161,9 @@ class Masters:
         """By parameter, the masters that stand in the optimizer's groups and have a gradient."""
         return {}
 
-    def refitted(self) -> "Masters":
-        """These masters, or new ones if the optimizer has come to decline the handover."""
-        return self
+    def has_lost_fused_step(self) -> bool:
+        """Whether the optimizer has come to decline the handover, and so needs other masters."""
+        return self.is_fused and not is_fused(self.optimizer)
 
     def current(self, params: Iterable[Tensor]) -> ByParam:
         """``master`` of each parameter, brought up to date."""
@@ -213,7 +173,7 @@ class Masters:
                 refresh({p: m for p, m in masters.items() if m is not p and not stands_in(m)})
         return masters
 
-    def digits(self, params: Iterable[Tensor]) -> ByParam:
+    def stored_values(self, params: Iterable[Tensor]) -> ByParam:
         """``current``, but with the remainder of each parameter that has one."""
         masters = self.current(params)
         return {
@@ -275,7 +235,6 @@ class FusedMasters(Masters):
     """For an optimizer that keeps masters in its own state."""
 
     is_fused = True
-    _kept_masters_before = True  # older pickles do not say
 
     def __init__(self, optimizer: Optimizer, lasting: bool, unrounded: ByParam) -> None:
         super().__init__(optimizer, lasting)
@@ -291,13 +250,6 @@ class FusedMasters(Masters):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({**state, "_held": weakref.WeakValueDictionary()})
-
-    def refitted(self) -> Masters:
-        if is_fused(self.optimizer):
-            return self
-        check_swappable(self.optimizer, self.lasting)
-        self.stop_watching()
-        return attach_masters(self.optimizer, self.lasting, dict)
 
     def weight_state(self, param: Tensor) -> State:
         if not (param.requires_grad or param in self.optimizer.state):
@@ -345,7 +297,7 @@ class SwappedMasters(Masters):
         optimizer.zero_grad = self._zero_grad  # type: ignore[method-assign]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"_reachable": dict(state["_masters"]), **state})
+        super().__setstate__(state)
         self.optimizer.zero_grad = self._zero_grad  # type: ignore[method-assign]
 
     def stands_for_weights(self) -> bool:
@@ -361,6 +313,9 @@ class SwappedMasters(Masters):
         if not (self.lasting and param in self._masters and param.dtype in HALF_DTYPES):
             return {}
         return FP32_MASTER.state_of(self._masters[param].detach())
+
+    def lasting_masters(self) -> ByParam:
+        return self._masters if self.lasting else {}
 
     def swapped(self) -> ByParam:
         return self._with_grad

@@ -171,8 +171,9 @@ def test_replaced_parameters_are_refused_and_the_cure_works(kind, level, steps, 
 
 def test_a_new_head_may_have_a_plain_optimizer_of_its_own():
     run = Run("cpu", "O1", dtype=bfloat16, loss_scale="dynamic")
-    run.model.last.requires_grad_(False)  # the first optimizer still holds the old one
+    old = run.model.last
     replace_the_head(run.model)
+    old.requires_grad_(False)  # the first optimizer still holds it
     optimizer, before = optim.SGD(run.model.last.parameters(), 0.1), run.state()["model"]
     run.train([0]), optimizer.step()
     assert not any(map(torch.equal, run.model.parameters(), before.values()))

@@ -150,7 +150,9 @@ def test_schedulers_and_grad_scaler():
 
     param, scaler = torch.ones(1, requires_grad=True), torch.amp.GradScaler("cpu", 8.0)
     optimizer = Optimizer([param])
+    assert not private.takes_grad_scaler(optimizer)
     private.set_takes_grad_scaler(optimizer, True)
+    assert private.takes_grad_scaler(optimizer)
     scaler.scale(param.sum()).backward()
     assert scaler.step(optimizer) == param.grad == 8
 

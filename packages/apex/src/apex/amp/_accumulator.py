@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from apex.amp._model_gradients import ModelGradients
 from apex.amp.scaler import LossScaler
 from halfstep.amp.step.engine import StepEngine, gradients_of
+from halfstep.amp.step.scaled_gradient import as_they_are
 from halfstep.amp.weights.masters import Masters, SwappedMasters, params_of
 from halfstep.core.amp_modes import outside_modes
 from halfstep.core.optimizer_state.interrupts import whole_step
@@ -103,11 +104,12 @@ class GradientAccumulator:
         ``done`` are tensors that another optimizer shares, and has unscaled already.
         """
         params = [param for param, target in self.pairs().items() if target not in done]
-        if gradients := gradients_of(params):
-            scale = fp32_scalar(scaler.loss_scale(), next(iter(gradients)).device)
-            note_overflow(scaler, self._engine.unscale(gradients, scale)[0].skipped)
-            if self._model_gradients is not None:
-                self._model_gradients.note_unscaled(scale)
+        with as_they_are(param.grad for param in params):  # another optimizer may share some
+            if gradients := gradients_of(params):
+                scale = fp32_scalar(scaler.loss_scale(), next(iter(gradients)).device)
+                note_overflow(scaler, self._engine.unscale(gradients, scale)[0].skipped)
+                if self._model_gradients is not None:
+                    self._model_gradients.note_unscaled(scale)
 
         for target, earlier in self._earlier.items():
             if target.grad is None:

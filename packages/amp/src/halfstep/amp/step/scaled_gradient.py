@@ -17,7 +17,8 @@ from halfstep.core.tensors import moved, widened
 from halfstep.core.torch_private import base_of, disable_dynamo, tree_leaves, version_of
 
 __all__ = [
-    "allow_wide_gradients", "are_intact", "become", "mark_scaled", "mixed_scales_error", "scale_in",
+    "allow_wide_gradients", "are_intact", "as_they_are", "become", "mark_scaled",
+    "mixed_scales_error", "scale_in",
 ]  # fmt: skip
 
 _MARK = "_halfstep_mark"
@@ -97,7 +98,7 @@ def become(grad: Tensor, true: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def as_they_are(grads: Iterable[Tensor]) -> Iterator[None]:
+def as_they_are(grads: Iterable[Tensor | None]) -> Iterator[None]:
     """Inside, these are ordinary tensors that hold their scale."""
     marked = [grad for grad in grads if type(grad) is ScaledGradient]
     for grad in marked:

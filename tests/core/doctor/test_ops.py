@@ -1,6 +1,6 @@
 """The backend that the doctor names for each op, and its self-test."""
 
-import importlib
+import pkgutil
 
 import pytest
 import torch
@@ -33,18 +33,21 @@ def test_the_self_test_runs_on_the_backend_that_it_names(backend, package):
 @pytest.mark.parametrize("factor", [1.02, float("nan")])
 @pytest.mark.parametrize(
     ("package", "function"),
-    [(NORMS, "forward"), ("halfstep.xentropy", "backward"), ("halfstep.amp", "scaled_norms")],
+    [
+        (NORMS, "_torch.forward"),
+        ("halfstep.xentropy", "_torch.backward"),
+        ("halfstep.amp", "kernels._torch.scaled_norms"),
+    ],
 )
 def test_a_wrong_result_fails_the_self_test(monkeypatch, package, function, factor):
-    module = importlib.import_module(f"{package}._torch")
-    right = getattr(module, function)
+    right = pkgutil.resolve_name(f"{package}.{function}")
 
     def wrong(*arguments):
         results = right(*arguments)
         (results[0] if isinstance(results, tuple) else results).mul_(factor)
         return results
 
-    monkeypatch.setattr(module, function, wrong)
+    monkeypatch.setattr(f"{package}.{function}", wrong)
     (finding,) = check_op(package, CPU)
     assert (finding.status, finding.facts["passed"]) == ("problem", False)
 

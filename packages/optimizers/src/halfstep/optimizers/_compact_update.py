@@ -19,7 +19,7 @@ from halfstep.core.tensors import (
     placed_like,
     writable,
 )
-from halfstep.optimizers._operands import BACKENDS, check_beside, on_device
+from halfstep.optimizers._operands import BACKENDS, check_beside, choose_backend, on_device
 from halfstep.optimizers.adam import Adam
 from halfstep.optimizers.formula import Columns, Formula, Settings
 
@@ -53,7 +53,7 @@ class CompactUpdate:
         for (alone, *_), alike in by_kind.items():
             first = alike[0]
             like = (first.weight, first.grad, first.remainder)
-            backend = BACKENDS.choose(like, functools.partial(_probe, first), "compact")
+            backend = choose_backend(like, functools.partial(_probe, first), "compact")
             arguments = (adam, on_device(settings, first.weight.device))
             self._calls.append((backend, alike, alone is None, arguments))
 

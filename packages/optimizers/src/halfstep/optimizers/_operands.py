@@ -1,11 +1,12 @@
 """Checks and conversions of what a step is given, for full and for compact state."""
 
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from halfstep.core.backends import Backends
+from halfstep.core.backends import Backend, Backends, Probe
 from halfstep.core.checks import check_float
 from halfstep.core.tensors import in_memory, local_shard, moved
 from halfstep.optimizers import _cuda, _simd, _torch
@@ -15,6 +16,14 @@ from halfstep.optimizers.formula import Settings
 BACKENDS = Backends("optimizer", torch=_torch, cuda=_cuda, simd=_simd)
 
 _FP32 = torch.float32
+
+
+def choose_backend(like: Sequence[Tensor | None], probe: Probe, options: Hashable) -> Backend:
+    """Also builds the SIMD kernels, so that a failed build refuses the step before it writes."""
+    backend = BACKENDS.choose(like, probe, options)
+    if backend == "simd":
+        BACKENDS.run(backend, lambda simd: simd.LIBRARY.load())
+    return backend
 
 
 def check_beside(

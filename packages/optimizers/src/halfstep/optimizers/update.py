@@ -27,7 +27,7 @@ from halfstep.core.tensors import (
     writable,
 )
 from halfstep.optimizers._compact_update import CompactRow, CompactUpdate
-from halfstep.optimizers._operands import BACKENDS, check_beside, on_device
+from halfstep.optimizers._operands import BACKENDS, check_beside, choose_backend, on_device
 from halfstep.optimizers.formula import Columns, Formula, Settings
 
 __all__ = ["Row", "Update"]
@@ -88,7 +88,7 @@ class Update:
             like = (weights[0], grads[0], alike[0][-2])
             probe = functools.partial(_probe, formula, settings.refresh, *like)
             options = (formula.name, settings.refresh)
-            backend = BACKENDS.choose(like, probe, options) if is_ordinary else "torch"
+            backend = choose_backend(like, probe, options) if is_ordinary else "torch"
             columns = Columns(weights, grads, states, copies, steps)
             arguments = (columns, formula, on_device(settings, like[0].device))
             self._calls.append(_Call(backend, arguments, process_groups))

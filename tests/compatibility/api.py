@@ -44,10 +44,7 @@ def public_objects(packages=(*PACKAGES, *_INTEGRATIONS)):
     inside_apex = [module.name for module in pkgutil.walk_packages(apex.__path__, "apex.")]
     names = ["halfstep", *(f"halfstep.{name}" for name in packages), "apex", *inside_apex]
     modules = [importlib.import_module(name) for name in names + _EXTENSIONS if "._" not in name]
-    sections = {
-        module.__name__: {name: getattr(module, name) for name in getattr(module, "__all__", [])}
-        for module in modules
-    }
+    sections = {module.__name__: _exports(module) for module in modules}
     ops = torch.ops.halfstep
     sections[OPS] = {name: getattr(ops, name) for name in _FORWARD_OPS if hasattr(ops, name)}
     model = torch.nn.Linear(1, 1)
@@ -56,6 +53,14 @@ def public_objects(packages=(*PACKAGES, *_INTEGRATIONS)):
         mp.backward(model(torch.ones(1)).sum())
     returned = {"step": mp.step(), "find_overflow": report, "report": models.report(model)}
     return sections | {RETURNED: returned}
+
+
+def _exports(module):
+    """What its ``__all__`` lists. With none, the public functions and classes that it defines."""
+    if hasattr(module, "__all__"):
+        return {name: getattr(module, name) for name in module.__all__}
+    public = {name: value for name, value in vars(module).items() if not name.startswith("_")}
+    return {n: v for n, v in public.items() if getattr(v, "__module__", None) == module.__name__}
 
 
 def describe():

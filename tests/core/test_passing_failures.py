@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import halfstep
-from halfstep.core._errors import KernelsUnavailableError, PassingFailureError
+from halfstep.core._errors import KernelsUnavailableError, TransientError
 from halfstep.core.cuda._nvrtc import load_nvrtc
 from halfstep.normalization import layer_norm
 from tests.support.compare import assert_close
@@ -89,7 +89,7 @@ def test_the_cache_is_left_alone_during_graph_capture(memory, monkeypatch):
     memory.is_full = True
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
-    with pytest.raises(PassingFailureError):
+    with pytest.raises(TransientError):
         gpu.load(ADD)
     assert memory.times_emptied == 0
 
@@ -112,9 +112,9 @@ def test_a_device_that_had_no_room_for_a_context_opens_later(memory):
 
 def test_the_compiler_s_lack_of_memory_or_of_files_passes_too(monkeypatch):
     nvrtc = load_nvrtc(13)
-    with monkeypatch.context() as patch, pytest.raises(PassingFailureError):
+    with monkeypatch.context() as patch, pytest.raises(TransientError):
         patch.setattr(nvrtc._library, "nvrtcCompileProgram", lambda *args: 1)
         nvrtc.compile(ADD, "sm_80")
     busy = OSError(errno.EMFILE, "Too many open files")
-    with mock.patch.object(ADD, "includes", side_effect=busy), pytest.raises(PassingFailureError):
+    with mock.patch.object(ADD, "includes", side_effect=busy), pytest.raises(TransientError):
         nvrtc.compile(ADD, "sm_80")

@@ -360,7 +360,7 @@ def test_what_cannot_be_served_is_refused_and_the_module_is_left_as_it_was(level
         assert_identical(weights(module), weights(Regressor()))
     module, plugin = Regressor(), HalfstepPrecision(level)
     module.trainer = build("cpu", plugin, strategy=L.strategies.ModelParallelStrategy())
-    with pytest.raises(ValueError, match="cannot serve ModelParallelStrategy"):
+    with pytest.raises(ValueError, match="does not support ModelParallelStrategy"):
         plugin.convert_module(module)
     with pytest.raises(TypeError, match="FSDP"):
         L.strategies.FSDPStrategy(precision_plugin=plugin)

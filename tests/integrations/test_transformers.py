@@ -400,7 +400,7 @@ def test_the_signature_is_the_stock_one_with_keywords():
 def test_what_cannot_be_served_is_refused_by_name(argument, value, named, tmp_path):
     args = build(bert(), tmp_path, "cpu").args
     setattr(args, argument, value)  # the constructor would ask for packages that are not here
-    with pytest.raises(ValueError, match=f"cannot serve .*{named}"):
+    with pytest.raises(ValueError, match=f"does not support .*{named}"):
         Trainer(bert(), args)
 
 

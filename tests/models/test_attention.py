@@ -8,7 +8,7 @@ from torch import bfloat16, float16, float32
 
 from halfstep.core import backends
 from halfstep.core.doctor._ops import check_op
-from halfstep.models._ops.attention import ATTENTION, serves
+from halfstep.models._ops.attention import ATTENTION, has_kernel_for
 from tests.models.op_reference import attention_operands, check_attention, exact_attention
 from tests.support.backends import AVAILABLE, use_backend
 from tests.support.compare import DTYPES, assert_close
@@ -79,8 +79,8 @@ def test_sizes_beyond_the_cuda_kernels(backend, sequences, size):
 )
 def test_serves(backend, dtype, size, longest, on_cuda):
     qkv = backend.randn(1, 3 * 2 * size, dtype=dtype)
-    assert serves(qkv, 2, longest) == (on_cuda if backend.is_cuda else backend.has_kernels)
-    assert not serves(qkv.double(), 2, longest)
+    assert has_kernel_for(qkv, 2, longest) == (on_cuda if backend.is_cuda else backend.has_kernels)
+    assert not has_kernel_for(qkv.double(), 2, longest)
 
 
 def test_no_rows(backend):

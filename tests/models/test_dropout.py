@@ -64,7 +64,7 @@ def test_the_norm_on_a_cpu(dtype):
 def test_attention_on_a_cpu(mask, dtype):
     mask, heads, size = torch.tensor(mask), 3, 5
     packing = plan(mask, Reads(tokens=True, first=True), mask.shape, mask.device, 1)
-    grid, rows = packing.grid, len(packing.places)
+    grid, rows = packing.grid, len(packing.indices)
     qkv, grad = (torch.randn(rows, parts * heads * size).to(dtype) for parts in (3, 1))
     attention = CpuAttention(grid, heads, P)
     output, weights, dropped = attention.forward(qkv)

@@ -270,5 +270,5 @@ def test_rows_that_fill_up_change_no_result(backend, mask, p, packings, monkeypa
     model = tiny(attention_probs_dropout_prob=p)
     twin, batch = exact_twin(model), batch_for("BertFor", mask, backend.device)
     assert_trains_alike(fuse(model.to(backend.device)), twin, batch)
-    assert [len(packing.places) for packing in packings] == [21]
+    assert [len(packing.indices) for packing in packings] == [21]
     backend.assert_ran("models/attention_backward")

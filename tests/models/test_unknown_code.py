@@ -63,7 +63,7 @@ def test_a_patched_class_is_left(monkeypatch):
 def test_unknown_code_is_left(monkeypatch, unknown):
     model = tiny()
     twin, table = exact_twin(model), _known_code._known_hashes()
-    monkeypatch.setattr(_bypass, "_verdicts", {})
+    monkeypatch.setattr(_bypass, "_unknown_reasons", {})
     if unknown == "version":
         monkeypatch.setattr(sys.modules["transformers"], "__version__", "6.0.0")
     else:

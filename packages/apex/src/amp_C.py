@@ -110,14 +110,14 @@ def multi_tensor_axpby(
 ) -> None:
     """For ``[xs, ys, outputs]``: ``output = a * x + b * y``.
 
-    ``which`` says what the flag watches: 0 for x, 1 for y, -1 for both.
+    ``which`` says what is checked for overflow: 0 for x, 1 for y, -1 for both.
     """
     xs, ys, outputs = checked(flag, tensor_lists, "xs", "ys", "outputs")
-    watched = {0: xs, 1: ys, -1: [*xs, *ys]}.get(which)
-    if watched is None:
+    checked_lists = {0: xs, 1: ys, -1: [*xs, *ys]}.get(which)
+    if checked_lists is None:
         raise ValueError(f"which must be 0 for x, 1 for y or -1 for both, got {which!r}")
-    if watched:
-        _report(flag, scaled_norms(watched).values)
+    if checked_lists:
+        _report(flag, scaled_norms(checked_lists).values)
     for x, y, output in zip(xs, ys, outputs, strict=True):
         output.copy_((x.to(sum_dtype(x, y)) * a).add_(y, alpha=b))
 

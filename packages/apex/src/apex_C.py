@@ -10,7 +10,7 @@ __all__ = ["flatten", "unflatten"]
 
 
 def flatten(tensors: Sequence[Tensor]) -> Tensor:
-    """Their elements end to end. As in Apex, a lone contiguous tensor is viewed, not copied."""
+    """Concatenate into 1-D. As in Apex, a single contiguous tensor is viewed, not copied."""
     pieces = [tensor.contiguous().view(-1) for tensor in tensors]
     return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 

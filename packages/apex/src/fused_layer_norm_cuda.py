@@ -8,19 +8,6 @@ from apex.normalization import _passes
 from apex.normalization._passes import Norm
 from halfstep.normalization.op import Shape
 
-__all__ = [
-    "backward",
-    "backward_affine",
-    "forward",
-    "forward_affine",
-    "forward_affine_mixed_dtypes",
-    "rms_backward",
-    "rms_backward_affine",
-    "rms_forward",
-    "rms_forward_affine",
-    "rms_forward_affine_mixed_dtypes",
-]
-
 
 def forward(input: Tensor, normalized_shape: Shape, eps: float) -> tuple[Tensor, Tensor, Tensor]:
     """Return the output, and each row's mean and reciprocal standard deviation."""

@@ -32,7 +32,7 @@ def backward(
     operands = _operands(logits, labels, smoothing)
     check_float("grad", grad, logits.device, logits.shape[:1])
     check_float("log_sum_exp", log_sum_exp, logits.device, logits.shape[:1])
-    # Under large logits `log_sum_exp` has lost digits, so its two parts are worked out again.
+    # Under large logits `log_sum_exp` has lost precision, so its two parts are recomputed.
     losses, *saved = CROSS_ENTROPY.run(operands)
     result: Tensor = CROSS_ENTROPY.run(operands, saved, grad.to(losses.dtype), [True])[0]
     return result

@@ -57,7 +57,7 @@ def test_missing_nvrtc(machine, mode, status):
     _, nvrtc, gpu = machine(cuda="99.0", driver_cuda=99000)
     assert nvrtc.status == status
     assert "libnvrtc.so.99" in nvrtc.detail
-    assert nvrtc.cure.endswith("'nvidia-cuda-nvrtc==99.*'")
+    assert nvrtc.fix.endswith("'nvidia-cuda-nvrtc==99.*'")
     assert (gpu.status, gpu.detail) == ("note", "Stand-in, sm_90; its kernels need NVRTC")
 
 
@@ -71,7 +71,7 @@ def test_an_old_driver(machine):
     driver, *_ = machine(driver_cuda=12040)
     assert driver.status == "problem"
     assert "supports CUDA 12.4, too old for torch's CUDA 13.0" in driver.detail
-    assert "--torch-backend=auto" in driver.cure
+    assert "--torch-backend=auto" in driver.fix
 
 
 def test_a_driver_of_the_same_major_release_will_do(machine):
@@ -82,7 +82,7 @@ def test_a_driver_that_will_not_start(machine):
     driver, _, gpu = machine(init_status=801)
     assert (driver.status, gpu.status) == ("problem", "problem")
     assert "cuInit failed with CUDA_ERROR_NOT_SUPPORTED" in driver.detail
-    assert "nvidia-smi" in driver.cure
+    assert "nvidia-smi" in driver.fix
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ def test_a_cpu_build_beside_a_gpu(machine):
     driver, *_ = machine(cuda=None)
     assert driver.status == "note"
     assert "CPU build" in driver.detail
-    assert "--torch-backend=auto" in driver.cure
+    assert "--torch-backend=auto" in driver.fix
 
 
 def test_a_gpu_newer_than_nvrtc_gets_ptx(machine):
@@ -113,7 +113,7 @@ def test_a_gpu_older_than_nvrtc(machine):
     *_, gpu = machine(capability=61)
     assert gpu.status == "problem"
     assert "(sm_61) is older than any" in gpu.detail
-    assert "--torch-backend=cu126" in gpu.cure
+    assert "--torch-backend=cu126" in gpu.fix
 
 
 def test_a_rocm_build_is_healthy_and_takes_pytorch(machine, monkeypatch):
@@ -135,4 +135,4 @@ def test_no_compiler_is_only_a_note(monkeypatch):
     (finding,) = _hardware.check_simd()
     assert finding.status == "note"
     assert finding.detail.endswith("'no-such-compiler', which is not a program")
-    assert finding.cure.startswith("install GCC")
+    assert finding.fix.startswith("install GCC")

@@ -59,7 +59,7 @@ def test_a_missing_package_is_a_note_that_names_its_extra(site):
     found = findings()
     assert found["halfstep.amp"].status == "ok"
     assert found["halfstep.optimizers"].status == "note"
-    assert "install '.[adam]'" in found["halfstep.optimizers"].cure
+    assert "install '.[adam]'" in found["halfstep.optimizers"].fix
 
 
 def test_a_sibling_of_another_version(site):
@@ -69,8 +69,8 @@ def test_a_sibling_of_another_version(site):
         "problem",
         f"version 0.0.1 does not match core's {VERSION}",
     )
-    assert "uninstall --yes halfstep halfstep-core halfstep-amp && " in finding.cure
-    assert "install '.[amp]'" in finding.cure
+    assert "uninstall --yes halfstep halfstep-core halfstep-amp && " in finding.fix
+    assert "install '.[amp]'" in finding.fix
 
 
 def test_a_sibling_in_another_folder(tmp_path):
@@ -91,7 +91,7 @@ def test_a_plain_install_over_an_editable_one(site, tmp_path):
     install(site, "halfstep", VERSION, source=source)
     finding = findings()["halfstep"]
     assert finding.status == "problem"
-    assert shlex.split(finding.cure)[-2:] == ["--editable", str(tmp_path)]
+    assert shlex.split(finding.fix)[-2:] == ["--editable", str(tmp_path)]
 
 
 def test_a_check_that_raises_becomes_a_finding():
@@ -139,7 +139,7 @@ def test_whose_apex(site, files, version, provider, status):
     install(site, "apex", version, files)
     (finding,) = check_apex()
     assert (finding.facts["provider"], finding.status) == (provider, status)
-    assert status == "ok" or "uninstall --yes apex" in finding.cure
+    assert status == "ok" or "uninstall --yes apex" in finding.fix
 
 
 def test_a_clone_of_apex_in_the_working_folder_is_not_an_install(tmp_path):
@@ -164,6 +164,6 @@ def test_the_cure_for_stray_files_that_hide_ours_works(site, tmp_path, files):
     write(tmp_path, files)
     (finding,) = check_apex()
     assert finding.status == "problem"
-    subprocess.run(finding.cure, shell=True, check=True)
+    subprocess.run(finding.fix, shell=True, check=True)
     importlib.invalidate_caches()
     assert [finding.status for finding in check_apex()] == ["ok"]

@@ -65,7 +65,7 @@ def test_an_error_is_reported_in_one_line(monkeypatch):
     monkeypatch.setattr("halfstep.normalization._torch.forward", fail)
     (finding,) = check_op(NORMS, CPU)
     assert finding.detail.endswith("self-test failed, RuntimeError: no kernel image is available")
-    assert "--torch-backend=auto" in finding.cure
+    assert "--torch-backend=auto" in finding.fix
     assert _backend_mode.mode == "auto"
 
 
@@ -73,7 +73,7 @@ def test_every_op_says_why_it_falls_back():
     with plug_in(lambda: _gpu.Gpu(0, Driver("absent.so"))):
         findings = [finding for package in OPS for finding in check_op(package, CPU)]
     for finding in findings:
-        assert (finding.status, finding.cure) == ("problem", "install or update it")
+        assert (finding.status, finding.fix) == ("problem", "install or update it")
         assert finding.facts == {"backend": "torch", "passed": True}
         assert "the NVIDIA driver cannot be loaded" in finding.detail
 
@@ -93,4 +93,4 @@ def test_native_mode_with_no_compiler(monkeypatch):
     (finding,) = check_op(NORMS, CPU)
     assert (finding.status, finding.facts["backend"]) == ("problem", None)
     assert "no-such-compiler" in finding.detail
-    assert finding.cure.startswith("install GCC")
+    assert finding.fix.startswith("install GCC")

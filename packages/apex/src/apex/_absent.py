@@ -1,4 +1,4 @@
-"""Says that a name of Apex's is out of scope, in an error that programs' probes still catch."""
+"""Explains Apex names that are not implemented, in errors that feature checks still catch."""
 
 import importlib
 import importlib.util
@@ -33,13 +33,13 @@ def explain_missing(module: str) -> Callable[[str], Any]:
 
 
 def _is_importing() -> bool:
-    """``importlib.util.find_spec`` asks the finders too. It is a probe, which expects None."""
+    """Whether this is a real import, and not ``importlib.util.find_spec``, which expects None."""
     finders_caller = traceback.extract_stack(limit=4)[0]
     return finders_caller.name == "_find_and_load_unlocked"
 
 
 class _ExplainingFinder:
-    """Stands at the end of ``sys.meta_path``, so it is asked only for modules that do not exist."""
+    """Last on ``sys.meta_path``, so it is asked only for modules that do not exist."""
 
     @staticmethod
     def find_spec(name: str, path: object = None, target: object = None) -> None:

@@ -14,7 +14,7 @@ def main() -> int:
         "halfstep", description="Mixed-precision training for PyTorch."
     )
     parser.add_argument("--version", action="version", version=f"halfstep {__version__}")
-    summary = "check the install, say what each op will run on, and name the cure for each problem"
+    summary = "check the install, say what each op will run on, and suggest a fix for each problem"
     commands = parser.add_subparsers(dest="command", required=True)
     doctor = commands.add_parser(
         "doctor", help=summary, description=summary, epilog="The exit status is 1 for a problem."

@@ -1,7 +1,7 @@
-"""An import hook of last resort: it serves old pickles' modules, and explains missing packages.
+"""An import hook that resolves old pickles' module names, and explains a missing package.
 
-A package whose modules have moved has a ``migrations`` module. Its ``MOVED`` gives the successor of
-each old module, and its ``REPLACED`` the object for each ``"old module:name"`` that is not in that.
+A package whose modules have moved has a ``migrations`` module. ``MOVED`` maps each old module name
+to the new one. ``REPLACED`` maps ``"old module:name"`` to an object that was renamed too.
 """
 
 import importlib
@@ -14,7 +14,7 @@ from halfstep._packages import EXTRAS
 
 
 class LastFinder:
-    """Stands at the end of ``sys.meta_path``."""
+    """Last on ``sys.meta_path``, so it is asked only for modules that do not exist."""
 
     @classmethod
     def find_spec(cls, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
@@ -29,7 +29,7 @@ class LastFinder:
 
     @staticmethod
     def create_module(spec: ModuleSpec) -> None:
-        """None asks for an ordinary module."""
+        """Return None, so that Python creates an ordinary module."""
 
     @staticmethod
     def exec_module(module: ModuleType) -> None:
@@ -40,7 +40,7 @@ class LastFinder:
 
 
 def _migrations_of(name: str) -> Any:
-    """Those of the package that would hold this module, or None."""
+    """The ``migrations`` module of the package that this name is in, or None."""
     top, *parts = name.split(".")
     if top not in ("halfstep", "apex") or len(parts) < 2:
         return None

@@ -1,4 +1,4 @@
-"""Apex's front on the step engine: it keeps true gradients between backward passes and a step."""
+"""Adapts the step engine to Apex's API, and holds unscaled gradients until the step."""
 
 import contextlib
 from collections.abc import Callable, Container, Iterable, Sequence
@@ -83,14 +83,14 @@ class GradientAccumulator:
         """Scripts read this to learn that the next step will be skipped."""
         return self.skips_step
 
-    def set_aside(self, scaler: LossScaler) -> None:
-        """Make room for a backward pass, unless it adds to one that is still scaled."""
+    def stash_gradients(self, scaler: LossScaler) -> None:
+        """Stash the unscaled gradients before a backward pass, unless they are still scaled."""
         if self.pending is not None:
             return
         with self._engine.masters.unwatched():  # only for speed
             self._gather()
             self.pending = scaler
-            for param, target in self._displaced().items():
+            for param, target in self._pairs_to_stash().items():
                 grad = target.grad
                 if grad is not None:
                     # A view belongs to a bucket that DistributedDataParallel is about to refill.
@@ -120,15 +120,15 @@ class GradientAccumulator:
                 target.grad.add_(earlier)
         self._earlier, self.pending = {}, None
 
-    def settle(self) -> None:
-        """Finish a pass whose unscaling was put off, if there is one."""
+    def unscale_pending(self) -> None:
+        """Unscale the gradients that ``delay_unscale`` left scaled, if there are any."""
         if (scaler := self.pending) is not None:
             self.unscale(scaler)
             self.skips_step |= scaler.update_scale()
 
     def step(self, step: Callable[..., Result], *args: Any, **kwargs: Any) -> Result | None:
         """Call ``step`` on the masters and round them into the model, unless a pass overflowed."""
-        # A model's own method may take the step, under a mode that only a closure has a use for.
+        # A model's own method may take the step, under amp's modes, which only a closure needs.
         modes = contextlib.nullcontext() if args else outside_modes()
         with whole_step(self.optimizer), self._engine.masters.unwatched(), modes:
             return self._step(step, args, kwargs)
@@ -139,7 +139,7 @@ class GradientAccumulator:
         if not self.skips_step:
             # The kernel may write the model's weights if no other code changes masters after it.
             optimizer = cast(BaseOptimizer, self.optimizer)
-            fused = can_fuse(optimizer) and not (args or optimizer.is_watched(step))
+            fused = can_fuse(optimizer) and not (args or optimizer.runs_user_code(step))
             result = self._engine.update(lambda: step(*args, **kwargs), Handover(), masters, fused)
         # Scripts clear gradients through the model, which cannot reach those of the masters.
         for master in masters.values():
@@ -150,11 +150,11 @@ class GradientAccumulator:
         return result
 
     def until_finite(self, closure: Callable[[], Result], scalers: Sequence[LossScaler]) -> Result:
-        """A step that has begun cannot be skipped, so repeat its closure at ever lower scales."""
+        """Repeat the closure at lower scales until it is finite: a begun step cannot be skipped."""
         while True:
             scales = [scaler.loss_scale() for scaler in scalers]
             loss = closure()
-            self.settle()
+            self.unscale_pending()
             if not self.skips_step:
                 return loss
             self.skips_step = False
@@ -166,17 +166,17 @@ class GradientAccumulator:
 
     def abandon(self) -> None:
         """After a backward pass that failed, put back the gradients from before it."""
-        for param, target in self._displaced().items():
+        for param, target in self._pairs_to_stash().items():
             param.grad = None
             target.grad = self._earlier.get(target)
         self.forget()
 
     def forget(self) -> None:
-        """The gradients have been cleared, so those that were set aside go too."""
+        """Drop the stashed gradients, as after ``zero_grad``."""
         self._earlier, self.pending = {}, None
 
     def refresh_masters(self) -> None:
-        """Take over the weights that were loaded or edited since the last step."""
+        """Copy weights that were loaded or edited since the last step into the masters."""
         self._engine.masters.current(self.masters())
 
     def copy_masters_to_model(self) -> None:
@@ -186,7 +186,7 @@ class GradientAccumulator:
         if self._model_gradients is not None:
             self._model_gradients.gather()
 
-    def _displaced(self) -> dict[Tensor, Tensor]:
+    def _pairs_to_stash(self) -> dict[Tensor, Tensor]:
         """The pairs whose gradients are set aside: all, or at a scale of 1 those with masters."""
         scaler = self.pending
         is_scaled = scaler is None or scaler.dynamic or scaler.loss_scale() != 1

@@ -69,12 +69,12 @@ def scaled_backward(
     delay_unscale: bool = False,
     delay_overflow_check: bool = False,
 ) -> Iterator[Tensor]:
-    """The work of ``scale_loss``, whose docstring describes it."""
+    """The implementation of ``scale_loss``; see its docstring."""
     check_float("loss", loss)
     for accumulator in accumulators:
         if accumulator.pending not in (None, scaler):  # left scaled by another loss
-            accumulator.settle()
-        accumulator.set_aside(scaler)
+            accumulator.unscale_pending()
+        accumulator.stash_gradients(scaler)
 
     # Scripts divide the gradient of an input by the scale themselves, so only weights are unscaled.
     listed_params = {param for accumulator in accumulators for param in accumulator.pairs()}
@@ -108,7 +108,7 @@ def scaled_backward(
 
 
 def backward_at_scale(loss: Tensor, scale: float, retain_graph: bool) -> None:
-    """For a model that its program has cast to fp16. The gradients stay scaled."""
+    """Run backward on the scaled loss, for a model in fp16. The gradients stay scaled."""
     check_float("loss", loss)
     with backward_in(torch.float16, loss.is_cpu):
         (loss.to(sum_dtype(loss)) * float(scale)).backward(retain_graph=retain_graph)

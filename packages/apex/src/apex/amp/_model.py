@@ -1,4 +1,4 @@
-"""Puts a model into Apex's options, with halfstep's cast and forward wrapper."""
+"""Applies Apex's options to a model, with halfstep's cast and forward wrapper."""
 
 from typing import Any
 
@@ -67,7 +67,7 @@ def apply_options(models: list[nn.Module], options: Options, outputs: torch.dtyp
 
 
 def _widen_state(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
-    """Checkpoints hold fp32 at every level. Pickled models refer to this function by name."""
+    """Upcast a state dict to fp32. Pickled models refer to this function by name."""
     widened: dict[tuple[object, ...], Tensor] = {}  # tied weights stay tied
     for key, value in state.items():
         is_half = isinstance(value, Tensor) and value.dtype in HALF_DTYPES

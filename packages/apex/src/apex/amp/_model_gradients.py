@@ -16,19 +16,19 @@ from halfstep.amp.step.scaled_gradient import (
 from halfstep.amp.weights.masters import Masters, params_of
 from halfstep.core.torch_private import version_of
 
-# On a weight's gradient that its master has taken over: the version that it then had.
+# An attribute of a weight's gradient: its version when it was copied to the master.
 _COUNTED = "_halfstep_counted"
 
 
 class ModelGradients:
-    """A gradient that is read becomes the master's own tensor, so it is true and edits count."""
+    """On a read, a weight's gradient becomes its master's: unscaled, and edits take effect."""
 
     def __init__(self, masters: Masters) -> None:
         self._masters = masters
         self._shared: dict[Tensor, Tensor] = {}  # by weight
 
     def note_unscaled(self, scale: Tensor) -> None:
-        """The masters have just been given the weights' gradients, divided by this scale."""
+        """Record that the masters now hold the weights' gradients, divided by this scale."""
         params = [param for param in self._pairs() if param.grad is not None]
         mark_scaled(params, scale, self._share)
         with torch.DisableTorchFunctionSubclass():
@@ -37,7 +37,7 @@ class ModelGradients:
 
     @torch.no_grad()
     def gather(self) -> None:
-        """Give the masters whatever has happened to the weights' gradients since."""
+        """Apply any changes to the weights' gradients since then to the masters' gradients."""
         shared, self._shared = self._shared, {}
         allow_wide_gradients(shared, False)
         pairs = self._pairs()

@@ -32,7 +32,7 @@ def patch_optimizer(optimizer: Optimizer, master_weights: bool) -> GradientAccum
             if accumulator.masters():
                 raise ValueError("a closure cannot be combined with master weights; use O1")
             args = (lambda: accumulator.until_finite(closure, _scalers()), *args[1:])
-        accumulator.settle()
+        accumulator.unscale_pending()
         # Some optimizers multiply matrices. A closure runs the model, so it keeps the casts.
         is_cast = _amp_state.casts_everywhere and not callable(closure)
         with disable_casts() if is_cast else contextlib.nullcontext():

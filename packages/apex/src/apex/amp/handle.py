@@ -1,4 +1,4 @@
-"""The handle of the API of 2018: it turns the casts on and off, and scales the loss."""
+"""The handle of Apex's 2018 API: it turns the casts on and off, and scales the loss."""
 
 import contextlib
 from typing import Any
@@ -39,7 +39,7 @@ class NoOpHandle:
         return contextlib.nullcontext()
 
     def _clear_cache(self) -> None:
-        """Drop the casts of weights that autocast has kept."""
+        """Clear autocast's cache of cast weights."""
         torch.clear_autocast_cache()
 
     def _deactivate(self) -> None:
@@ -82,7 +82,7 @@ class AmpHandle(NoOpHandle):
         return disable_casts()
 
     def _activate(self, everywhere: bool = False) -> None:
-        """All handles switch the same casts. Those of an earlier ``init`` stay on."""
+        """Make this the current handle. Casts that an earlier ``init`` turned on stay on."""
         _pause.close()
         if everywhere:
             start_casting()

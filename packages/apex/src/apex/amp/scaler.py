@@ -1,4 +1,4 @@
-"""Apex's view of a halfstep loss scale. Checkpoints name this module and class."""
+"""Apex's LossScaler, on halfstep's scale state. Checkpoints name this module and class."""
 
 import warnings
 from typing import Any
@@ -101,7 +101,7 @@ class LossScaler:
 
     @property
     def _has_overflow(self) -> bool:
-        """Whether the last pass overflowed. A script that sets it marks the pass under way."""
+        """Whether the last pass overflowed. Setting it marks the current pass."""
         return self._overflowed
 
     @_has_overflow.setter
@@ -113,7 +113,7 @@ class LossScaler:
         self._has_overflow = False
 
     def update_scale(self) -> bool:
-        """Move the scale after a backward pass, and return whether that overflowed."""
+        """Update the scale after a backward pass, and return whether that overflowed."""
         overflowed = self._overflowed = bool(self._overflow_buf.any())
         self._overflow_buf = torch.zeros_like(self._overflow_buf)
         self._state.update(torch.tensor(overflowed, device="cpu"))
@@ -140,7 +140,7 @@ class LossScaler:
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Take the attributes of Apex's own class, as its pickles hold them."""
+        """Load the attributes that Apex's own class pickles."""
         LossScaler.__init__(
             self,
             "dynamic" if state["dynamic"] else state["_loss_scale"],

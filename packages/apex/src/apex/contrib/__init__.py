@@ -1,4 +1,4 @@
-"""What Apex built only on request. As there, only ``optimizers`` comes with ``import apex``."""
+"""Apex's optional modules. As in Apex, only ``optimizers`` comes with ``import apex``."""
 
 from apex._absent import explain_missing
 from apex.contrib import optimizers

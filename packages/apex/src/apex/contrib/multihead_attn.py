@@ -20,7 +20,7 @@ __getattr__ = explain_missing(__name__)
 
 
 class _MultiheadAttn(nn.Module):
-    """All but the input projections."""
+    """The part that both modules share. A subclass defines the input projections."""
 
     out_proj_weight: Tensor
     out_proj_bias: Tensor | None
@@ -64,7 +64,7 @@ class _MultiheadAttn(nn.Module):
 
     def reset_parameters(self) -> None:
         for name, parts in self._projections.items():
-            # The gain gives each joined matrix the spread that it would have alone.
+            # The gain gives each joined matrix the variance that it would have alone.
             nn.init.xavier_uniform_(getattr(self, name), gain=math.sqrt((1 + parts) / 2))
             if self.bias:
                 nn.init.zeros_(getattr(self, name.replace("weight", "bias")))
@@ -83,10 +83,10 @@ class _MultiheadAttn(nn.Module):
         attn_mask: Tensor | None = None,
         is_training: bool = True,
     ) -> tuple[Tensor, None]:
-        """Return the output and None: as in Apex, there are never any weights to return.
+        """Return the output and None: as in Apex, attention weights are never returned.
 
         ``key_padding_mask`` is batch x source and ``attn_mask`` is target x source; a position
-        that is not zero is hidden. ``is_training`` turns dropout on, whatever the module's mode.
+        that is not zero is masked. ``is_training`` turns dropout on, whatever the module's mode.
         """
         self._check_sequence("query", query)
         dropout = self.dropout if is_training else 0.0

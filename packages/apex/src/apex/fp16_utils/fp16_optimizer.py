@@ -48,7 +48,7 @@ class FP16_Optimizer(OptimizerWrapper):
         self, loss: Tensor, update_master_grads: bool = True, retain_graph: bool = False
     ) -> None:
         """Scale the loss and backpropagate it. Several calls accumulate."""
-        self._accumulator.set_aside(self.loss_scaler)
+        self._accumulator.stash_gradients(self.loss_scaler)
         backward_at_scale(loss, self.loss_scale, retain_graph)
         if update_master_grads:
             self.update_master_grads()

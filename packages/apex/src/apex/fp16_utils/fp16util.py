@@ -1,4 +1,4 @@
-"""The parts of mixed precision, for a loop that casts its model and keeps its masters by hand."""
+"""Helpers for a loop that casts its model and keeps its fp32 masters by hand."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -66,7 +66,7 @@ def convert_network(network: nn.Module, dtype: torch.dtype) -> nn.Module:
 def prep_param_lists(
     model: nn.Module, flat_master: bool = False
 ) -> tuple[list[nn.Parameter], list[Tensor]]:
-    """The trainable parameters, and an fp32 master of each, or one of them all end to end."""
+    """The trainable parameters, and an fp32 master of each, or one flat master for all."""
     params = [param for param in model.parameters() if param.requires_grad]
     masters = [param.detach().to(torch.float32, copy=True) for param in params]
     if not flat_master:

@@ -29,7 +29,7 @@ class LossScaler:
         return False
 
     def update_scale(self, overflow: bool) -> None:
-        """A constant scale stays."""
+        """Do nothing: the scale is constant."""
 
     def scale_gradient(self, module: nn.Module, grad_in: Any, grad_out: Any) -> tuple[Any, ...]:
         """A backward hook that scales the gradients of a module's inputs."""
@@ -75,7 +75,7 @@ class DynamicLossScaler(LossScaler):
         return converted
 
     def _good_steps(self) -> int:
-        """Since the scale last moved."""
+        """The steps without overflow since the scale last changed."""
         return (self.cur_iter - self.last_overflow_iter - 1) % self.scale_window
 
 

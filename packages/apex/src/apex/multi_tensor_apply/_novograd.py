@@ -51,7 +51,7 @@ class NovoGrad:
         first, second = (1 - beta**step if adam.bias_correction else 1 for beta in (beta1, beta2))
         share = 1 - beta1 if self.grad_averaging else 1.0
         sgd = MomentumSgd(1.0, beta1, share, False, 0.0 if adam.decoupled else decay, 0.0)
-        if adam.decoupled and decay:  # a scale of inf leaves nothing of the gradients
+        if adam.decoupled and decay:  # a scale of inf zeroes the gradients
             update(
                 Sgd(1.0, decay),
                 Settings(lr, math.inf, refresh=True, step=1),

@@ -185,7 +185,7 @@ def multi_tensor_lamb_stage1_cuda(
     """
     grads, params, first, second, updates = checked(flag, tensor_lists, *_ADAM_LISTS, "updates")
     check_per_tensor("per_tensor_decay", per_tensor_decay, params)
-    # With a rate of -1, Adam's kernel adds its direction to what it takes for the weights.
+    # With lr=-1, the Adam kernel adds its direction to the tensors that are passed as weights.
     directions = [
         p.to(sum_dtype(p)) * decay for p, decay in zip(params, per_tensor_decay, strict=True)
     ]
@@ -222,6 +222,6 @@ def multi_tensor_lamb_stage2_cuda(
 
 
 def _divisor(norm: float | Tensor, max_norm: float | Tensor) -> Tensor:
-    """What clips gradients of this norm. A limit of 0 does not clip."""
+    """The divisor that clips gradients with this norm. A limit of 0 does not clip."""
     excess = torch.as_tensor(norm) / max_norm
     return excess.where((excess > 1) & (max_norm > 0), 1)

@@ -1,7 +1,7 @@
-"""Apex's forward and backward of a norm, which pass the row statistics through their caller."""
+"""A norm's forward and backward as Apex has them: the caller keeps the row statistics."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,7 +24,7 @@ class Norm(NamedTuple):
 
 @torch.no_grad()
 def forward(input: Tensor, norm: Norm) -> tuple[Tensor, Tensor, Tensor]:
-    """The output, and each row's mean and reciprocal deviation."""
+    """The output, and each row's mean and reciprocal standard deviation."""
     if norm.is_mixed and norm.weight is not None:
         plain = norm._replace(is_mixed=False)
         output, mean, invvar = forward(at_least_as_wide(input, norm.weight), plain)
@@ -55,7 +55,7 @@ def backward(
 
 
 def at_least_as_wide(input: Tensor, weight: Tensor) -> Tensor:
-    """halfstep's output has the input's dtype, and must not be rounded below the weight's."""
+    """Upcast the input to at least the weight's dtype, since the output has the input's."""
     if not input.is_floating_point():
         return input  # for the norm to refuse
     return input.to(torch.promote_types(input.dtype, weight.dtype))
@@ -77,99 +77,3 @@ def _centered_input(operands: Operands, invvar: Tensor) -> Tensor:
         weight = operands.weight.view(-1)
         rows = rows / weight.where(weight != 0, math.inf)
     return (rows / invvar[:, None]).view(operands.input.shape)
-
-
-class _NormFunction(torch.autograd.Function):
-    """A norm that can save its output, not its input. Subclasses take their tensors first."""
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        saved, weight, bias, mean, invvar = ctx.saved_tensors
-        norm = ctx.norm._replace(weight=weight, bias=bias)
-        grads = backward(grad, mean, invvar, saved, norm, ctx.memory_efficient)
-        return *grads, None, None, None
-
-
-def _forward_and_save(ctx: Any, input: Tensor, norm: Norm, memory_efficient: bool) -> Tensor:
-    output, mean, invvar = forward(input, norm)
-    saved = output if memory_efficient else input
-    ctx.save_for_backward(saved, norm.weight, norm.bias, mean, invvar)
-    ctx.norm, ctx.memory_efficient = norm._replace(weight=None, bias=None), memory_efficient
-    return output
-
-
-class FusedLayerNormAffineFunction(_NormFunction):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        input: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        normalized_shape: Shape,
-        eps: float,
-        memory_efficient: bool = False,
-    ) -> Tensor:
-        norm = Norm(normalized_shape, weight, bias, eps)
-        return _forward_and_save(ctx, input, norm, memory_efficient)
-
-
-class FusedLayerNormFunction(_NormFunction):
-    @staticmethod
-    def forward(
-        ctx: Any, input: Tensor, normalized_shape: Shape, eps: float, memory_efficient: bool = False
-    ) -> Tensor:
-        norm = Norm(normalized_shape, None, None, eps)
-        return _forward_and_save(ctx, input, norm, memory_efficient)
-
-
-class FusedRMSNormAffineFunction(_NormFunction):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        input: Tensor,
-        weight: Tensor | None,
-        normalized_shape: Shape,
-        eps: float,
-        memory_efficient: bool = False,
-    ) -> Tensor:
-        norm = Norm(normalized_shape, weight, None, eps, centered=False)
-        return _forward_and_save(ctx, input, norm, memory_efficient)
-
-
-class FusedRMSNormFunction(_NormFunction):
-    @staticmethod
-    def forward(
-        ctx: Any, input: Tensor, normalized_shape: Shape, eps: float, memory_efficient: bool = False
-    ) -> Tensor:
-        norm = Norm(normalized_shape, None, None, eps, centered=False)
-        return _forward_and_save(ctx, input, norm, memory_efficient)
-
-
-class FusedLayerNormAffineMixedDtypesFunction(FusedLayerNormAffineFunction):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        input: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        normalized_shape: Shape,
-        eps: float,
-        memory_efficient: bool = False,
-    ) -> Tensor:
-        norm = Norm(normalized_shape, weight, bias, eps, is_mixed=True)
-        return _forward_and_save(ctx, input, norm, memory_efficient)
-
-
-class FusedRMSNormAffineMixedDtypesFunction(FusedRMSNormAffineFunction):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        input: Tensor,
-        weight: Tensor | None,
-        normalized_shape: Shape,
-        eps: float,
-        memory_efficient: bool = False,
-    ) -> Tensor:
-        norm = Norm(normalized_shape, weight, None, eps, centered=False, is_mixed=True)
-        return _forward_and_save(ctx, input, norm, memory_efficient)

@@ -14,37 +14,106 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Proxy
 
-from apex.normalization._passes import (
-    FusedLayerNormAffineFunction,
-    FusedLayerNormAffineMixedDtypesFunction,
-    FusedLayerNormFunction,
-    FusedRMSNormAffineFunction,
-    FusedRMSNormAffineMixedDtypesFunction,
-    FusedRMSNormFunction,
-    at_least_as_wide,
-)
+from apex.normalization import _passes
+from apex.normalization._passes import Norm, at_least_as_wide
 from halfstep import normalization
 from halfstep.normalization.op import Shape
 
-__all__ = [
-    "FusedLayerNorm",
-    "FusedLayerNormAffineFunction",
-    "FusedLayerNormAffineMixedDtypesFunction",
-    "FusedLayerNormFunction",
-    "FusedRMSNorm",
-    "FusedRMSNormAffineFunction",
-    "FusedRMSNormAffineMixedDtypesFunction",
-    "FusedRMSNormFunction",
-    "MixedFusedLayerNorm",
-    "MixedFusedRMSNorm",
-    "fused_layer_norm",
-    "fused_layer_norm_affine",
-    "fused_rms_norm",
-    "fused_rms_norm_affine",
-    "manual_rms_norm",
-    "mixed_dtype_fused_layer_norm_affine",
-    "mixed_dtype_fused_rms_norm_affine",
-]
+
+class _NormFunction(torch.autograd.Function):
+    """A norm that can save its output, not its input. Subclasses take their tensors first."""
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        saved, weight, bias, mean, invvar = ctx.saved_tensors
+        norm = ctx.norm._replace(weight=weight, bias=bias)
+        grads = _passes.backward(grad, mean, invvar, saved, norm, ctx.memory_efficient)
+        return *grads, None, None, None
+
+
+def _forward_and_save(ctx: Any, input: Tensor, norm: Norm, memory_efficient: bool) -> Tensor:
+    output, mean, invvar = _passes.forward(input, norm)
+    saved = output if memory_efficient else input
+    ctx.save_for_backward(saved, norm.weight, norm.bias, mean, invvar)
+    ctx.norm, ctx.memory_efficient = norm._replace(weight=None, bias=None), memory_efficient
+    return output
+
+
+class FusedLayerNormAffineFunction(_NormFunction):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        normalized_shape: Shape,
+        eps: float,
+        memory_efficient: bool = False,
+    ) -> Tensor:
+        norm = Norm(normalized_shape, weight, bias, eps)
+        return _forward_and_save(ctx, input, norm, memory_efficient)
+
+
+class FusedLayerNormFunction(_NormFunction):
+    @staticmethod
+    def forward(
+        ctx: Any, input: Tensor, normalized_shape: Shape, eps: float, memory_efficient: bool = False
+    ) -> Tensor:
+        norm = Norm(normalized_shape, None, None, eps)
+        return _forward_and_save(ctx, input, norm, memory_efficient)
+
+
+class FusedRMSNormAffineFunction(_NormFunction):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        weight: Tensor | None,
+        normalized_shape: Shape,
+        eps: float,
+        memory_efficient: bool = False,
+    ) -> Tensor:
+        norm = Norm(normalized_shape, weight, None, eps, centered=False)
+        return _forward_and_save(ctx, input, norm, memory_efficient)
+
+
+class FusedRMSNormFunction(_NormFunction):
+    @staticmethod
+    def forward(
+        ctx: Any, input: Tensor, normalized_shape: Shape, eps: float, memory_efficient: bool = False
+    ) -> Tensor:
+        norm = Norm(normalized_shape, None, None, eps, centered=False)
+        return _forward_and_save(ctx, input, norm, memory_efficient)
+
+
+class FusedLayerNormAffineMixedDtypesFunction(FusedLayerNormAffineFunction):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        normalized_shape: Shape,
+        eps: float,
+        memory_efficient: bool = False,
+    ) -> Tensor:
+        norm = Norm(normalized_shape, weight, bias, eps, is_mixed=True)
+        return _forward_and_save(ctx, input, norm, memory_efficient)
+
+
+class FusedRMSNormAffineMixedDtypesFunction(FusedRMSNormAffineFunction):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        weight: Tensor | None,
+        normalized_shape: Shape,
+        eps: float,
+        memory_efficient: bool = False,
+    ) -> Tensor:
+        norm = Norm(normalized_shape, weight, None, eps, centered=False, is_mixed=True)
+        return _forward_and_save(ctx, input, norm, memory_efficient)
 
 
 def fused_layer_norm_affine(
@@ -127,7 +196,7 @@ def mixed_dtype_fused_rms_norm_affine(
 
 
 class _ApexArguments(torch.nn.Module):
-    """The constructor of Apex's norms. It stands before a halfstep norm among a class's bases."""
+    """The constructor of Apex's norms. It goes before a halfstep norm among a class's bases."""
 
     eps: Any
     memory_efficient = False  # for models that were pickled before Apex had it
@@ -212,6 +281,6 @@ class MixedFusedRMSNorm(_MixedArguments, FusedRMSNorm):
 
 
 def _rms_norm_for(weight: Tensor | None) -> Callable[..., Tensor]:
-    """An fp16 T5 keeps its residual stream in fp32, and relies on the norm to narrow it."""
+    """Choose the function. A 16-bit weight casts the output, as T5's fp32 residuals need."""
     narrows = isinstance(weight, Tensor) and weight.itemsize == 2
     return mixed_dtype_fused_rms_norm_affine if narrows else fused_rms_norm_affine

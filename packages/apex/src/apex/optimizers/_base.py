@@ -1,4 +1,4 @@
-"""The conventions of Apex's optimizers, where halfstep's own have others."""
+"""The base class of Apex's optimizers, and their helpers for step counts on the device."""
 
 import copy
 from collections.abc import Callable, Mapping
@@ -21,7 +21,7 @@ Closure = Callable[[], Any] | None
 
 
 class ApexOptimizer(BaseOptimizer):
-    """Steps are counted by group. State appears at a first step, or with a MixedPrecision."""
+    """Counts steps per group, and creates state at the first step or under MixedPrecision."""
 
     def __init__(
         self, params: ParamsT, defaults: Group, set_grad_none: bool, amsgrad: bool = False
@@ -93,7 +93,7 @@ class ApexOptimizer(BaseOptimizer):
 
 
 def keep_on_device(group: Group, defaults: Group) -> None:
-    """Make a group's ``lr`` and ``step`` tensors, beside its parameters."""
+    """Make a group's ``lr`` and ``step`` tensors on its parameters' device."""
     if group["params"]:
         device = group["params"][0].device
         lr, step = group["lr"], group.get("step", 0)

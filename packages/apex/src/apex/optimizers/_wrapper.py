@@ -16,7 +16,7 @@ from halfstep.core.optimizer_state.optimizer_kind import check_same_kind
 
 
 def _of_optimizer(name: str) -> Any:
-    """A property that stands for an attribute of the optimizer inside."""
+    """A property that forwards to the wrapped optimizer's attribute."""
     return property(
         lambda self: getattr(self.optimizer, name),
         lambda self, value: setattr(self.optimizer, name, value),
@@ -24,7 +24,7 @@ def _of_optimizer(name: str) -> Any:
 
 
 class OptimizerWrapper:
-    """Masters take the places of the 16-bit parameters in ``optimizer``'s groups."""
+    """Wraps an optimizer, and replaces the 16-bit parameters in its groups with fp32 masters."""
 
     _dynamic_defaults: Mapping[str, Any] = {}  # arguments of LossScaler
     param_groups, state = _of_optimizer("param_groups"), _of_optimizer("state")

@@ -18,7 +18,7 @@ class FP16_Optimizer(_scaled_at_step.FP16_Optimizer):
 
     @property
     def fp32_groups_flat(self) -> list[Tensor]:
-        """A copy of each group's masters, end to end."""
+        """A copy of each group's masters, as one flat tensor."""
         return [_flatten(group) for group in self.fp32_groups]
 
     def _step(self, *arguments: Any) -> Any:

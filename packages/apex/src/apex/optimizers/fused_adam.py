@@ -98,9 +98,9 @@ class FusedAdam(ApexOptimizer):
         self._prepare_for_capture(param_group)
 
     def declines_handover(self) -> bool:
-        """Code written for Apex expects true gradients, and masters in the groups."""
+        """True if user code may run: it expects unscaled gradients, and masters in the groups."""
         has_own_load = type(self).load_state_dict is not FusedAdam.load_state_dict
-        return has_own_load or self.is_watched(self.step)
+        return has_own_load or self.runs_user_code(self.step)
 
     def formula_of(self, group: Group) -> Formula:
         return checked_adam(group, decoupled=bool(self.adam_w_mode))
@@ -258,7 +258,7 @@ class FusedAdam2019(FusedAdam):
         return [{param: t for param, t in group if t is not None} for group in pairs]
 
     def _adopt_steps(self, group: Group) -> None:
-        """This generation counts steps by parameter."""
+        """Move a group's step count to its parameters, where the 2019 version keeps it."""
         step = int(group.pop("step", 0))
         for param in group["params"]:
             if param in self.state:
@@ -268,7 +268,7 @@ class FusedAdam2019(FusedAdam):
 def _divisor(
     grads: list[Tensor], scale: float | Tensor, norm: float | Tensor | None, max_norm: float
 ) -> float | Tensor:
-    """What both unscales and clips one group's gradients."""
+    """The divisor that both unscales and clips one group's gradients."""
     if max_norm <= 0 or not grads:
         return scale
     norm = total_norm(grads) if norm is None else norm

@@ -64,8 +64,8 @@ class FusedLAMB(ApexOptimizer):
             group["max_grad_norm"] = self.defaults["max_grad_norm"]
         return saved
 
-    def completed(self, handover: Handover) -> Handover:
-        """As in Apex, the constructor's ``max_grad_norm`` holds for all groups."""
+    def complete_handover(self, handover: Handover) -> Handover:
+        """Fold clipping into the scale. As in Apex, all groups use the constructor's limit."""
         if not (max_norm := self.defaults["max_grad_norm"]):
             return handover
         rows = [row for group in self.param_groups for row in self.rows_of(group, handover)]

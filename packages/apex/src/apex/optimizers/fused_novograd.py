@@ -90,7 +90,7 @@ class FusedNovoGrad(ApexOptimizer):
         return [take_step]
 
     def load_group(self, group: Group, options: Group, states: Mapping[Tensor, State]) -> None:
-        """Apex keeps the norms in the group: one tensor for fp16 parameters, then one for fp32."""
+        """Also load Apex's layout, where a group has a tensor of norms for fp16, then fp32."""
         lists = [iter(() if each is None else each) for each in options.pop("exp_avg_sq", ())]
         for state in (states[param] for param in group["params"]) if lists else ():
             if "exp_avg" in state:

@@ -60,8 +60,8 @@ class FusedSGD(ApexOptimizer):
     def state_keys_of(self, group: Group | None) -> tuple[str, ...]:
         return sgd_state_keys(group)
 
-    def completed(self, handover: Handover) -> Handover:
-        """Check first: a buffer that was made for a refused step would dampen the next."""
+    def complete_handover(self, handover: Handover) -> Handover:
+        """Check all groups first: a buffer left by a rejected step would dampen the next."""
         for group in self.param_groups:
             self.check_options(group)
             for param in group["params"]:
@@ -70,7 +70,7 @@ class FusedSGD(ApexOptimizer):
         return handover
 
     def plan_step(self, group: Group, handover: Handover) -> Plan:
-        """No steps are counted: a parameter with no buffer is at its first."""
+        """Plan a group's step. A parameter with no momentum buffer is at its first step."""
         formula, settings = self.formula_of(group), self.settings_of(group, handover)
         by_step: dict[int, list[Tensor]] = {}
         for param in group["params"]:

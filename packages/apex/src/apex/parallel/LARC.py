@@ -19,7 +19,7 @@ class LARC:
         rate = trust_coefficient * |p| / (|g| + weight_decay * |p| + eps)
         g = (g + weight_decay * p) * rate
 
-    A tensor whose norm or gradient is 0 keeps its gradient. All else is the optimizer's own.
+    A tensor whose norm or gradient is 0 keeps its gradient. Other attributes are the optimizer's.
 
     Args:
         clip: multiply by ``min(rate / lr, 1)``, so that a tensor's rate is at most ``lr``.
@@ -56,7 +56,7 @@ class LARC:
 
     def step(self) -> None:
         if (accumulator := getattr(self.optim, "_amp_stash", None)) is not None:
-            accumulator.settle()
+            accumulator.unscale_pending()
             accumulator.refresh_masters()
         groups = self.param_groups
         stepped = [[p for p in dict.fromkeys(g["params"]) if p.grad is not None] for g in groups]
@@ -78,11 +78,11 @@ class LARC:
         for param in params:
             param.grad = placed_like(param.grad, param)
         grads = [param.grad for param in params]
-        for param, grad, size, slope in zip(
+        for param, grad, norm, grad_norm in zip(
             params, grads, whole_norms(params), whole_norms(grads), strict=True
         ):
-            rate = self.trust_coefficient * size / (slope + decay * size + self.eps)
+            rate = self.trust_coefficient * norm / (grad_norm + decay * norm + self.eps)
             rate = (rate / lr).clamp(max=1) if self.clip else rate
-            grad, is_adapted = local_shard(grad), (size != 0) & (slope != 0) & size.isfinite()
+            grad, is_adapted = local_shard(grad), (norm != 0) & (grad_norm != 0) & norm.isfinite()
             adapted = grad.to(sum_dtype(grad)).add(local_shard(param), alpha=decay).mul_(rate)
             grad.copy_(adapted.where(is_adapted, grad))

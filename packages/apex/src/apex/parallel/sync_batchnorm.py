@@ -41,7 +41,7 @@ class SyncBatchNorm(nn.SyncBatchNorm):
         return output.relu() if self.fuse_relu else output
 
     def _train_on_cpu(self, input: Tensor) -> Tensor:
-        """torch has no kernels for this. In float64, sums of squares do not cancel."""
+        """The training forward on a CPU, which torch lacks. float64 avoids cancellation."""
         if input.dim() < 2:
             raise ValueError(f"expected at least 2D input (got {input.dim()}D input)")
         values = input.movedim(1, -1).double()
@@ -95,7 +95,7 @@ def convert_syncbn_model(
 
 
 def create_syncbn_process_group(group_size: int) -> Any:
-    """Split the ranks into runs of ``group_size``, and return this rank's group. All must call it.
+    """Split the ranks into groups of ``group_size``, and return this rank's. All ranks call it.
 
     A size of 0 gives None, which stands for all ranks.
     """

@@ -58,7 +58,7 @@ _reported: set[str] = set()
 
 
 def fall_back(error: KernelsUnavailableError) -> None:
-    """Permit the PyTorch path with one warning per cause, or refuse it in native mode."""
+    """Warn once per cause about falling back to PyTorch. In native mode, raise instead."""
     if mode == "native":
         raise KernelsUnavailableError(
             f"halfstep's kernels cannot run: {error}. "

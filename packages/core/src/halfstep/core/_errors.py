@@ -2,11 +2,11 @@
 
 
 class KernelsUnavailableError(RuntimeError):
-    """Kernels cannot run, for the cause in the message.
+    """The kernels cannot run; the message says why.
 
-    Raised only before a caller's tensor is written, so the work can be done again elsewhere.
+    Raised only before a caller's tensor is written, so the call can be retried on the PyTorch path.
     """
 
 
-class PassingFailureError(KernelsUnavailableError):
-    """A cause that may be gone at the next call, such as full memory. It is never remembered."""
+class TransientError(KernelsUnavailableError):
+    """A temporary failure, such as running out of memory. The next call tries again."""

@@ -17,7 +17,7 @@ Arguments = ParamSpec("Arguments")
 
 
 def is_avoidable(mode: object) -> bool:
-    """Whether this is one of amp's modes or wrappers, which ops that widen themselves can skip."""
+    """Whether this is one of amp's modes or wrappers, which halfstep's own ops do not need."""
     return hasattr(mode, "avoidable_by_halfstep")
 
 
@@ -40,7 +40,7 @@ def outside_function_mode(op: Callable[Arguments, Tensor]) -> Callable[Arguments
 
 @contextlib.contextmanager
 def outside_modes() -> Iterator[None]:
-    """Leave both of amp's modes, for a run of ops that all widen themselves."""
+    """Suspend amp's function and dispatch modes, around ops that upcast their own inputs."""
     with contextlib.ExitStack() as left:
         if has_function_mode() and is_avoidable(current_function_mode()):
             left.enter_context(pop_function_mode())

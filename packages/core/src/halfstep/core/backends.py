@@ -8,7 +8,7 @@ from torch import Tensor
 
 from halfstep.core import torch_private
 from halfstep.core._backend_mode import Backend, backend_for, fall_back
-from halfstep.core._errors import KernelsUnavailableError, PassingFailureError
+from halfstep.core._errors import KernelsUnavailableError, TransientError
 from halfstep.core.amp_modes import is_avoidable
 from halfstep.core.cuda._gpu import gpu_of
 from halfstep.core.tensors import without_autocast
@@ -20,9 +20,9 @@ Probe = Callable[[Any], Sequence[Tensor | None]]
 
 
 class Backends:
-    """One module, or any other object, for each backend. All have the same functions.
+    """An op's implementations: a module or other object per backend, all with the same functions.
 
-    Only ``torch`` is required: it also serves the calls of a backend that is left out.
+    Only ``torch`` is required: it is the fallback for any backend that is left out.
     """
 
     def __init__(self, name: str, **modules: Any) -> None:
@@ -70,7 +70,7 @@ class Backends:
         return self.run("torch", function, *arguments)
 
     def _self_check(self, tensor: Tensor, use: Hashable, probe: Probe) -> str | None:
-        """Why the CUDA kernels cannot serve a use, or None. A lasting answer is remembered."""
+        """Compare the CUDA kernels with PyTorch. Returns why they cannot be used, or None."""
         gpu, device, fault = gpu_of(tensor), tensor.device, None
         if gpu.is_capturing():  # reading the results back would end the capture
             return None
@@ -83,7 +83,7 @@ class Backends:
                         f"the {self.name} kernels disagree with PyTorch for {use} on {device}; "
                         "please report this with the output of python tools/gpu_check.py"
                     )
-        except PassingFailureError as error:
+        except TransientError as error:
             return str(error)
         except KernelsUnavailableError as error:
             fault = str(error)
@@ -102,7 +102,7 @@ def _agree(result: Tensor | None, expected: Tensor | None) -> bool:
 
 
 def probe_values(*shape: int, seed: int, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """Normal values that leave the program's random state alone."""
+    """Normally distributed values, drawn without touching the global RNG state."""
     generator = torch.Generator().manual_seed(seed)
     values = torch.randn(shape, generator=generator, device="cpu", dtype=torch.float32)
     return values.to(device, dtype)

@@ -13,7 +13,7 @@ _FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def check_dense(name: str, value: object, device: torch.device | None = None) -> None:
-    """Require a dense tensor; with ``device``, one that is where the input is."""
+    """Require a dense tensor, on ``device`` if that is given."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a Tensor, got {type(value).__name__}")
     if value.layout is not torch.strided or value.is_nested:

@@ -1,4 +1,4 @@
-"""How the PyTorch paths widen 16-bit data without holding an fp32 copy of all of it."""
+"""Splits tensors into chunks, so that the PyTorch paths never hold a whole fp32 copy."""
 
 from collections.abc import Iterator, Sequence
 
@@ -29,21 +29,22 @@ def row_chunks(matrix: Tensor) -> list[slice]:
 def flat_pieces(
     outputs: Sequence[Tensor], inputs: Sequence[Tensor], device: torch.device | None = None
 ) -> Iterator[list[Tensor]]:
-    """Cut tensors of one shape alike, in the order of their indices. Yields outputs, then inputs.
+    """Split same-shaped tensors into matching flat pieces. Yields outputs', then inputs'.
 
-    A piece is a quarter of a chunk, for work with many temporaries, on ``device`` or else where the
-    first tensor is. A tensor that is not contiguous is copied, and an output is then copied back.
+    A piece is a quarter of ``device``'s chunk size, which leaves room for temporaries. ``device``
+    defaults to the first tensor's. A tensor that is not contiguous is copied, and an output is then
+    copied back.
     """
     write_backs: list[tuple[Tensor, Tensor]] = []
     flat = [writable(output, write_backs).view(-1) for output in outputs]
-    for output, stand_in in write_backs:
-        stand_in.copy_(output)
+    for output, buffer in write_backs:
+        buffer.copy_(output)
     flat += [tensor.reshape(-1).resolve_neg() for tensor in inputs]
     size = chunk_elements(device or flat[0].device) // 4
     for start in range(0, len(flat[0]), size):
         yield [tensor[start : start + size] for tensor in flat]
-    for output, stand_in in write_backs:
-        output.copy_(stand_in)
+    for output, buffer in write_backs:
+        output.copy_(buffer)
 
 
 def batches(*columns: Sequence[Tensor]) -> Iterator[tuple[list[int], list[list[Tensor]]]]:
@@ -74,12 +75,12 @@ def batches(*columns: Sequence[Tensor]) -> Iterator[tuple[list[int], list[list[T
 
 
 class Scratch:
-    """One buffer that holds each batch of a list in turn, in another dtype."""
+    """A reusable buffer for copies of one batch of tensors at a time, in another dtype."""
 
     def __init__(self, tensors: Sequence[Tensor], dtype: torch.dtype) -> None:
         size = min(chunk_elements(tensors[0].device), sum(map(Tensor.numel, tensors)))
         self._buffer = torch.empty(size, dtype=dtype, device=tensors[0].device)
-        self.in_use = self._buffer  # the latest copies, end to end
+        self.in_use = self._buffer  # the part that holds the latest copies
 
     def copy_of(self, pieces: list[Tensor]) -> list[Tensor]:
         sizes = [piece.numel() for piece in pieces]

@@ -17,12 +17,12 @@ _DRAWS = 2**16  # the values that a draw can have
 
 
 def draw_seed(device: torch.device) -> Tensor:
-    """Take it from torch's generator on the device, so that CUDA graph replays differ."""
+    """Draw a seed from torch's generator, on the device so that CUDA graph replays differ."""
     return torch.randint(2**63 - 1, (1,), dtype=torch.int64, device=device)
 
 
 def keep_rule(p: float) -> tuple[int, float]:
-    """The least draw that is kept, and the factor for kept elements that preserves the mean."""
+    """The threshold that a draw must reach to be kept, and the scale for kept elements."""
     dropped = min(round(p * _DRAWS), _DRAWS - 1) if p else 0
     return dropped - _DRAWS // 2, _DRAWS / (_DRAWS - dropped) if p < 1 else 0.0
 

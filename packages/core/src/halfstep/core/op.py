@@ -68,7 +68,7 @@ class Op(Generic[Operands]):
 
     - in eager mode, an ``autograd.Function`` on the chosen backend;
     - under torch.compile, ``torch.ops.halfstep.<name>``, which the compiler keeps whole;
-    - ``composite``, for what neither can serve: double backward, torch.func, tensor subclasses,
+    - ``composite``, for what neither supports: double backward, torch.func, tensor subclasses,
       and exported programs, which must run where halfstep is not installed.
 
     BUILD.md has an example.
@@ -105,7 +105,7 @@ class Op(Generic[Operands]):
         self._tensors_of, self._others_of = tuple_getter(tensors), tuple_getter(others)
         self._in_order = tuple_getter(list(map([*tensors, *others].index, range(len(hints)))))
         self._tensor_count = len(tensors)
-        # Kernels are specialised for dtypes, for switches, and for rates that are zero.
+        # Kernels are specialised on dtypes, on flags, and on whether a float argument is zero.
         self._dtypes_of = tuple_getter(self._places("ScalarType"))
         self._switches_of = tuple_getter(self._places("bool", "float"))
         self._apply = torch_private.direct_apply(_autograd_function(self))
@@ -144,7 +144,7 @@ class Op(Generic[Operands]):
         return [place for place, kind in enumerate(self.schema.values()) if kind in types]
 
     def save(self, ctx: Any, operands: Sequence[Any], saved: Tensors) -> None:
-        """Tensors must go through autograd, which checks their versions and runs users' hooks."""
+        """Save for backward. Tensors go through autograd, for its version checks and hooks."""
         ctx.save_for_backward(*self._tensors_of(operands), *saved)
         ctx.others = self._others_of(operands)
 
@@ -200,7 +200,7 @@ def _differentiate_composite(op: Op[Any], operands: Any, grad: Tensor) -> Tensor
 
 
 def _register(op: Op[Any]) -> None:
-    """Register the op and its backward with torch, for torch.compile and older exports."""
+    """Register the op and its backward with torch, for torch.compile and saved exports."""
     arguments = ", ".join(f"{kind} {name}" for name, kind in op.schema.items())
 
     def define(name: str, schema: str, compute: Any, shapes: Any) -> None:
@@ -250,5 +250,5 @@ def _register(op: Op[Any]) -> None:
 
 
 def _distinct(tensors: Tensors) -> list[Tensor]:
-    """A registered op may not return one tensor twice."""
+    """Drop None and duplicates: a registered op may not return one tensor twice."""
     return list({id(tensor): tensor for tensor in tensors if tensor is not None}.values())

@@ -16,7 +16,7 @@ __all__ = [
     "replace_original_class",
 ]  # fmt: skip
 
-# Gives the members that a subclass adds to its base. Pickles of whole models refer to it by name.
+# Returns the members that a subclass adds to its base. Pickles of whole models refer to it by name.
 Override = Callable[[type[nn.Module]], dict[str, Any]]
 Recipe = tuple[type[nn.Module], tuple[Override, ...]]  # the innermost override comes first
 
@@ -25,7 +25,7 @@ _recipes: dict[type[nn.Module], Recipe] = {}
 
 
 def add_override(module: nn.Module, override: Override, *, innermost: bool = False) -> None:
-    """Add an override, outside the module's earlier ones or inside them. Twice does nothing."""
+    """Add an override, outside the module's earlier ones or inside them. Idempotent."""
     original, overrides = _recipe_of(module)
     if override not in overrides:
         overrides = (override, *overrides) if innermost else (*overrides, override)

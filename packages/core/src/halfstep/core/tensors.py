@@ -1,4 +1,4 @@
-"""Small questions about a tensor, and conversions of one, that every package needs."""
+"""Small tensor helpers that every package needs."""
 
 import contextlib
 import operator
@@ -29,7 +29,7 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 def is_distributed(tensor: Tensor) -> bool:
-    """Whether this is a DTensor, found out without the slow import of its module."""
+    """Whether this is a DTensor, checked without the slow import of its module."""
     return type(tensor) not in ORDINARY_TYPES and hasattr(tensor, "device_mesh")
 
 
@@ -46,17 +46,17 @@ def placed_like(grad: Tensor, param: Tensor) -> Tensor:
 
 
 def widened(value: Any) -> Any:
-    """A 16-bit tensor in fp32, and anything else as it is."""
+    """Upcast a 16-bit tensor to fp32. Return anything else unchanged."""
     return value.float() if isinstance(value, Tensor) and value.dtype in HALF_DTYPES else value
 
 
 def in_memory(tensor: Tensor) -> Tensor:
-    """The tensor as a kernel needs it: contiguous, with any deferred negation carried out."""
+    """The tensor as a kernel needs it: contiguous, and with its negative bit resolved."""
     return tensor.contiguous().resolve_neg()
 
 
 def writable(view: Tensor, write_backs: list[tuple[Tensor, Tensor]]) -> Tensor:
-    """The view if a kernel can write to it. Else a stand-in, noted for copying back afterwards."""
+    """``view`` if a kernel can write to it, else a buffer that is added to ``write_backs``."""
     if view.is_contiguous() and not view.is_neg():
         return view
     write_backs.append((view, view.new_empty(view.shape)))
@@ -96,7 +96,7 @@ def moved(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def fp32_scalar(value: float, device: torch.device) -> Tensor:
-    """Filling a tensor, unlike copying one from the host, does not wait for the device."""
+    """A scalar tensor, made without a host sync: it is filled, not copied from the CPU."""
     return torch.full((), value, dtype=torch.float32, device=device)
 
 

@@ -85,12 +85,12 @@ def is_transforming() -> bool:
 
 
 def has_memory(grad: Tensor) -> bool:
-    """Batched gradients and symbolic zeros look like ordinary tensors, but hold no values."""
+    """False for batched gradients and symbolic zeros, which only look like ordinary tensors."""
     return torch._C._has_storage(grad) and not grad._is_zerotensor()
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
-    """``function.apply``, less the microseconds that it spends looking for torch.func."""
+    """``function.apply``, without the microseconds that it spends looking for torch.func."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc,no-any-return]
 
 
@@ -100,12 +100,12 @@ def current_stream(index: int) -> int:
 
 
 def onednn_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """torch's public products choose their library themselves, and take MKL for fp32."""
+    """``F.linear`` on oneDNN. torch's public matmuls always take MKL for fp32."""
     return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")  # type: ignore[no-any-return]
 
 
 def onednn_has_bf16() -> bool:
-    """Only oneDNN knows which CPUs it has bf16 code for."""
+    """Whether oneDNN has bf16 code for this CPU. There is no public test."""
     return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
@@ -158,7 +158,7 @@ def load_hooks(of: Optimizer) -> tuple[Iterable[Any], Iterable[Any]]:
 
 @contextlib.contextmanager
 def without_global_step_hooks() -> Iterator[None]:
-    """For a trial step, which a profiler or a step counter must not take for training."""
+    """Disable global step hooks, so that a profiler or counter does not see a trial step."""
     saved = [(hooks, dict(hooks)) for hooks in _GLOBAL_HOOKS]
     try:
         for hooks, _ in saved:
@@ -170,7 +170,7 @@ def without_global_step_hooks() -> Iterator[None]:
 
 
 def has_state_dict_hook(layer: nn.Module, hook: object) -> bool:
-    """Hooks can be added, but not listed."""
+    """Whether the module has this hook. Hooks can be added, but not listed."""
     return hook in layer._state_dict_hooks.values()
 
 
@@ -226,7 +226,7 @@ def given_grad_scaler(of: Any, scaler: Any) -> Iterator[None]:
 
 
 def mark_stepped(skipped: Optimizer) -> None:
-    """After a skipped step, a scheduler would warn that it was stepped before its optimizer."""
+    """Mark a skipped step as taken, or a scheduler would warn that it was stepped first."""
     skipped._opt_called = True  # type: ignore[attr-defined]
 
 

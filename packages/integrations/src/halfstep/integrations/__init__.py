@@ -1,3 +1,3 @@
-"""halfstep inside other libraries' trainers. Each submodule imports its library, and this none."""
+"""halfstep inside other libraries' trainers. Only the submodules import those libraries."""
 
 __all__: list[str] = []

@@ -1,6 +1,6 @@
-"""Has the Accelerator inside transformers' Trainer backpropagate, clip and step through a run.
+"""Routes backward, clipping and the step of Trainer's Accelerator through halfstep.
 
-Trainer and its subclasses call these from loops that differ by version, so this is where they meet.
+Trainer's loop differs between versions and subclasses, but all of them call these methods.
 """
 
 import dataclasses
@@ -19,7 +19,7 @@ from halfstep.core.optimizer_state.step_protocol import is_fused
 
 @dataclasses.dataclass
 class Training:
-    """The run that one call of ``train`` has under way."""
+    """The state of one call of ``train``."""
 
     run: HostedRun
     optimizer: Optimizer
@@ -30,7 +30,7 @@ class Training:
     has_stepped: bool = False  # on the gradients that are there now
 
     def drop_stepped_gradients(self) -> None:
-        """Trainer clears the model's, but not those of masters."""
+        """Clear gradients after a step. Trainer clears the model's, but not those of masters."""
         if self.has_stepped:
             self.optimizer.zero_grad()
             self.has_stepped = False
@@ -41,7 +41,7 @@ class HostingAccelerator(Accelerator):  # type: ignore[misc]
 
     @classmethod
     def take_over(cls, accelerator: Accelerator) -> None:
-        """Trainer builds the Accelerator itself, from arguments that differ by version."""
+        """Change an Accelerator's class: Trainer builds it, from arguments that vary by version."""
         accelerator.__class__ = cls
         accelerator.native_amp, accelerator.scaler = False, None
 

@@ -1,4 +1,4 @@
-"""What both trainers make of their keywords: the level when none is given, and ``compact``."""
+"""Option handling that both trainers share: the default opt level, and ``compact``."""
 
 from torch import nn
 from torch.optim import Optimizer
@@ -14,7 +14,7 @@ class DefaultLevel:
         self._wants_16_bit_weights = compact
 
     def of(self, model: nn.Module) -> str:
-        """It remembers the 16 bits, because training, or resuming, leaves the model in fp32."""
+        """The level for this model. O2 sticks, as training or resuming leaves the model in fp32."""
         dtypes = {param.dtype for param in model.parameters() if param.requires_grad}
         self._wants_16_bit_weights |= not dtypes.isdisjoint(HALF_DTYPES)
         is_quantized = any(getattr(part, "is_quantized", False) for part in model.modules())

@@ -26,7 +26,7 @@ _NAMES: dict[torch.dtype | None, Any] = {
     torch.float16: "16-mixed",
     torch.bfloat16: "bf16-mixed",
 }
-_UNSERVED = {  # FSDPStrategy refuses this plugin by itself
+_UNSUPPORTED = {  # FSDPStrategy refuses this plugin by itself
     strategies.DeepSpeedStrategy: "DeepSpeed",
     strategies.ModelParallelStrategy: "ModelParallelStrategy (FSDP2)",
 }
@@ -120,11 +120,11 @@ class HalfstepPrecision(Precision):
         self._run, self._module = run, inner
         self._undo.callback(self._end_run)
         if self._settings.policy.rounds_weights:
-            self._serve_hooks(run)
+            self._wrap_hooks(run)
         return module
 
-    def _serve_hooks(self, run: HostedRun) -> None:
-        """Lightning's hooks expect fp32 weights."""
+    def _wrap_hooks(self, run: HostedRun) -> None:
+        """Give fp32 weights to Lightning's checkpointing and weight averaging."""
         strategy = self._module.trainer.strategy
         self._in_fp32(strategy, "lightning_module_state_dict", run, for_saving=True)
         self._add_hints(strategy)
@@ -173,7 +173,7 @@ class HalfstepPrecision(Precision):
             self._step_clips = False
 
     def _keeps_gradients(self, model: LightningModule, optimizer: Optimizer) -> bool:
-        """As torch's step does, if something may read them. They take memory until zero_grad."""
+        """Whether to keep gradients after the step, as torch does, because code may read them."""
         if self._settings.policy.rounds_weights:
             return False
         is_usual = model.automatic_optimization and is_fused(optimizer)
@@ -219,7 +219,7 @@ class HalfstepPrecision(Precision):
             run.release()
 
     def _use(self, optimizers: list[Optimizer]) -> HostedRun:
-        """Lightning's Tuner, and some programs, replace the optimizers in mid-run."""
+        """Return the run, set up for these optimizers. Lightning's Tuner replaces them mid-run."""
         if self._run is None:
             raise RuntimeError("HalfstepPrecision can backpropagate and step only inside fit()")
         if self._settings.policy.rounds_weights and not all(map(is_fused, optimizers)):
@@ -236,11 +236,11 @@ class HalfstepPrecision(Precision):
     def _add_hints(self, strategy: Any) -> None:
         on_exception = strategy.on_exception
 
-        def with_cure(error: BaseException) -> None:
+        def with_hint(error: BaseException) -> None:
             add_hint(error, _OUTSIDE_STEPS)
             on_exception(error)
 
-        strategy.on_exception = with_cure
+        strategy.on_exception = with_hint
         self._undo.callback(delattr, strategy, "on_exception")
 
     def _in_fp32(self, owner: object, name: str, run: HostedRun, for_saving: bool) -> None:
@@ -257,10 +257,10 @@ class HalfstepPrecision(Precision):
 
 
 def _check_strategy(strategy: object) -> None:
-    for kind, name in _UNSERVED.items():
+    for kind, name in _UNSUPPORTED.items():
         if isinstance(strategy, kind):
             raise ValueError(
-                f"HalfstepPrecision cannot serve {name}, which handles the weights and their "
+                f"HalfstepPrecision does not support {name}, which handles the weights and their "
                 "precision itself; use DDP, or Lightning's own precision for this run"
             )
 

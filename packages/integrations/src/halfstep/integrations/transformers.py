@@ -25,7 +25,7 @@ from halfstep.core.tensors import HALF_DTYPES
 from halfstep.core.torch_private import uncompiled
 from halfstep.integrations._accelerator import HostingAccelerator, Training, plain_optimizer
 from halfstep.integrations._choices import DefaultLevel, make_compact
-from halfstep.integrations._unserved import check_arguments, check_launch, check_model
+from halfstep.integrations._unsupported import check_arguments, check_launch, check_model
 from halfstep.models import fuse
 from halfstep.optimizers import FusedAdam
 
@@ -109,7 +109,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     def compute_loss_context_manager(self) -> contextlib.ExitStack:
         contexts: contextlib.ExitStack = super().compute_loss_context_manager()
         if self.__run is not None and self.__run.settings.policy.rounds_weights:
-            contexts.push(_name_the_cure)
+            contexts.push(_add_error_hint)
         return contexts
 
     def create_accelerator_and_postprocess(self) -> None:
@@ -128,7 +128,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         return FusedAdam, {"weight_decay": _ADAMW_DECAY, **options}
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
-        """Compact from the start: fp32 moments may not fit, even briefly."""
+        """With ``compact``, build it compact: fp32 moments may not fit in memory, even briefly."""
         given = self.optimizer_cls_and_kwargs
         if self.__is_compact and self.optimizer is None:
             kind, options = given or self.get_optimizer_cls_and_kwargs(self.args, self.model)
@@ -162,7 +162,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     def _wrap_model(
         self, model: nn.Module, training: bool = True, *args: Any, **kwargs: Any
     ) -> Any:
-        """In every version, this is called once the optimizer exists, and before DDP is built."""
+        """Start the run. Every version calls this after creating the optimizer, and before DDP."""
         if training and self.__run is None and self.optimizer is not None:
             self.__start_run(plain_optimizer(self.optimizer))
             # Evaluating leaves this mark, and Accelerate would then skip DDP and torch.compile.
@@ -211,7 +211,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         return is_stock and self.compute_loss_func is None and self.label_smoother is None
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        """In every version, this follows the scheduler's step."""
+        """Clear the gradients. Every version calls this after the scheduler's step."""
         if self.accelerator.training is not None:
             self.accelerator.training.drop_stepped_gradients()
         return super()._maybe_log_save_evaluate(*args, **kwargs)
@@ -270,7 +270,7 @@ class Seq2SeqTrainer(TrainerMixin, transformers.Seq2SeqTrainer):
 
 
 def _show_signature(ours: Any, theirs: Any) -> None:
-    """Programs read a Trainer's signature to learn which arguments this version takes."""
+    """Give ``ours`` the full signature, which programs read to learn what a version takes."""
     added = inspect.signature(TrainerMixin.__init__).parameters.values()
     keywords = [each for each in added if each.kind is each.KEYWORD_ONLY]
     given = inspect.signature(theirs.__init__).parameters.values()
@@ -282,7 +282,7 @@ _show_signature(Seq2SeqTrainer, transformers.Seq2SeqTrainer)
 
 
 def _dtype_named_by(args: Any) -> torch.dtype | None:
-    """Only transformers 5 has ``mixed_precision``, which also follows ``accelerate launch``."""
+    """The dtype that the arguments ask for. Only transformers 5 has ``mixed_precision``."""
     name = "fp16" if args.fp16 else "bf16" if args.bf16 else getattr(args, "mixed_precision", "")
     return {"fp16": torch.float16, "bf16": torch.bfloat16}.get(name)
 
@@ -291,16 +291,16 @@ def _dtype_of(model: nn.Module) -> torch.dtype | None:
     return next((param.dtype for param in model.parameters() if param.dtype in HALF_DTYPES), None)
 
 
-def _name_the_cure(kind: object, error: BaseException | None, traceback: object) -> None:
+def _add_error_hint(kind: object, error: BaseException | None, traceback: object) -> None:
     if error is not None:
         add_hint(error, _OUTSIDE_FORWARD)
 
 
 def _widen_outputs(model: nn.Module, args: Any, outputs: Any) -> Any:
-    """As under transformers' own mixed precision, losses and metrics are given fp32."""
+    """Upcast the outputs to fp32, as transformers' own mixed precision does."""
     return convert_to_fp32(outputs)
 
 
 def _widen_unless_training(model: nn.Module, args: Any, outputs: Any) -> Any:
-    """Logits that nothing reads are not worth a copy."""
+    """Upcast only in evaluation: in training, nothing reads the logits."""
     return outputs if model.training else convert_to_fp32(outputs)

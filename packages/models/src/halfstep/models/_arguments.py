@@ -8,9 +8,9 @@ Namer = Callable[[Sequence[Any], Mapping[str, Any]], dict[str, Any] | None]
 
 
 def named_arguments(forward: Callable[..., Any]) -> Namer:
-    """A function from a call's ``args`` and ``kwargs`` to those that are not None, by name.
+    """Make a function that maps a call's ``args`` and ``kwargs`` to a dict, without Nones.
 
-    It gives None for a call that ``forward`` would refuse.
+    That function returns None for a call that does not fit ``forward``'s signature.
     """
     parameters = list(inspect.signature(forward).parameters.values())[1:]
     positional = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]

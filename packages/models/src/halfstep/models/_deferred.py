@@ -1,4 +1,4 @@
-"""Logits that are computed only if somebody reads them."""
+"""Lazy tensors, for logits that are computed only if they are read."""
 
 import contextlib
 import functools
@@ -19,10 +19,10 @@ from halfstep.core.torch_private import (
 )
 
 _aten = torch.ops.aten
-# DDP and the trainers do this much to every output, whether or not they read it.
+# DDP and the trainers apply these to every output, whether or not they read it.
 _ALIASES = (_aten.detach.default, _aten.alias.default)
 _COPIES = (_aten.clone.default, converting_copy)
-# The ways to see a tensor's gradient.
+# The calls that expose a tensor's gradient.
 _OBSERVERS = {
     Tensor.register_hook, Tensor.retain_grad, Tensor.backward, torch.autograd.backward,
     torch.autograd.grad,
@@ -47,34 +47,37 @@ def deferred(
     through any tensor.
 
     Args:
-        copies: those that the caller has already made of some of the weights.
-        for_gradient: gives a cheaper function that backward may use for this gradient.
+        copies: copies of weights that the caller has already made.
+        for_gradient: given the gradient, returns a cheaper ``compute`` for backward to use.
     """
     device, copies = activations[0].device, dict(copies or {})
     if missing := [weight for weight in weights if weight not in copies]:
         with torch.no_grad():  # one launch
             copies.update(zip(missing, torch._foreach_mul(missing, 1), strict=True))
-    kept, as_now = [*map(Tensor.detach, activations), *map(copies.get, weights)], _as_now(device)
-    tensor = DeferredTensor(_Value(lambda: as_now(compute, *kept)), shape, dtype, device)
+    kept, replay = (
+        [*map(Tensor.detach, activations), *map(copies.get, weights)],
+        _capture_state(device),
+    )
+    tensor = DeferredTensor(_Value(lambda: replay(compute, *kept)), shape, dtype, device)
     choose = for_gradient or (lambda grad: compute)
-    return _Defer.apply([tensor], as_now, choose, *activations, *weights)  # type: ignore[no-any-return,no-untyped-call]
+    return _Defer.apply([tensor], replay, choose, *activations, *weights)  # type: ignore[no-any-return,no-untyped-call]
 
 
 def through_logits(
     loss: Tensor, logits: Tensor, redo: Callable[..., Sequence[Tensor]], *tensors: Tensor
 ) -> Tensor:
-    """``loss``, which was computed without the deferred ``logits``, as if it came from them.
+    """Attach ``loss`` to the deferred ``logits`` in the graph, as if it was computed from them.
 
     Its gradient passes through them if they have a hook or ``retain_grad``, or if autograd is asked
-    for their gradient. ``redo(*tensors)`` then gives the loss and ordinary logits that it is from.
+    for their gradient. ``redo(*tensors)`` then recomputes the loss and ordinary logits.
     """
     assert isinstance(logits, DeferredTensor)
-    recipe = logits.observers, _as_now(loss.device), redo, tensors
+    recipe = logits.observers, _capture_state(loss.device), redo, tensors
     return _ThroughLogits.apply(loss, logits, recipe)  # type: ignore[no-any-return,no-untyped-call]
 
 
-def _as_now(device: torch.device) -> Callable[..., Any]:
-    """A function that calls another under the present autocast and random state."""
+def _capture_state(device: torch.device) -> Callable[..., Any]:
+    """Capture the autocast and RNG state. Returns a function that calls another under them."""
     autocast = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
     gpus = [device] if device.type == "cuda" else []
     state, gpu_states = torch.get_rng_state(), [*map(torch.cuda.get_rng_state, gpus)]
@@ -91,8 +94,8 @@ def _as_now(device: torch.device) -> Callable[..., Any]:
 
 class _Defer(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, result: list[Tensor], as_now: Any, choose: Any, *tensors: Any) -> Any:
-        ctx.as_now, ctx.choose = as_now, choose
+    def forward(ctx: Any, result: list[Tensor], replay: Any, choose: Any, *tensors: Any) -> Any:
+        ctx.replay, ctx.choose = replay, choose
         ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(False)
         return result[0]
@@ -101,14 +104,14 @@ class _Defer(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return (None,) * len(ctx.needs_input_grad)
-        compute = functools.partial(ctx.as_now, ctx.choose(grad))
+        compute = functools.partial(ctx.replay, ctx.choose(grad))
         return None, None, None, *gradients_by_autograd(compute, ctx.saved_tensors, grad)
 
 
 class _ThroughLogits(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, loss: Tensor, logits: Tensor, recipe: Any) -> Tensor:
-        ctx.observers, ctx.as_now, ctx.redo, tensors = recipe
+        ctx.observers, ctx.replay, ctx.redo, tensors = recipe
         ctx.save_for_backward(*tensors)
         return loss.clone()  # a view could not be divided in place
 
@@ -118,12 +121,12 @@ class _ThroughLogits(torch.autograd.Function):
             return grad, None, None
         create_graph = torch.is_grad_enabled()
         with torch.enable_grad():
-            loss, logits = ctx.as_now(ctx.redo, *ctx.saved_tensors)
+            loss, logits = ctx.replay(ctx.redo, *ctx.saved_tensors)
         return None, *torch.autograd.grad(loss, logits, grad, True, create_graph), None
 
 
 class _Value:
-    """Shared by a deferred tensor and its aliases."""
+    """The lazily computed value that a deferred tensor and its aliases share."""
 
     def __init__(self, state: Callable[[], Tensor] | Tensor) -> None:
         self.state = state  # how to compute the tensor, and later that tensor
@@ -138,13 +141,13 @@ class _Value:
 
 
 def _outside_inference() -> contextlib.AbstractContextManager[Any]:
-    """``inference_mode(False)`` also turns autograd on, so it is entered only when needed."""
+    """Leave inference mode, only if it is on: ``inference_mode(False)`` also enables autograd."""
     inferring = torch.is_inference_mode_enabled()
     return torch.inference_mode(False) if inferring else contextlib.nullcontext()
 
 
 class DeferredTensor(Tensor):
-    """Ops on it give ordinary tensors, but for aliases and copies that are made before a read."""
+    """A tensor that is computed when first read. Aliases and copies made earlier stay lazy."""
 
     value: _Value
     observers: set[Any]  # those that have been called on it
@@ -158,11 +161,13 @@ class DeferredTensor(Tensor):
         return tensor
 
     def __init__(self, *arguments: Any) -> None:
-        """Tensor's own takes no arguments."""
+        """Ignore the arguments of ``__new__``, which ``Tensor.__init__`` would reject."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _OBSERVERS and not (func is Tensor.register_hook and _is_idle(args[-1])):
+        if func in _OBSERVERS and not (
+            func is Tensor.register_hook and _ignores_gradient(args[-1])
+        ):
             for each in tree_leaves((args, kwargs)):
                 if isinstance(each, cls):
                     each.observers.add(func)
@@ -212,8 +217,8 @@ class DeferredTensor(Tensor):
         return self.computed.detach().requires_grad_(self.requires_grad)
 
 
-def _is_idle(hook: Any) -> bool:
-    """FSDP and the FLOP counter hook every output, only to learn when backward reaches it."""
+def _ignores_gradient(hook: Any) -> bool:
+    """Whether this hook is FSDP's or the FLOP counter's, which never read the gradient."""
     if getattr(hook, "__module__", None) == "torch.autograd.graph" and inspect.isfunction(hook):
         hook = inspect.getclosurevars(hook).nonlocals.get("fn")  # of register_multi_grad_hook
     origin = getattr(getattr(hook, "func", hook), "__module__", None) or ""
@@ -229,6 +234,6 @@ def _on_the_value(name: str) -> Callable[..., Any]:
     return lambda self, *args, **kwargs: getattr(self.computed, name)(*args, **kwargs)
 
 
-# These go to a tensor's memory without an op.
+# These read a tensor's memory without dispatching an op.
 for _name in ("numpy", "tolist", "data_ptr", "untyped_storage", "__dlpack__"):
     setattr(DeferredTensor, _name, _on_the_value(_name))

@@ -1,4 +1,4 @@
-"""``fuse`` changes a model, and ``report`` tells what came of it."""
+"""``fuse`` changes a model, and ``report`` says what was fused."""
 
 import dataclasses
 import warnings
@@ -10,7 +10,7 @@ from torch import nn
 
 from halfstep.core.subclass import add_override, forward_overrides, original_class
 from halfstep.models import _decoders, _encoders
-from halfstep.models._bypass import Obstacle
+from halfstep.models._bypass import CannotFuse
 from halfstep.models._known_code import IN_RELEASE, qualified_name, why_unknown
 from halfstep.normalization import FusedLayerNorm, FusedRMSNorm, fuse_norms
 
@@ -33,8 +33,8 @@ def fuse(model: Model, *, keep_padding: bool | None = None) -> Model:
     Args:
         keep_padding: by default, an encoder skips padding only where every output still has the
             unfused model's values. False says that you mask the padding, so it is skipped in every
-            output. True computes it at once, for code that always reads a tagger's or a masked
-            LM's logits. Either lasts until another is given.
+            output. True computes it at once, for code that always reads a token classifier's or a
+            masked LM's logits. The choice lasts until it is changed.
     """
     if not isinstance(keep_padding, bool | None):
         raise TypeError(f"keep_padding must be True, False or None, got {keep_padding!r}")
@@ -64,7 +64,7 @@ def fuse(model: Model, *, keep_padding: bool | None = None) -> Model:
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """Both map a module's name, which is "" for the whole model, to a phrase."""
+    """What was fused, and what was not, by module name. The whole model's name is ""."""
 
     fused: dict[str, str]  # what it gained
     left: dict[str, str]  # why it runs its own code
@@ -83,31 +83,31 @@ def report(model: nn.Module) -> Report:
         try:
             if gain := _gain_of(module, described):
                 result.fused[name] = gain
-        except Obstacle as obstacle:
-            result.left[name] = str(obstacle)
+        except CannotFuse as reason:
+            result.left[name] = str(reason)
     return result
 
 
 def _gain_of(module: nn.Module, described: set[nn.Module]) -> str | None:
-    """None if there is nothing to say. ``described`` has the encoders whose head spoke for them."""
+    """A module's entry in the report, or None. ``described`` has encoders already reported on."""
     kind = original_class(module)
     if issubclass(kind, (FusedLayerNorm, FusedRMSNorm)):
         return "norm"
     if fusion := _FUSIONS.get(qualified_name(kind)):
         if fusion.override not in forward_overrides(module) or why_unknown(kind):
-            raise Obstacle(why_unknown(kind) or "fuse has not been called on it")
+            raise CannotFuse(why_unknown(kind) or "fuse has not been called on it")
         if not (padding := fusion.check(module)) or module in described:
             return fusion.gain
         described.update(module.children())
         return "; ".join(filter(None, (fusion.gain, padding)))
     if kind in (nn.LayerNorm, nn.RMSNorm):
-        raise Obstacle("fuse has not been called on it")
+        raise CannotFuse("fuse has not been called on it")
     for base in kind.__mro__:
         if qualified_name(base) in _FUSIONS or base in (nn.LayerNorm, nn.RMSNorm):
-            raise Obstacle(f"{kind.__name__} is a subclass, which may compute something else")
+            raise CannotFuse(f"{kind.__name__} is a subclass, which may compute something else")
     is_model = any(base.__name__ == "PreTrainedModel" for base in kind.__mro__)
     if is_model or kind.__name__.endswith(("LayerNorm", "RMSNorm")):
-        raise Obstacle(f"halfstep has no fused code for {kind.__name__}")
+        raise CannotFuse(f"halfstep has no fused code for {kind.__name__}")
     return None
 
 

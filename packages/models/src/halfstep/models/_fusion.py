@@ -8,9 +8,10 @@ from halfstep.core.subclass import Override
 
 class Fusion(NamedTuple):
     gain: str  # what the report calls it
-    # Gives the class's fused forward. Pickles of whole models refer to it by name, so it never
-    # moves. It must give nothing for code that we do not know: a pickle may meet any version.
+    # Returns the class's fused forward. Pickled models refer to it by name, so it never moves. It
+    # must return {} for unknown code, since a pickle may be loaded with any version of
+    # transformers.
     override: Override
-    # Raises an Obstacle if, as the module stands now, that forward would run the library's own.
-    # An encoder's says what becomes of padding.
+    # Raises CannotFuse if that forward would now fall back to transformers' own. For an encoder, it
+    # returns how padding is handled.
     check: Callable[[Any], str | None] = lambda module: None

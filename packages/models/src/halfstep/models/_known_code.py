@@ -1,7 +1,7 @@
 """Tells whether a class or function of transformers is one that the fused code was written from.
 
 A version number would not do: most releases leave a model's code as it was, and other libraries
-patch it. So ``known_code.json`` lists a hash of each form that the code has had, and
+patch it. So ``known_code.json`` lists a hash of each known version of the code, and
 ``tools/known_code.py`` adds those of a new release.
 """
 
@@ -24,13 +24,13 @@ _LITERALS = (str, int, float)
 
 
 def qualified_name(definition: Any) -> str:
-    """Classes go by name, so that transformers is never imported."""
+    """The full dotted name. Classes are matched by name, so transformers is never imported."""
     return f"{definition.__module__}.{definition.__qualname__}"
 
 
 @run_while_tracing
 def why_unknown(definition: Any) -> str | None:
-    """Why we cannot tell what this module class or function computes. None if we can."""
+    """Why this module class or function is unknown to halfstep, or None if it is known."""
     name = qualified_name(definition)
     if name not in _known_hashes():
         return f"{definition.__name__} is not code that halfstep knows"
@@ -55,7 +55,7 @@ def methods_run_by(kind: type) -> tuple[str, ...]:
     return tuple(path[1] for path in found[1] if len(path) == 2) if found else ("forward",)
 
 
-def is_the_librarys(function: Any) -> bool:
+def is_from_transformers(function: Any) -> bool:
     function = _without_amps_wrapper(function)
     file = getattr(getattr(function, "__code__", None), "co_filename", "")
     return file.startswith(sys.modules["transformers"].__path__[0])
@@ -116,7 +116,7 @@ def functions_run_by(module: ast.Module) -> dict[str, dict[tuple[str, ...], ast.
 
 
 def hash_of(functions: dict[tuple[str, ...], ast.FunctionDef]) -> str:
-    """The same on every Python, and whatever the comments, docstrings and annotations are."""
+    """Hash the code, ignoring comments, docstrings, annotations and the Python version."""
     words = [
         (type(node).__name__, *(v for _, v in ast.iter_fields(node) if isinstance(v, _LITERALS)))
         for function in functions.values()

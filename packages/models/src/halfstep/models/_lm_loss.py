@@ -1,6 +1,6 @@
 """A language model's loss, straight from its last hidden states.
 
-The library's own forward still runs, but with no labels, and with a head that defers its logits.
+transformers' own forward still runs, but with no labels, and with a head that defers its logits.
 """
 
 import functools
@@ -17,7 +17,7 @@ from halfstep.core.cuda import is_capturing
 from halfstep.core.tensors import HALF_DTYPES, ORDINARY_TYPES
 from halfstep.core.torch_private import disable_dynamo, is_transforming
 from halfstep.models._arguments import named_arguments
-from halfstep.models._bypass import Obstacle, is_watched, part_at
+from halfstep.models._bypass import CannotFuse, has_hooks, part_at
 from halfstep.models._deferred import deferred, through_logits
 from halfstep.models._families._shared import CAUSAL_LOSS
 from halfstep.models._known_code import why_unknown
@@ -30,47 +30,49 @@ _SMALL_HEAD = 1 << 20
 
 
 class _Request(NamedTuple):
-    """A call with labels, taken apart."""
+    """A call with labels, split into the forward's arguments and the loss's."""
 
-    arguments: dict[str, Any]  # for the library's forward, which is to compute no loss
+    arguments: dict[str, Any]  # for transformers' forward, without the labels
     targets: Tensor  # one for each row of the logits
     ignore_index: int = -100
     items: Tensor | int | None = None  # the sum of the losses is divided by this. None for a mean
 
 
 def fuse_causal_lm(base: type[nn.Module]) -> dict[str, Any]:
-    """Pickled models refer to this function by name."""
+    """The override for a causal LM. Pickled models refer to this function by name."""
     return _members(base, check_causal_lm, _causal_request)
 
 
 def fuse_seq2seq_lm(base: type[nn.Module]) -> dict[str, Any]:
-    """Pickled models refer to this function by name."""
+    """The override for a seq2seq LM. Pickled models refer to this function by name."""
     return _members(base, check_head, _seq2seq_request)
 
 
 def check_head(model: Any) -> None:
     head = part_at(model, "lm_head")
-    if type(head) is not nn.Linear or is_watched(head):
-        raise Obstacle("lm_head is not a plain nn.Linear, or has a hook or a precision of its own")
+    if type(head) is not nn.Linear or has_hooks(head):
+        raise CannotFuse(
+            "lm_head is not a plain nn.Linear, or has a hook or a precision of its own"
+        )
     if any(
         type(each) not in ORDINARY_TYPES for each in (head.weight, head.bias) if each is not None
     ):
-        raise Obstacle("the weights of lm_head are not ordinary tensors")
+        raise CannotFuse("the weights of lm_head are not ordinary tensors")
     if vars(model).get("model_parallel"):  # transformers 4 then moves the head during forward
-        raise Obstacle("the model is spread over several devices")
+        raise CannotFuse("the model is spread over several devices")
 
 
 def check_causal_lm(model: Any) -> None:
     check_head(model)
     module, _, name = CAUSAL_LOSS.rpartition(".")
     if model.loss_function is not getattr(sys.modules.get(module), name, None):
-        raise Obstacle("the model has a loss_function of its own")
+        raise CannotFuse("the model has a loss_function of its own")
     if not hasattr(model.loss_function, "__qualname__"):
-        raise Obstacle(f"{name} has been patched")
+        raise CannotFuse(f"{name} has been patched")
     if reason := why_unknown(model.loss_function):
-        raise Obstacle(reason)
+        raise CannotFuse(reason)
     if len(model.lm_head.weight) != model.config.vocab_size:
-        raise Obstacle("lm_head does not have the configuration's vocab_size")
+        raise CannotFuse("lm_head does not have the configuration's vocab_size")
 
 
 def _causal_request(model: Any, arguments: dict[str, Any], labels: Tensor) -> _Request:
@@ -81,7 +83,7 @@ def _causal_request(model: Any, arguments: dict[str, Any], labels: Tensor) -> _R
 
 
 def _seq2seq_request(model: Any, arguments: dict[str, Any], labels: Tensor) -> _Request:
-    """T5 takes a mean even if it is given ``num_items_in_batch``."""
+    """Split up T5's call. Its loss is a mean even if it is given ``num_items_in_batch``."""
     if all(arguments.get(f"decoder_{name}") is None for name in ("input_ids", "inputs_embeds")):
         arguments["decoder_input_ids"] = model.prepare_decoder_input_ids_from_labels(labels)
     return _Request(arguments, labels)
@@ -111,9 +113,9 @@ def _members(
         labels = arguments.pop("labels", None)
         try:
             if type(labels) is not Tensor or labels.dtype != torch.int64 or not labels.numel():
-                raise Obstacle("the labels are not class indices")
+                raise CannotFuse("the labels are not class indices")
             check(model)
-        except Obstacle:
+        except CannotFuse:
             labels = None
         if labels is None:
             return known(model, *args, **kwargs)
@@ -131,9 +133,9 @@ def _forward_with_loss(forward: Callable[..., Any], model: Any, request: _Reques
         return logits
 
     # The model itself never changes, so another thread or an exception cannot find it altered.
-    stand_in = object.__new__(type(model))
-    vars(stand_in).update(vars(model), lm_head=head_and_loss)
-    output = forward(stand_in, **request.arguments)
+    shallow_copy = object.__new__(type(model))
+    vars(shallow_copy).update(vars(model), lm_head=head_and_loss)
+    output = forward(shallow_copy, **request.arguments)
     (loss,) = losses
     return (loss, *output) if isinstance(output, tuple) else type(output)(loss=loss, **output)
 
@@ -168,7 +170,7 @@ def _saves_by_skipping_logits(rows: Tensor, weight: Tensor) -> bool:
         return False
     if rows.is_cuda and is_capturing(rows.device):  # a graph's replay runs no Python
         return False
-    if (dtype := product_dtype(rows)) != product_dtype(weight):  # torch has an error to report
+    if (dtype := product_dtype(rows)) != product_dtype(weight):  # let torch raise its error
         return False
     if weight.numel() <= _SMALL_HEAD:
         return True
@@ -180,5 +182,5 @@ def _saves_by_skipping_logits(rows: Tensor, weight: Tensor) -> bool:
 
 
 def _divisor(count: Tensor | int, device: torch.device) -> Tensor | int:
-    """A batch with no labels has a count of 0, and dividing by that would make gradients NaN."""
+    """The count, or 1 for a batch with no labels, where dividing by 0 would give NaN."""
     return count.where(count != 0, 1).to(device) if isinstance(count, Tensor) else count or 1

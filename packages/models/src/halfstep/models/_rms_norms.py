@@ -1,4 +1,4 @@
-"""Fused forwards for the RMS norms that transformers spells out in classes of its own."""
+"""Fused forwards for the RMS norms that transformers implements in classes of its own."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The public functions: they check their arguments and hand over."""
+"""The public functions: they check their arguments and call the op."""
 
 from collections.abc import Sequence
 

@@ -61,5 +61,5 @@ def _fuse_block(original: type[nn.Module]) -> dict[str, Any]:
 
 
 def _can_bypass(module: nn.Module, expected: type[nn.Module]) -> bool:
-    """Whether nobody would notice that the module was not called."""
+    """Whether the call can be skipped: the module has exactly this class, and no hooks."""
     return type(module) is expected and not ("forward" in module.__dict__ or has_call_hooks(module))

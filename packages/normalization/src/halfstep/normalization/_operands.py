@@ -51,12 +51,12 @@ def empty_output(operands: Operands) -> Tensor:
 
 
 def empty_outputs(operands: Operands, stats_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The output, and the stats: the rows' means, then their reciprocal deviations."""
+    """The output, and the stats: the rows' means, then their reciprocal standard deviations."""
     return empty_output(operands), operands.input.new_empty(2, operands.rows, dtype=stats_dtype)
 
 
 def empty_gradients(operands: Operands, wanted: Sequence[bool]) -> Gradients:
-    """``residual`` is the same tensor as ``input``, unless dropout or a dtype sets them apart."""
+    """Allocate the gradients. Input and residual share one, unless dropout or dtypes differ."""
     input, residual, weight, bias = operands[:4]
     grad_input = torch.empty_like(input)
     if residual is not None:

@@ -11,7 +11,7 @@ from halfstep.core.dropout import keep_rule, kept
 from halfstep.core.tensors import sum_dtype
 from halfstep.normalization._operands import Gradients, Operands, empty_gradients, empty_outputs
 
-_FAR_DEVIATIONS = 4  # a mean this far from zero costs two bits
+_LARGE_MEAN = 4  # a mean this far from zero costs two bits
 
 
 def forward(operands: Operands) -> tuple[Tensor, Tensor]:
@@ -45,11 +45,11 @@ infer = forward
 def _layer_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """On rows far from zero torch loses digits: its kernels round the mean, or scale first."""
+    """torch's layer norm, corrected for rows with a large mean, on which it loses precision."""
     if x.device.type != "cpu":  # on a GPU, looking for such rows would make the host wait
         return _shifted_layer_norm(x, weight, bias, eps)
     y, mean, rstd = torch.native_layer_norm(x, x.shape[1:], weight, bias, eps)
-    if len(rows := _far_rows(mean, rstd)):
+    if len(rows := _rows_with_large_mean(mean, rstd)):
         redone, mean[rows], rstd[rows] = _shifted_layer_norm(x[rows], weight, bias, eps)
         y[rows] = redone.to(y.dtype)
     return y, mean, rstd
@@ -64,8 +64,8 @@ def _shifted_layer_norm(
     return y, first + rest, rstd
 
 
-def _far_rows(mean: Tensor, rstd: Tensor) -> Tensor:
-    return ((mean * rstd).abs_() > _FAR_DEVIATIONS).nonzero()[:, 0]
+def _rows_with_large_mean(mean: Tensor, rstd: Tensor) -> Tensor:
+    return ((mean * rstd).abs_() > _LARGE_MEAN).nonzero()[:, 0]
 
 
 def backward(operands: Operands, saved: Any, grad: Tensor, wanted: Sequence[bool]) -> Gradients:
@@ -75,7 +75,7 @@ def backward(operands: Operands, saved: Any, grad: Tensor, wanted: Sequence[bool
     mean, rstd = stats.unsqueeze(-1)
     weight = _vector(operands.weight, dtype)
     # torch's 16-bit kernel is right for the input, but sums the weight's gradient in 16 bits.
-    direct = _torch_widens(operands) and not len(_far_rows(mean, rstd))
+    direct = _torch_widens(operands) and not len(_rows_with_large_mean(mean, rstd))
     result = empty_gradients(operands, wanted)
     weight_grad, bias_grad = result.weight is not None, result.bias is not None
     if direct:
@@ -91,7 +91,7 @@ def backward(operands: Operands, saved: Any, grad: Tensor, wanted: Sequence[bool
         if bias_grad:
             bias_sum += g.sum(0)
         if operands.centered:
-            # Subtract the mean first, or torch's formula loses digits on rows far from zero.
+            # Subtract the mean first, or torch's formula loses precision on rows with a large mean.
             arguments = (g, x.sub_(mean[rows]), (width,), torch.zeros_like(mean[rows]), rstd[rows])
             dx, terms, _ = _layer_backward(
                 *arguments, weight, None, (not direct, weight_grad, False)
@@ -126,7 +126,7 @@ def _rms_backward(
 
 
 class _Chunk(NamedTuple):
-    """Its tensors are scratch memory, which the next chunk takes over."""
+    """A chunk of rows. Its tensors are scratch memory, which the next chunk overwrites."""
 
     rows: slice
     source: Tensor  # dropout(input) + residual
@@ -153,7 +153,7 @@ def _chunks(operands: Operands, dtype: torch.dtype) -> Iterator[_Chunk]:
 
 
 def _torch_widens(operands: Operands) -> bool:
-    """On a CPU, torch's layer norm takes 16-bit rows with fp32 weights, and widens them itself."""
+    """Whether torch's CPU layer norm can take these 16-bit rows, and upcast them itself."""
     input = operands.input
     plain = operands.centered and operands.residual is None and operands.weight is not None
     narrow = input.itemsize == 2 and sum_dtype(*operands[:4]) == torch.float32
@@ -161,7 +161,7 @@ def _torch_widens(operands: Operands) -> bool:
 
 
 def _reshaped(matrix: Tensor, like: Tensor) -> Tensor:
-    """Not a view: autograd forbids changing a view that a custom Function returns."""
+    """Reshape without a view: autograd forbids modifying a view that a Function returns."""
     return matrix.resize_(like.shape)
 
 

@@ -31,7 +31,7 @@ def checked_operands(
     residual: Tensor | None = None,
     p: float = 0.0,
 ) -> Operands:
-    """``residual`` and ``p`` are the caller's to check. The op needs a ``width`` above 0."""
+    """Check the arguments. The caller checks ``residual``, ``p``, and that ``width`` is not 0."""
     check_float("input", input)
     shape = _check_shape(normalized_shape, input)
     check_number("eps", eps, 0)
@@ -85,7 +85,7 @@ def _composite(operands: Operands) -> Tensor:
     x = x.flatten(first)
     weight, bias = (None if t is None else t.flatten().to(dtype) for t in (weight, bias))
     if centered:
-        # The norm ignores a shift, and torch's kernels lose digits on rows far from zero.
+        # The norm ignores a shift, and torch's kernels lose precision on rows with a large mean.
         y = F.layer_norm(x - x.detach()[..., :1], (width,), weight, bias, eps)
     elif is_traced:  # the older ONNX exporter has no rms_norm
         y = x * ((x * x).mean(-1, keepdim=True) + eps).rsqrt()

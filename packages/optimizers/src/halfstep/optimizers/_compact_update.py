@@ -1,4 +1,4 @@
-"""A step of Adam on compact state: checks the tensors, sorts them, and runs a backend."""
+"""A step of Adam on compact state: checks the tensors, groups them, and runs a backend."""
 
 import functools
 from collections.abc import Iterable
@@ -19,7 +19,7 @@ from halfstep.core.tensors import (
     placed_like,
     writable,
 )
-from halfstep.optimizers._operands import BACKENDS, check_beside, choose_backend, on_device
+from halfstep.optimizers._operands import BACKENDS, check_operand, choose_backend, on_device
 from halfstep.optimizers.adam import Adam
 from halfstep.optimizers.formula import Columns, Formula, Settings
 
@@ -36,7 +36,7 @@ class CompactRow(NamedTuple):
 class CompactUpdate:
     """As ``Update``, for weights that share no memory.
 
-    Blocks follow the order of the indices. So a weight or a gradient in another layout is copied,
+    Blocks follow row-major order. So a weight or a gradient in another layout is copied,
     one at a time.
     """
 
@@ -63,11 +63,11 @@ class CompactUpdate:
             if not is_ready:
                 weight, grad = writable(rows[0].weight, write_backs), in_memory(rows[0].grad)
                 rows = [rows[0]._replace(weight=weight, grad=grad)]
-            for weight, stand_in in write_backs:
-                stand_in.copy_(weight)
+            for weight, buffer in write_backs:
+                buffer.copy_(weight)
             BACKENDS.run(backend, "update_compact", _columns(rows), *arguments)
-            for weight, stand_in in write_backs:
-                weight.copy_(stand_in)
+            for weight, buffer in write_backs:
+                weight.copy_(buffer)
 
 
 def _columns(rows: list[CompactRow]) -> Columns:
@@ -77,15 +77,15 @@ def _columns(rows: list[CompactRow]) -> Columns:
 
 
 def _checked(row: CompactRow) -> CompactRow:
-    """The row's local tensors, which a kernel can take once weight and gradient are contiguous."""
+    """Check a row, and return its local shards. Weight and gradient may still need a copy."""
     if type(row.weight) not in ORDINARY_TYPES or type(row.grad) not in ORDINARY_TYPES:
         sharded = row._replace(grad=placed_like(row.grad, row.weight))
         row = CompactRow._make(None if t is None else local_shard(t).detach() for t in sharded)
         if not is_plain(row.grad):
             raise TypeError(f"compact state cannot take a gradient of {type(row.grad)}")
     weight, shape = row.weight, row.weight.shape
-    check_beside(weight, "the gradient", row.grad, shape)
-    check_beside(weight, "step", row.step, (), torch.float32)
+    check_operand(weight, "the gradient", row.grad, shape)
+    check_operand(weight, "step", row.step, (), torch.float32)
     _check_codes(weight, "moments", row.moments, shape, 2)
     _check_codes(weight, "moment_scales", row.moment_scales, (-(-weight.numel() // BLOCK),), 8)
     if row.remainder is not None:

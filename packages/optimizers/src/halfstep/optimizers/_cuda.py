@@ -1,4 +1,4 @@
-"""A formula on the CUDA kernels: a small launch for the step counts, then one for many tensors."""
+"""The CUDA backend: a small launch that advances the step counts, then multi-tensor launches."""
 
 import functools
 
@@ -68,7 +68,7 @@ def _run_pass(
 
 
 def _advance(columns: Columns, formula: Formula, settings: Settings, sums: Tensor | None) -> Tensor:
-    """Count the step, unless a first pass has left ``sums``. Returns each tensor's four factors."""
+    """Compute each tensor's four factors. Also count the step, unless a first pass has."""
     weights, constants = columns.weights, formula.constants()
     gpu, variant = gpu_of(weights[0]), _advance_kernel(formula.name, len(constants))
     factors = torch.empty(len(weights), 4, dtype=torch.float32, device=weights[0].device)
@@ -145,5 +145,5 @@ def _compact_kernel(constants: int) -> tuple[Kernel, int]:
 
 
 def _capacity(pointers: int, constants: int) -> int:
-    """Beside its pointers, each tensor has a size and a first block."""
+    """How many tensors fit in a launch. Each has its pointers, a size and a first block."""
     return (_TABLE_BYTES - 4 * constants) // (8 * pointers + 12)

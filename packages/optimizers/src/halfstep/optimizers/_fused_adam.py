@@ -1,4 +1,4 @@
-"""The optimizer. Its formula is in adam.py."""
+"""FusedAdam. Its formula is in adam.py."""
 
 import functools
 from typing import Any
@@ -7,11 +7,11 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from halfstep.core.optimizer_state.moment_storage import (
-    are_in_use,
     can_be_compact,
     expand_in_place,
     fit_moments,
     has_compact_moments,
+    has_kernel_layout,
     load_moments,
     saved_moments,
 )
@@ -50,8 +50,8 @@ class FusedAdam(FusedOptimizer):
         master_weights: update an fp32 master of each 16-bit parameter, so that small steps add
             up. A weight that is loaded or edited between steps replaces its master.
         compact: for tensors of 4,096 elements or more, keep both moments in 17 bits, and 8 more
-            bits of the weight in place of a master. They are rounded at random, so that on
-            average the steps are the same.
+            bits of the weight in place of a master. They are rounded stochastically, so the steps
+            are the same on average.
 
     Example::
 
@@ -96,7 +96,7 @@ class FusedAdam(FusedOptimizer):
     def formula_of(self, group: Group) -> Adam:
         adam = checked_adam(group, decoupled=group["adam_w_mode"])
         if self.compact and adam.beta1**2 > adam.beta2:
-            # One element's updates could grow without bound, and its neighbours share their scale.
+            # One element's update could grow without bound, and its block shares one scale.
             raise ValueError(
                 f"compact=True needs betas[0] ** 2 <= betas[1], got {group['betas']}; "
                 "raise betas[1], or keep full state"
@@ -133,7 +133,7 @@ class FusedAdam(FusedOptimizer):
         state = self.state[param]
         remainder = state.get("remainder")
         dtype = REMAINDER_DTYPES.get(param.dtype) if self.master_weights else None
-        fits = are_in_use(state) and state["moments"].device == param.device
+        fits = has_kernel_layout(state) and state["moments"].device == param.device
         if not fits or (None if remainder is None else remainder.dtype) is not dtype:
             remainder = self.fit_state(param, group=group).get("remainder")
         words, scales, step = state["moments"], state["moment_scales"], state["step"]

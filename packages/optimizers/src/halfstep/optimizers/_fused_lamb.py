@@ -1,4 +1,4 @@
-"""The optimizer. Its formula is in lamb.py."""
+"""FusedLAMB. Its formula is in lamb.py."""
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
@@ -63,9 +63,9 @@ class FusedLAMB(FusedOptimizer):
     def formula_of(self, group: Group) -> Formula:
         return checked_lamb(group, group["adam_w_mode"], group["use_nvlamb"])
 
-    def completed(self, handover: Handover) -> Handover:
-        """amp has measured the gradients already, unless a user's code may have changed them."""
-        is_known = handover.grad_norm is not None and not self.is_watched(self.step)
+    def complete_handover(self, handover: Handover) -> Handover:
+        """Add the gradient norm. amp's is reused, unless user code may have changed gradients."""
+        is_known = handover.grad_norm is not None and not self.runs_user_code(self.step)
         if is_known or not any(group["max_grad_norm"] for group in self.param_groups):
             return handover
         rows = [row for group in self.param_groups for row in self.rows_of(group, handover)]

@@ -1,4 +1,4 @@
-"""The conventions of halfstep's own optimizers, where Apex's have others."""
+"""The base class of halfstep's own optimizers. ``base.py`` has what they share with Apex's."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,9 +14,9 @@ from halfstep.optimizers.migrations import with_current_names
 
 
 class FusedOptimizer(BaseOptimizer):
-    """Steps on the kernels, takes amp's handover, and has its whole state before the first step.
+    """An optimizer that can unscale and skip for amp, and creates its state up front.
 
-    A subclass gives ``formula_of``, ``state_keys``, ``required_options`` and a constructor.
+    A subclass defines ``formula_of``, ``state_keys``, ``required_options`` and a constructor.
     """
 
     counts_steps = takes_handover = True
@@ -48,28 +48,28 @@ class FusedOptimizer(BaseOptimizer):
         return {**super().state_dict(), "version": 1}
 
     def load_group(self, group: Group, options: Group, states: Mapping[Tensor, State]) -> None:
-        """Tensors are copied in place, so that resuming needs no more memory than training."""
+        """Load a group in place, so that resuming needs no more memory than training."""
         options.pop("step", None)
         group.update(options)
         for param in group["params"]:
             if (saved := states[param]) or self.state.get(param):
                 state = self.fit_state(param, group=group)
-                saved = _without_echo(saved, state)
+                saved = _drop_other_format_keys(saved, state)
                 if "step" in state:
                     state["step"].fill_(saved.get("step", 0))
                 self.load_state(group, state, saved)
                 storage_in(state).load(param, state, saved)
 
     def load_state(self, group: Group, state: State, saved: State) -> None:
-        """Copy in what one parameter's formula keeps."""
+        """Copy in one parameter's saved ``state_keys``."""
         for key in state.keys() & set(self.state_keys):
             state[key].copy_(saved[key]) if key in saved else state[key].zero_()
 
 
-def _without_echo(saved: State, own: State) -> State:
-    """torch's ``set_state_dict`` lays a saved state over ours, so one of another kind has both."""
+def _drop_other_format_keys(saved: State, own: State) -> State:
+    """Keep only the saved format's keys. ``set_state_dict`` merges our own keys in with them."""
     for full, compact in [(FULL_KEYS, COMPACT_KEYS), (("master",), ("remainder",))]:
         if full[0] in saved and compact[0] in saved:
-            echo = compact if compact[0] in own else full
-            saved = {key: value for key, value in saved.items() if key not in echo}
+            ours = compact if compact[0] in own else full
+            saved = {key: value for key, value in saved.items() if key not in ours}
     return saved

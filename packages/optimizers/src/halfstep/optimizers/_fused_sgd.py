@@ -1,4 +1,4 @@
-"""The optimizer. Its formulas are in sgd.py."""
+"""FusedSGD. Its formulas are in sgd.py."""
 
 from collections.abc import Mapping
 

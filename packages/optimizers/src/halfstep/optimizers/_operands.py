@@ -26,7 +26,7 @@ def choose_backend(like: Sequence[Tensor | None], probe: Probe, options: Hashabl
     return backend
 
 
-def check_beside(
+def check_operand(
     weight: Tensor, name: str, tensor: Tensor | None, shape: Any, dtype: torch.dtype | None = None
 ) -> None:
     if tensor is None:

@@ -1,4 +1,4 @@
-"""A formula on its SIMD kernel: one call for all tensors."""
+"""The SIMD backend: one call for all tensors."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""A formula in PyTorch ops. It reads values only on a CPU: on a GPU the host would wait."""
+"""The PyTorch backend. It reads tensor values only on a CPU, to avoid host syncs."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -83,7 +83,7 @@ def update_compact(columns: Columns, adam: Adam, settings: Settings) -> None:
 def _begin(
     columns: Columns, settings: Settings, counts: bool = True
 ) -> tuple[Columns, Settings] | None:
-    """Give each weight its step's number. Returns None if the step is known to be skipped."""
+    """Advance the step counts. Returns None if the step is known to be skipped."""
     first = columns.weights[0]
     if first.is_cpu:
         if settings.found_inf is not None and settings.found_inf.item():

@@ -19,7 +19,7 @@ from halfstep.optimizers.formula import Columns, Formula, Settings
 
 __all__ = ["Adam", "checked_adam"]
 
-_ENDLESS_STEPS = 1e30  # both bias corrections are 1 by then
+_HUGE_STEP_COUNT = 1e30  # both bias corrections are 1 by then
 
 
 @dataclasses.dataclass
@@ -35,7 +35,7 @@ class Adam(Formula):
     weight_decay: float
     decoupled: bool = True  # if not, weight_decay * weight is added to the gradient
     bias_correction: bool = True
-    # Apex's formula of 2019 puts both corrections into the rate, so they act on eps and decay too.
+    # Apex's formula of 2019 folds both bias corrections into lr, so they act on eps and decay too.
     folds_corrections: bool = False
     eps_inside_root: bool = False  # sqrt(v + eps) in place of sqrt(v) + eps
 
@@ -76,22 +76,22 @@ class Adam(Formula):
         if not (is_usual and device.type in ("cpu", "cuda") and all(map(is_plain, tensors))):
             return False
         if not self.bias_correction:
-            steps = [fp32_scalar(_ENDLESS_STEPS, device)] * len(columns.steps)
+            steps = [fp32_scalar(_HUGE_STEP_COUNT, device)] * len(columns.steps)
             columns = columns._replace(steps=steps)
         _run_torch_adam(self, columns, settings)
         return True
 
     def ignores_subnormals(self) -> bool:
-        """Moments become subnormal where gradients stay zero. A large enough eps hides them."""
+        """True if eps dominates subnormal moments, which appear where gradients stay zero."""
         lost_square = 2.0**-126 / (1 - self.beta2) if self.beta2 < 1 else math.inf
         return (lost_square if self.eps_inside_root else math.sqrt(lost_square)) < self.eps * 2**-24
 
     def moment_floor(self) -> int:
-        """For compact moments. Even at the first step, its corrected root is under 0.4% of eps."""
+        """The floor of compact second moments. Its corrected root is always under 0.4% of eps."""
         return floor_under((1 - self.beta2) * min(self.eps / 256, 1.0) ** 2)
 
     def corrections(self, step: Tensor) -> list[Tensor]:
-        """Each 1 - beta^step, in a form that keeps its digits when beta is close to 1."""
+        """Each 1 - beta^step, in a form that stays accurate when beta is close to 1."""
         return [-torch.expm1(step * log) for log in self.log_betas()]
 
     def decays(self) -> tuple[float, float]:

@@ -54,13 +54,13 @@ _Step = TypeVar("_Step", bound=Callable[..., Any])
 _FP32 = torch.float32
 
 # Keys of torch's groups that only choose among its implementations, or that were checked to be off.
-# Then those of modes that Apex has in attributes: a saved one would go stale in the group.
+# The second line has modes that Apex keeps in attributes: a copy in the group would go stale.
 _FOREIGN_OPTIONS = {"amsgrad", "maximize", "foreach", "capturable", "differentiable", "fused"}
 _FOREIGN_OPTIONS |= {"adam_w_mode", "decoupled_weight_decay", "use_nvlamb"}
 
 
 class BaseOptimizer(Optimizer):
-    """State is at least fp32, whatever the parameters are, and loading does not round it.
+    """An optimizer whose state is at least fp32 for any parameter dtype, also after loading.
 
     The methods that torch's Optimizer lacks are for subclasses and halfstep.amp, not for users.
     """
@@ -106,7 +106,7 @@ class BaseOptimizer(Optimizer):
         """Update each parameter that has a gradient. ``closure`` may recompute the loss first."""
         loss = evaluate(closure)
         with whole_step(self) as step:
-            handover = self.completed(self.handover or Handover(*grad_scaler_inputs(self)))
+            handover = self.complete_handover(self.handover or Handover(*grad_scaler_inputs(self)))
             # Every group is checked before the first one changes.
             plans = [self.plan_step(group, handover) for group in self.param_groups]
             step.start_writing()
@@ -115,11 +115,11 @@ class BaseOptimizer(Optimizer):
                     action()
         return loss
 
-    def completed(self, handover: Handover) -> Handover:
-        """Add what the step needs to know of all groups together."""
+    def complete_handover(self, handover: Handover) -> Handover:
+        """Add anything that is computed over all groups, such as the gradient norm."""
         return handover
 
-    def is_watched(self, step: Callable[..., Any]) -> bool:
+    def runs_user_code(self, step: Callable[..., Any]) -> bool:
         """Whether calling ``step`` runs a user's code too: an override, a wrapper or a hook."""
         return has_step_hooks(self) or _without_torch_wrappers(step) not in _OWN_STEPS
 
@@ -143,8 +143,8 @@ class BaseOptimizer(Optimizer):
         gradients, copies, keys = handover.gradients, handover.copies, self.state_keys_of(group)
         counts, masters = self.counts_steps and bool(keys), self.master_weights
         dtype, state_of = None, tuple_getter(keys)
-        # Apex's optimizers restore any moment that a script has rounded. Ours leave it to `Update`,
-        # which refuses it, and look at the first only to follow a cast of the parameter.
+        # Apex's optimizers upcast any moment that a script has rounded. Ours check only the first,
+        # to notice that the parameter was cast, and leave it to `Update` to reject the others.
         repaired = keys[:1] if counts else keys
         for param in group["params"]:
             grad = gradients.get(param, param.grad) if gradients else param.grad
@@ -182,7 +182,7 @@ class BaseOptimizer(Optimizer):
     def fit_state(
         self, param: Tensor, exact: Tensor | None = None, group: Group | None = None
     ) -> State:
-        """Create what is missing, and follow a parameter that has been moved or cast."""
+        """Create a parameter's missing state, and match the rest to its device and dtype."""
         state, keys = self.state[param], self.state_keys_of(group)
         if keys and self.counts_steps:
             self.fit_step(param, state)
@@ -201,7 +201,7 @@ class BaseOptimizer(Optimizer):
             state["step"] = torch.as_tensor(state["step"]).to(param.device, _FP32)
 
     def fit_states(self, groups: list[Group], unrounded: Mapping[Tensor, Tensor] = {}) -> None:
-        """torch.distributed.checkpoint loads only into state that exists. Frozen ones need none."""
+        """Create all trainable parameters' state: torch.distributed.checkpoint loads in place."""
         for group in groups:
             for param in group["params"]:
                 if (param.requires_grad and not is_lazy(param)) or self.state.get(param):
@@ -241,7 +241,7 @@ class BaseOptimizer(Optimizer):
             try:
                 self.check_options({**ours, **theirs})
             except TypeError:
-                check_same_kind(state_dict, self)  # which knows why, if it is another kind's
+                check_same_kind(state_dict, self)  # a clearer error, for another optimizer's state
                 raise
             saved_number(f"the saved step of group {number}", theirs.get("step", 0))
             options.append({k: copy.deepcopy(v) for k, v in theirs.items() if k not in ignored})
@@ -261,7 +261,7 @@ class BaseOptimizer(Optimizer):
             hook(self)
 
     def load_group(self, group: Group, options: Group, states: Mapping[Tensor, State]) -> None:
-        """Take over a group's saved options, and its parameters' saved states. All are checked."""
+        """Load a group's options and its parameters' states, which are already checked."""
         raise NotImplementedError
 
     def _checked_state(self, name: str, entry: State, group: Group, param: Tensor) -> State:
@@ -288,7 +288,7 @@ def _is_missing(entry: object) -> bool:
 
 
 def _without_torch_wrappers(step: Any) -> Any:
-    """torch's profiler and LR schedulers wrap a step, but touch no tensor."""
+    """Strip the wrappers of torch's profiler and LR schedulers, which touch no tensor."""
     while getattr(step, "__globals__", {}).get("__name__", "").startswith("torch."):
         step = getattr(step, "__wrapped__", None)
     return step
@@ -298,7 +298,7 @@ _OWN_STEPS = [_without_torch_wrappers(BaseOptimizer.step)]
 
 
 def own_step(step: _Step) -> _Step:
-    """Marks an override of ``step`` that touches no tensor, and so does not count as watching."""
+    """Marks an override of ``step`` that touches no tensor, so ``runs_user_code`` ignores it."""
     _OWN_STEPS.append(step)
     return step
 
@@ -311,7 +311,7 @@ def evaluate(closure: Callable[[], Any] | None) -> Any:
 
 
 def _check_lr(lr: Any, least: float = -math.inf) -> None:
-    """Only a new lr must be at least 0: some schedules end a little below that."""
+    """Check an lr. Only an initial one must be at least 0: some schedules end slightly below."""
     if not isinstance(lr, Tensor):
         check_finite("lr", lr, least)
     elif lr.numel() != 1 or not lr.is_floating_point():
@@ -319,7 +319,7 @@ def _check_lr(lr: Any, least: float = -math.inf) -> None:
 
 
 def _fill_learning_rates(groups: list[Group], options: list[Group]) -> None:
-    """A tensor lr is filled, not replaced, because a CUDA graph may hold its address."""
+    """Load each lr. A tensor is filled in place, because a CUDA graph may hold its address."""
     filled: dict[Tensor, float] = {}
     for group, saved in zip(groups, options, strict=True):
         lr = float({**group, **saved}["lr"])

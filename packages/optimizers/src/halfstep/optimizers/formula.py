@@ -1,4 +1,4 @@
-"""What an optimizer's arithmetic consists of, and what each backend is given to apply it to."""
+"""The interface of an optimizer's update rule, and the arguments that each backend takes."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ class Columns(NamedTuple):
 
 
 class Settings(NamedTuple):
-    """What every formula's step depends on. Tensors are fp32 scalars beside the weights."""
+    """The per-step inputs of every formula. Tensors are fp32 scalars on the weights' device."""
 
     lr: float | Tensor
     grad_scale: float | Tensor = 1.0  # gradients are divided by it
@@ -34,11 +34,11 @@ class Settings(NamedTuple):
 class Formula:
     """How one element is updated. A subclass's fields are the options of one parameter group.
 
-    Its twin for the CUDA and SIMD kernels is ``csrc/optimizers/<name>.cpp``. Unscaling, skipping,
-    counting steps and rounding are the backends' work.
+    Its counterpart for the CUDA and SIMD kernels is ``csrc/optimizers/<name>.cpp``. Unscaling,
+    skipping, counting steps and rounding are the backends' work.
 
-    It has ``apply``; or, if it needs sums over a whole tensor, ``measure`` and ``move``. Each may
-    be given any piece of a tensor, and changes no argument.
+    A subclass defines ``apply``; or, if it needs sums over a whole tensor, ``measure`` and
+    ``move``. Each may be given any piece of a tensor, and changes no argument.
     """
 
     name: ClassVar[str]
@@ -73,11 +73,11 @@ class Formula:
         return self
 
     def apply_with_torch_kernel(self, columns: Columns, settings: Settings) -> bool:
-        """Update everything with a kernel of torch's, if one suits. Say whether one did."""
+        """Take the step with one of torch's fused kernels if possible. Returns whether it did."""
         return False
 
     def ignores_subnormals(self) -> bool:
-        """Whether taking subnormal numbers as zero, which is faster on a CPU, changes no weight."""
+        """Whether flushing subnormals to zero, which is faster on a CPU, changes no weight."""
         return False
 
 

@@ -15,7 +15,7 @@ __all__ = ["clipping_divisor", "gradient_norm"]
 
 @dataclasses.dataclass
 class _GradientNorm(Formula):
-    """Squares overflow long before values do, so those of shrunk values are summed as well."""
+    """Sums the squares twice, plain and scaled down, since squares overflow long before values."""
 
     name = "gradient_norm"
     state_keys = ()
@@ -39,7 +39,7 @@ class _GradientNorm(Formula):
 
 
 def gradient_norm(rows: Sequence[Row], grad_scale: Tensor | None = None) -> Tensor:
-    """Of the rows' gradients over ``grad_scale``; of all shards, if they are sharded."""
+    """The norm of the rows' gradients divided by ``grad_scale``, over all shards."""
     formula, grads = _GradientNorm(), [placed_like(row[1], row[0]) for row in rows]
     settings = Settings(0.0, 1.0 if grad_scale is None else grad_scale, step=1)
     sums = Update([(grad, grad, None, None) for grad in grads], formula, settings).measure()

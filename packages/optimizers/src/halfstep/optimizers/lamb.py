@@ -29,7 +29,7 @@ class Lamb(Formula):
     def measure(
         self, weight: Tensor, grad: Tensor, *state: Tensor, step: Tensor
     ) -> Sequence[Tensor]:
-        adam, weight = self.adam, weight.nan_to_num(0.0, 0.0, 0.0)  # a mask counts in no norm
+        adam, weight = self.adam, weight.nan_to_num(0.0, 0.0, 0.0)  # leave -inf masks out of norms
         if adam.weight_decay and not adam.decoupled:
             grad = grad.add(weight, alpha=adam.weight_decay)
         exp_avg = (state[0] * adam.beta1).add_(grad, alpha=self._gradient_share())

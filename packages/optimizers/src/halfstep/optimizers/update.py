@@ -1,4 +1,4 @@
-"""A step on tensors of any layout: checks them, sorts them into columns, and runs a backend."""
+"""A step on tensors of any layout: checks them, groups them by dtype, and runs a backend."""
 
 import functools
 import itertools
@@ -27,7 +27,7 @@ from halfstep.core.tensors import (
     writable,
 )
 from halfstep.optimizers._compact_update import CompactRow, CompactUpdate
-from halfstep.optimizers._operands import BACKENDS, check_beside, choose_backend, on_device
+from halfstep.optimizers._operands import BACKENDS, check_operand, choose_backend, on_device
 from halfstep.optimizers.formula import Columns, Formula, Settings
 
 __all__ = ["Row", "Update"]
@@ -53,7 +53,7 @@ class _Call(NamedTuple):
 
 
 class Update:
-    """One step on some weights. Making it checks everything and changes nothing; then ``run``.
+    """One step on some weights. The constructor only checks; ``run`` applies it.
 
     Weights that share memory are updated one after another, as by torch's optimizers. In one call
     their threads would race.
@@ -62,8 +62,8 @@ class Update:
     def __init__(self, rows: Iterable[Row], formula: Formula, settings: Settings) -> None:
         self._formula = formula
         self._written: list[Tensor] = []
-        self._write_backs: list[tuple[Tensor, Tensor]] = []  # (destination, contiguous stand-in)
-        rows, sharers = _apart_and_sharing(list(rows))
+        self._write_backs: list[tuple[Tensor, Tensor]] = []  # (destination, contiguous buffer)
+        rows, sharers = _split_by_overlap(list(rows))
         self._sharers = [(Update([row], formula, settings), a, b) for row, a, b in sharers]
         by_kind: dict[tuple[Any, ...], list[Row]] = {}
         compact = []
@@ -96,29 +96,29 @@ class Update:
     def run(self) -> None:
         with torch.no_grad():
             # These copies are made only now, as another group may have updated shared memory.
-            for source, stand_in in self._write_backs:
-                stand_in.copy_(source)
+            for source, buffer in self._write_backs:
+                buffer.copy_(source)
             for call in self._calls:
                 sums = call.measure() if self._formula.takes_two_passes else None
                 BACKENDS.run(call.backend, "update", *call.arguments, sums)
-            for destination, stand_in in self._write_backs:
-                destination.copy_(stand_in)
+            for destination, buffer in self._write_backs:
+                destination.copy_(buffer)
             if self._compact is not None:
                 self._compact.run()
-            for update, own_digits, shared_digits in self._sharers:
-                if shared_digits is not None:
-                    own_digits.copy_(shared_digits)
+            for update, own_extra, shared_extra in self._sharers:
+                if shared_extra is not None:
+                    own_extra.copy_(shared_extra)
                 update.run()
-                if shared_digits is not None:
-                    shared_digits.copy_(own_digits)
+                if shared_extra is not None:
+                    shared_extra.copy_(own_extra)
         # Autograd does not see a kernel write, but must refuse a backward that comes after a step.
         torch.autograd.graph.increment_version(self._written)
 
     @torch.no_grad()
     def measure(self) -> list[Tensor]:
         """In place of ``run``, for a formula that only measures: the sums, in no set order."""
-        for source, stand_in in self._write_backs:
-            stand_in.copy_(source)
+        for source, buffer in self._write_backs:
+            buffer.copy_(source)
         sums = [call.measure() for call in self._calls]
         return sums + [each for update, *_ in self._sharers for each in update.measure()]
 
@@ -135,11 +135,11 @@ class Update:
         if copy is not None and not groups:  # an empty shard must take the same call as the others
             is_weight = is_plain(copy) and not copy.is_meta and copy.data_ptr() == weight.data_ptr()
             copy = None if is_weight or not copy.numel() else copy
-        check_beside(weight, "the gradient", grad, weight.shape)
+        check_operand(weight, "the gradient", grad, weight.shape)
         for key, tensor in zip(self._formula.state_keys, state, strict=True):
-            check_beside(weight, key, tensor, weight.shape, sum_dtype(weight))
-        check_beside(weight, "the rounded copy", copy, weight.shape)
-        check_beside(weight, "step", step, (), _FP32)
+            check_operand(weight, key, tensor, weight.shape, sum_dtype(weight))
+        check_operand(weight, "the rounded copy", copy, weight.shape)
+        check_operand(weight, "step", step, (), _FP32)
 
         order = memory_order(weight)
         views = (t.permute(order) if t is not None and t.dim() else t for t in (*state, copy, step))
@@ -156,18 +156,18 @@ def _sharding_groups(weight: Any) -> tuple[Any, ...]:
     return tuple(weight.device_mesh.get_group(dim) for dim, how in places if not how.is_replicate())
 
 
-def _apart_and_sharing(rows: list[Row]) -> tuple[list[Row], list[tuple[Row, Any, Any]]]:
-    """The rows that can be updated together, and those that must wait for an earlier one.
+def _split_by_overlap(rows: list[Row]) -> tuple[list[Row], list[tuple[Row, Any, Any]]]:
+    """Split into rows that can be updated together, and rows that overlap an earlier one.
 
-    If both cover the same elements, a waiting row comes with its own master or remainder and with
-    the earlier row's. Otherwise it comes with None for each.
+    If both cover the same elements, an overlapping row comes with its own master or remainder and
+    with the earlier row's. Otherwise it comes with None for each.
     """
     params = [
         row[0] if (copy := row[-2]) is None or type(row) is CompactRow or not copy.numel() else copy
         for row in rows
     ]
 
-    def digits(index: int) -> Tensor | None:
+    def extra_precision(index: int) -> Tensor | None:
         if type(row := rows[index]) is CompactRow:
             return row.remainder
         return None if params[index] is row[0] else row[0]
@@ -175,7 +175,7 @@ def _apart_and_sharing(rows: list[Row]) -> tuple[list[Row], list[tuple[Row, Any,
     sharers: dict[int, tuple[Row, Any, Any]] = {}
     for first, *others in overlapping(params):
         for index in others:
-            own, shared = digits(index), digits(first)
+            own, shared = extra_precision(index), extra_precision(first)
             if own is None or shared is None or not params[index].is_set_to(params[first]):
                 own = shared = None
             sharers[index] = rows[index], own, shared

@@ -1,4 +1,4 @@
-"""The public functions: they check their arguments and hand over."""
+"""The public functions: they check their arguments and call the op."""
 
 import torch
 from torch import Tensor
@@ -30,8 +30,8 @@ def cross_entropy(
 
         loss = cross_entropy(logits.flatten(0, 1), labels.flatten(), label_smoothing=0.1)
 
-    A target out of range raises IndexError on a CPU. On a GPU, where looking would stall every
-    step, it makes that row's loss and gradient NaN.
+    A target out of range raises IndexError on a CPU. On a GPU, where checking would need a host
+    sync, it makes that row's loss and gradient NaN.
     """
     check_float("input", input)
     check_dense("target", target, input.device)
@@ -74,7 +74,7 @@ def linear_cross_entropy(
 
         loss = linear_cross_entropy(hidden, head.weight, labels, linear_bias=head.bias)
 
-    Gradients are worked out during forward, so evaluate under ``torch.no_grad()``.
+    Gradients are computed during forward, so evaluate under ``torch.no_grad()``.
     """
     check_float("input", input)
     check_float("linear_weight", linear_weight, input.device)

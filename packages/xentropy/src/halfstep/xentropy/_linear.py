@@ -1,7 +1,7 @@
 """A linear layer and cross-entropy, one chunk of rows at a time, on any backend.
 
-For a sum or mean, backward brings only one more number. So the gradients are worked out in forward,
-while each chunk of logits exists, and kept in fp32 until that number scales them. That takes three
+For a sum or mean, the upstream gradient is a scalar. So the gradients are computed in forward,
+while each chunk of logits exists, and kept in fp32 until backward scales them. That takes three
 matrix products, as the unfused ops do. Unreduced losses take a fourth, to compute the logits again.
 """
 
@@ -23,19 +23,19 @@ _CPU_CHUNK_LOGITS = 15 << 19
 _CPU_LEAST_ROWS = 128
 _ACCELERATOR_CHUNK_LOGITS = 1 << 25
 
-# The logits' gradients are multiplied by a "lift" that brings the largest possible one to this
-# value before they are rounded to fp16. That keeps small ones as well as any loss scale could.
-_LIFTED_BOUND = 2.0**15
+# Before the logits' gradients are rounded to fp16, they are scaled so that the largest possible one
+# has this value. That preserves small ones as well as any loss scale could.
+_SCALED_BOUND = 2.0**15
 
 
 class LinearOperands(NamedTuple):
-    """The layer, how it is multiplied, then the fields of Labels."""
+    """The linear layer's operands and options, then the fields of Labels."""
 
     input: Tensor  # rows by features
     linear_weight: Tensor  # classes by features
     linear_bias: Tensor | None
     dtype: torch.dtype  # from `product_dtype`
-    wanted: list[bool]  # which of the layer's three gradients to work out
+    wanted: list[bool]  # which of the layer's three gradients to compute
     target: Tensor
     weight: Tensor | None
     ignore_index: int
@@ -48,7 +48,7 @@ class LinearOperands(NamedTuple):
 
 
 def product_dtype(input: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype:
-    """What the matrices are multiplied in: 16 bits only where products can come out in fp32."""
+    """The dtype of the matmuls: 16 bits only where their output can be fp32."""
     wide = sum_dtype(input, weight, bias)
     if input.device.type != "cuda" or torch.version.cuda is None or wide == torch.float64:
         return wide
@@ -71,12 +71,12 @@ def _composite(operands: LinearOperands) -> Tensor:
 def _forward(backend: Any, operands: LinearOperands) -> Tensors:
     """The loss, a factor, and the wanted gradients, which backward multiplies by that factor."""
     ones = operands.input.new_ones(len(operands.input), dtype=sum_dtype(*operands[:3]))
-    lift = _lift(ones, operands)
-    losses, grads = _sweep(backend, operands, ones * lift)
+    scale = _gradient_scale(ones, operands)
+    losses, grads = _losses_and_grads(backend, operands, ones * scale)
     if operands.reduction == "none":
-        return losses, lift.reciprocal(), *grads
+        return losses, scale.reciprocal(), *grads
     loss, share = backend.total(losses, operands.labels)
-    return loss, share / lift, *grads
+    return loss, share / scale, *grads
 
 
 def _backward(
@@ -84,9 +84,9 @@ def _backward(
 ) -> Tensors:
     factor, *grads = saved
     if operands.reduction == "none":
-        lift = _lift(upstream, operands)
-        _, grads = _sweep(backend, operands._replace(wanted=wanted), upstream * lift)
-        factor = lift.reciprocal()
+        scale = _gradient_scale(upstream, operands)
+        _, grads = _losses_and_grads(backend, operands._replace(wanted=wanted), upstream * scale)
+        factor = scale.reciprocal()
     else:
         factor = factor * upstream
     # Scale each into its tensor's dtype, with no second fp32 copy on the way.
@@ -103,30 +103,32 @@ def _empty_outputs(operands: LinearOperands) -> Tensors:
     return loss, loss.new_empty(()), *empty_like(operands, operands.wanted, loss.dtype)
 
 
-def _lift(upstream: Tensor, operands: LinearOperands) -> Tensor:
+def _gradient_scale(upstream: Tensor, operands: LinearOperands) -> Tensor:
     if operands.dtype != torch.float16 or not len(upstream):
         return upstream.new_ones(())
     bound = upstream.abs().max()
     if operands.weight is not None:
         bound = bound * operands.weight.abs().max()
-    return _LIFTED_BOUND / bound.clamp(min=1e-30)
+    return _SCALED_BOUND / bound.clamp(min=1e-30)
 
 
-def _sweep(backend: Any, operands: LinearOperands, upstream: Tensor) -> tuple[Tensor, Tensors]:
+def _losses_and_grads(
+    backend: Any, operands: LinearOperands, upstream: Tensor
+) -> tuple[Tensor, Tensors]:
     """Each row's loss, and the wanted gradients of ``sum(upstream * losses)`` in at least fp32."""
     input = operands.input
     if input.device.type != "cpu":
-        return _sweep_all(backend, operands, upstream)
+        return _on_all_rows(backend, operands, upstream)
 
-    # On a CPU, finding the rows that count waits for no device.
+    # On a CPU, finding the rows that are not ignored needs no host sync.
     rows = operands.labels.counted.nonzero().squeeze(1)
     padding = _padding_rows(len(rows), operands.linear_weight)
     if len(rows) == len(input) and not padding:
-        return _sweep_all(backend, operands, upstream)
+        return _on_all_rows(backend, operands, upstream)
     picked = F.pad(rows, (0, padding))
     operands = operands._replace(input=input[picked], target=operands.target[picked])
     operands.target[len(rows) :] = operands.ignore_index
-    losses, grads = _sweep_all(backend, operands, upstream[picked])
+    losses, grads = _on_all_rows(backend, operands, upstream[picked])
 
     def spread(values: Tensor) -> Tensor:
         whole = values.new_zeros(len(input), *values.shape[1:])
@@ -135,7 +137,9 @@ def _sweep(backend: Any, operands: LinearOperands, upstream: Tensor) -> tuple[Te
     return spread(losses), [None if grads[0] is None else spread(grads[0]), *grads[1:]]
 
 
-def _sweep_all(backend: Any, operands: LinearOperands, upstream: Tensor) -> tuple[Tensor, Tensors]:
+def _on_all_rows(
+    backend: Any, operands: LinearOperands, upstream: Tensor
+) -> tuple[Tensor, Tensors]:
     losses, dtype, labels = torch.empty_like(upstream), operands.dtype, operands.labels
     grads = empty_like(operands, operands.wanted, losses.dtype)
     grad_input, grad_weight, grad_bias = grads
@@ -146,7 +150,7 @@ def _sweep_all(backend: Any, operands: LinearOperands, upstream: Tensor) -> tupl
     weight = operands.linear_weight.to(dtype)
     bias = None if operands.linear_bias is None else operands.linear_bias.to(dtype)
 
-    def sweep_chunk(rows: slice) -> None:
+    def compute_chunk(rows: slice) -> None:
         chunk = labels._replace(target=labels.target[rows])
         # NaN in an ignored row would otherwise reach the weight's gradient as 0 * NaN.
         input = operands.input[rows].to(dtype).where(chunk.counted[:, None], 0)
@@ -164,7 +168,7 @@ def _sweep_all(backend: Any, operands: LinearOperands, upstream: Tensor) -> tupl
 
     with without_autocast(losses.device):
         for start in range(0, len(losses), step := _chunk_rows(weight)):
-            sweep_chunk(slice(start, start + step))
+            compute_chunk(slice(start, start + step))
     return losses, grads
 
 

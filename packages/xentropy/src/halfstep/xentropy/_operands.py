@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 class Labels(NamedTuple):
-    """What the logits are judged against. Tensors are contiguous."""
+    """The targets and the loss's options. Tensors are contiguous."""
 
     target: Tensor  # int64, one per row
     weight: Tensor | None  # one per class, in the dtype of the sums
@@ -20,7 +20,7 @@ class Labels(NamedTuple):
 
 
 def check_targets_in_range(labels: Labels, classes: int) -> None:
-    """For CPU tensors only: on a GPU, reading the answer would make every step wait."""
+    """Raise for a target out of range. For CPU tensors only: a GPU would need a host sync."""
     target = labels.target
     stray = target[labels.counted & ((target < 0) | (target >= classes))]
     if stray.numel():

@@ -91,7 +91,7 @@ def _widened_chunks(logits: Tensor, labels: Labels) -> Iterator[tuple[slice | Te
 
 
 def _exp_(x: Tensor) -> Tensor:
-    """On AMD CPUs, torch's exp takes twice as long as its exp2."""
+    """In-place exp. On a CPU it uses exp2, which is twice as fast on AMD's."""
     return x.mul_(math.log2(math.e)).exp2_() if x.is_cpu else x.exp_()
 
 

@@ -58,7 +58,7 @@ def label_tensors(
 
 
 def with_adjacent_classes(logits: Tensor) -> Tensor:
-    """Backends take rows at any distance from each other, but no gaps within a row."""
+    """Make each row contiguous. Backends take any row stride."""
     return (logits if logits.stride(1) == 1 else logits.contiguous()).resolve_neg()
 
 
@@ -81,7 +81,7 @@ def composite(operands: Operands) -> Tensor:
 
 
 def _exportable_losses(logits: Tensor, labels: Labels) -> Tensor:
-    """The ONNX exporters refuse or ignore ``F.cross_entropy``'s smoothing and reduction."""
+    """Each row's loss in basic ops: ONNX export mishandles ``F.cross_entropy``'s options."""
     terms = -logits.log_softmax(1)
     terms = terms if labels.weight is None else terms * labels.weight
     losses = terms.gather(1, labels.target.where(labels.counted, 0)[:, None])[:, 0]

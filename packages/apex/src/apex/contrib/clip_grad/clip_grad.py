@@ -18,7 +18,7 @@ def clip_grad_norm_(
     norm_type: float = 2.0,
     error_if_nonfinite: bool = False,
 ) -> Tensor:
-    """Scale the gradients so that their norm is at most ``max_norm``. Returns it from before."""
+    """Scale the gradients so that their norm is at most ``max_norm``. Returns the old norm."""
     params = [parameters] if isinstance(parameters, Tensor) else list(dict.fromkeys(parameters))
     grads = [param.grad for param in params if param.grad is not None]
     if float(norm_type) != 2 or not grads or any(is_distributed(g) or g.is_sparse for g in grads):

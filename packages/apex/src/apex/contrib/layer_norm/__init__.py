@@ -1,4 +1,4 @@
-"""Apex's second layer norm."""
+"""Apex's FastLayerNorm."""
 
 from apex.contrib.layer_norm.layer_norm import FastLayerNorm
 

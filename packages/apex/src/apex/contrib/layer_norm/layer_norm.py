@@ -24,7 +24,7 @@ class FastLayerNormFN:
 def _fast_layer_norm(
     x: Tensor, weight: Tensor, bias: Tensor, epsilon: float, memory_efficient: bool = False
 ) -> Tensor:
-    """Under autocast, the output has its dtype."""
+    """Layer norm whose output, under autocast, has autocast's dtype."""
     return FastLayerNormFN.apply(
         *_cast_if_autocast_enabled(x, weight, bias, epsilon, memory_efficient)
     )

@@ -39,7 +39,7 @@ def onednn_matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Te
 
 
 def _without_gaps(right: Tensor) -> Tensor:
-    """With gaps in this operand, oneDNN takes a reference loop that is a thousand times slower."""
+    """Make the operand dense, or oneDNN takes a reference loop that is a thousand times slower."""
     return right if right.t().is_contiguous() else right.contiguous()
 
 

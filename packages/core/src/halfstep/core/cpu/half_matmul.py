@@ -19,15 +19,15 @@ from halfstep.core.torch_private import onednn_has_bf16
 
 __all__ = ["addmm", "has_matrix_hardware"]
 
-# Operands are widened in tiles of at most this many rows and columns. That bounds the scratch
+# Operands are upcast in tiles of at most this many rows and columns. That bounds the scratch
 # memory at 108 MiB a thread, and a tile is still used thousands of times for each conversion.
 _TILE = 3072
 
-Padding = Callable[[int], int]  # from the length of a side to that of its copy
+Padding = Callable[[int], int]  # maps a dimension's size to its padded size
 
 
 class _Scratch(threading.local):
-    """Reuses its buffers, because newly allocated memory costs a page fault for every page."""
+    """Reusable fp32 buffers: newly allocated memory costs a page fault for every page."""
 
     def __init__(self) -> None:
         self._buffers: dict[str, Tensor] = {}

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from halfstep.core import torch_private
-from halfstep.core._errors import KernelsUnavailableError, PassingFailureError
+from halfstep.core._errors import KernelsUnavailableError, TransientError
 from halfstep.core.cuda import _driver
 from halfstep.core.cuda._driver import Driver, DriverError, DriverMemoryError
 from halfstep.core.cuda._kernel import Variant
@@ -24,7 +24,7 @@ Result = TypeVar("Result")
 
 
 class Loaded(NamedTuple):
-    """A variant on one GPU."""
+    """A kernel variant that has been loaded on one GPU."""
 
     function: int
     resident_blocks: int  # how many blocks the whole GPU runs at once
@@ -79,10 +79,10 @@ class Gpu:
             torch.cuda.set_sync_debug_mode(previous)
 
     def load(self, variant: Variant) -> Loaded:
-        """Compile and load at first use.
+        """Return the loaded variant, compiling it at first use.
 
-        Work that changes its inputs over several launches loads every variant before the first,
-        so that a failure here still leaves the PyTorch path open.
+        An in-place op with several launches must load every variant before the first, so that it
+        can still fall back to PyTorch if one fails.
         """
         loaded = self._loaded.get(variant)
         if loaded is None:
@@ -101,7 +101,7 @@ class Gpu:
         tensors: Sequence[Tensor | None],
         scalars: Sequence[float] = (),
     ) -> None:
-        """Queue a kernel with these values of its ``Params``. No blocks means no work."""
+        """Queue a kernel with these values of its ``Params``. Zero blocks is a no-op."""
         if not 0 < blocks <= MAX_BLOCKS:
             if blocks == 0:
                 return
@@ -134,8 +134,8 @@ class Gpu:
             if variant not in self._images:
                 self._images[variant] = self.compile(variant)
             load = functools.partial(self._load_image, variant, self._images[variant])
-            loaded: Loaded | str = _making_room(load)
-        except PassingFailureError:
+            loaded: Loaded | str = _retry_if_out_of_memory(load)
+        except TransientError:
             raise
         except KernelsUnavailableError as error:
             loaded = str(error)
@@ -172,7 +172,7 @@ class Gpu:
             yield
 
 
-def _making_room(work: Callable[[], Result]) -> Result:
+def _retry_if_out_of_memory(work: Callable[[], Result]) -> Result:
     """Run ``work``. If the driver runs out of memory, empty torch's cache and try once more."""
     with contextlib.suppress(DriverMemoryError):
         return work()
@@ -181,7 +181,7 @@ def _making_room(work: Callable[[], Result]) -> Result:
     try:
         return work()
     except DriverMemoryError as error:
-        raise PassingFailureError(
+        raise TransientError(
             f"the GPU's memory is too full to load them ({error}); free some, as with a smaller "
             "batch, and they load at their next use"
         ) from error
@@ -200,8 +200,8 @@ class Gpus:
             found = self._known[device]
         except KeyError:
             try:
-                found = _making_room(functools.partial(self._open_gpu, device))
-            except PassingFailureError:
+                found = _retry_if_out_of_memory(functools.partial(self._open_gpu, device))
+            except TransientError:
                 raise
             except (KernelsUnavailableError, DriverError) as error:
                 found = str(error)

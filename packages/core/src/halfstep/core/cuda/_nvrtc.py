@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from halfstep.core._errors import KernelsUnavailableError, PassingFailureError
+from halfstep.core._errors import KernelsUnavailableError, TransientError
 from halfstep.core.cuda._kernel import Variant
 
 # No fast-math: overflow detection depends on inf and NaN behaving.
@@ -43,7 +43,7 @@ class Nvrtc:
                 f"the kernel sources cannot be read ({error}); reinstall halfstep"
             ) from error
         except OSError as error:  # such as too many open files
-            raise PassingFailureError(f"the kernel sources cannot be read now ({error})") from error
+            raise TransientError(f"the kernel sources cannot be read now ({error})") from error
         program, source = c_void_p(), variant.source().encode()
         headers = len(includes), _strings(includes.values()), _strings(map(str.encode, includes))
         self._call("nvrtcCreateProgram", byref(program), source, b"variant.cu", *headers)
@@ -70,7 +70,7 @@ class Nvrtc:
 
 
 def _error(status: int, message: str) -> KernelsUnavailableError:
-    return (PassingFailureError if status == _OUT_OF_MEMORY else KernelsUnavailableError)(message)
+    return (TransientError if status == _OUT_OF_MEMORY else KernelsUnavailableError)(message)
 
 
 def _strings(items: Iterable[bytes]) -> "ctypes.Array[c_char_p]":
@@ -104,7 +104,7 @@ def torch_nvrtc() -> Nvrtc:
 
 
 def load_nvrtc(major: int) -> Nvrtc:
-    """Load by name, which finds the copy torch has loaded, then from the wheels' folders."""
+    """Load NVRTC: first the copy that torch has loaded, then one from the wheels' folders."""
     name = f"nvrtc64_{major}0_0.dll" if sys.platform == "win32" else f"libnvrtc.so.{major}"
     wheels = (f"nvidia/cu{major}/lib", "nvidia/cuda_nvrtc/lib", "torch/lib")
     paths = [Path(entry, wheel, name) for entry in sys.path for wheel in wheels]

@@ -19,7 +19,7 @@ def table_fields(capacity: int) -> str:
 
 
 class Table(NamedTuple):
-    """One launch: a run of tensors, each cut into tiles, with one block for each tile."""
+    """One launch: consecutive tensors, each split into tiles, with one block per tile."""
 
     start: int
     stop: int

@@ -27,24 +27,24 @@ def check_apex() -> Iterator[Finding]:
     provider = _provider(origin)
     detail = f"import apex gives {_DESCRIPTIONS[provider]}, {origin}"
     status: Status = "problem"
-    cure = None
+    fix = None
     if provider == "halfstep":
         if leftovers := _compiled_extensions():
             detail += f", but compiled extensions hide ours: {', '.join(leftovers)}"
-            cure = " && ".join(_commands.move_aside(Path(file)) for file in leftovers)
+            fix = " && ".join(_commands.move_aside(Path(file)) for file in leftovers)
         else:
             status = "ok"
     elif ours := _hidden_install():
         detail += f", which hides halfstep's in {ours}"
-        cure = _removal(origin)
+        fix = _removal(origin)
     elif provider == "nvidia":
         status = "note"
         detail += "; halfstep works beside it, or can take its place"
-        cure = f"{_removal(origin)} && {_commands.install_extras(['apex'])}"
+        fix = f"{_removal(origin)} && {_commands.install_extras(['apex'])}"
     else:
         detail += "; programs that look for NVIDIA's Apex will fail on it"
-        cure = _removal(origin)
-    yield Finding("apex", status, detail, cure, {"provider": provider, "origin": str(origin)})
+        fix = _removal(origin)
+    yield Finding("apex", status, detail, fix, {"provider": provider, "origin": str(origin)})
 
 
 def _provider(origin: Path) -> str:
@@ -62,7 +62,7 @@ def _has_record(folder: Path, version: str = "") -> bool:
 
 
 def _hidden_install() -> str | None:
-    """The folder that the apex extra was installed into."""
+    """The folder that halfstep's own apex was installed into, if there is one."""
     return next((entry for entry in sys.path if _has_record(Path(entry), "*+halfstep")), None)
 
 

@@ -1,4 +1,4 @@
-"""Runs the examination in a child process, and reports on one that crashes or hangs."""
+"""Runs the checks in a child process, and reports on one that crashes or hangs."""
 
 import json
 import signal
@@ -38,9 +38,9 @@ def examine_in_child() -> Iterator[Finding]:
             check = Starting(**entry)
         else:
             yield Finding(**entry)
-    last_words = f' after saying "{said[-1].strip()[:300]}"' if said else ""
-    detail = f"the process {ending} during this check{last_words}; later checks did not run"
-    yield Finding(check.starting, "problem", detail, check.cure)
+    last_output = f' after saying "{said[-1].strip()[:300]}"' if said else ""
+    detail = f"the process {ending} during this check{last_output}; later checks did not run"
+    yield Finding(check.starting, "problem", detail, check.fix)
 
 
 def _run(journal: Path, output: Path) -> str:

@@ -1,4 +1,4 @@
-"""Commands to paste. They act on this environment, and install from where halfstep came from."""
+"""Builds the commands that the doctor suggests, for this environment and install source."""
 
 import json
 import shlex

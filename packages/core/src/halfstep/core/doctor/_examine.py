@@ -46,15 +46,15 @@ def examine() -> Iterator[Finding | Starting]:
     for device in devices:
         for package in installed_packages():
             topic = _ops.topic_of(package, device)
-            yield Starting(topic, _ops.cure_for_fault(device))
+            yield Starting(topic, _ops.fix_for_fault(device))
             yield from guarded(topic, functools.partial(_ops.check_op, package, device))
 
 
 def check_torch() -> Finding:
     spec = find_spec("torch")
     if spec is None or spec.origin is None:
-        cure = _commands.pip("install", f"torch>={OLDEST_TORCH}")
-        return Finding("torch", "problem", "not installed", cure)
+        fix = _commands.pip("install", f"torch>={OLDEST_TORCH}")
+        return Finding("torch", "problem", "not installed", fix)
     if (origin := Path(spec.origin)).name == "torch.py":
         return Finding("torch", "problem", f"{origin} hides torch", _commands.move_aside(origin))
     try:
@@ -68,8 +68,8 @@ def check_torch() -> Finding:
     build = f"CUDA {cuda}" if cuda else f"ROCm {hip}" if hip else "CPU"
     facts = {"version": version, "cuda": cuda, "rocm": hip}
     if _release(version) < _release(OLDEST_TORCH):
-        cure = _commands.pip("install", "--upgrade", f"torch>={OLDEST_TORCH}")
-        return Finding("torch", "problem", f"{version} is older than {OLDEST_TORCH}", cure, facts)
+        fix = _commands.pip("install", "--upgrade", f"torch>={OLDEST_TORCH}")
+        return Finding("torch", "problem", f"{version} is older than {OLDEST_TORCH}", fix, facts)
     return Finding("torch", "ok", f"{version}, {build} build", facts=facts)
 
 

@@ -1,4 +1,4 @@
-"""What the kernels need: a driver, NVRTC and a GPU that they suit, or a C++ compiler."""
+"""Checks what the kernels need: a driver, NVRTC and a supported GPU, or a C++ compiler."""
 
 import shlex
 from collections.abc import Iterator
@@ -48,8 +48,8 @@ def check_driver() -> Iterator[Finding]:
 
     major, remainder = divmod(driver.integer("cuDriverGetVersion"), 1000)
     version = f"{major}.{remainder // 10}"
-    status, remark, cure = _judge_driver(driver, major)
-    yield Finding("driver", status, f"supports CUDA {version}{remark}", cure, {"cuda": version})
+    status, remark, fix = _judge_driver(driver, major)
+    yield Finding("driver", status, f"supports CUDA {version}{remark}", fix, {"cuda": version})
 
 
 def _judge_driver(driver: Driver, major: int) -> tuple[Status, str, str | None]:
@@ -75,9 +75,9 @@ def check_nvrtc() -> Iterator[Finding]:
         nvrtc = torch_nvrtc()
     except KernelsUnavailableError as error:
         package = nvrtc_package(int(torch.version.cuda.partition(".")[0]))
-        cure = _commands.pip("install", "--force-reinstall", package)
+        fix = _commands.pip("install", "--force-reinstall", package)
         status = _severity() if torch.cuda.is_available() else "note"
-        yield Finding("nvrtc", status, split_cure(error)[0], cure)
+        yield Finding("nvrtc", status, split_fix(error)[0], fix)
         return
     version = "{}.{}".format(*nvrtc.version)
     detail = f"{version}, compiles for sm_{', '.join(map(str, nvrtc.architectures))}"
@@ -113,8 +113,8 @@ def _check_nvidia_gpu(device: torch.device, name: str) -> Finding:
     try:
         gpu = _gpu.gpus.find(device)
     except KernelsUnavailableError as error:
-        cure = _commands.torch_for(_CUDA_FOR_OLD_GPUS) if capability < oldest else REINSTALL_DRIVER
-        return Finding(topic, _severity(), f"{detail}; {split_cure(error)[0]}", cure, facts)
+        fix = _commands.torch_for(_CUDA_FOR_OLD_GPUS) if capability < oldest else REINSTALL_DRIVER
+        return Finding(topic, _severity(), f"{detail}; {split_fix(error)[0]}", fix, facts)
     assert gpu is not None
     facts["target"] = gpu.target
     if gpu.target.startswith("sm_"):
@@ -124,7 +124,7 @@ def _check_nvidia_gpu(device: torch.device, name: str) -> Finding:
 
 
 def check_simd() -> Iterator[Finding]:
-    """A missing tool is only a note: cached kernels need none, and the self-tests will tell."""
+    """Check the build tools. A missing one is only a note, since cached kernels need none."""
     purpose = "the optional CPU kernels"
     if missing := [name for name in ("ninja", "pybind11") if find_spec(name) is None]:
         detail = f"{purpose} need {' and '.join(missing)}"
@@ -133,14 +133,14 @@ def check_simd() -> Iterator[Finding]:
     try:
         compiler = shlex.join(find_compiler().command)
     except KernelsUnavailableError as error:
-        cause, cure = split_cure(error)
-        yield Finding("simd", "note", f"{purpose} cannot be built: {cause}", cure)
+        cause, fix = split_fix(error)
+        yield Finding("simd", "note", f"{purpose} cannot be built: {cause}", fix)
         return
     yield Finding("simd", "ok", f"{compiler} can build {purpose}, for {vector_width()}")
 
 
-def split_cure(error: BaseException) -> tuple[str, str | None]:
-    """Split an error from core, which reads "cause (details); cure", into cause and cure."""
+def split_fix(error: BaseException) -> tuple[str, str | None]:
+    """Split an error from core, which reads "cause (details); fix", into the cause and the fix."""
     message, depth = str(error), 0
     for index, character in enumerate(message.partition("\n")[0]):
         depth += (character == "(") - (character == ")")
@@ -150,5 +150,5 @@ def split_cure(error: BaseException) -> tuple[str, str | None]:
 
 
 def _severity() -> Status:
-    """Kernels that cannot run are no problem to someone who has turned them off."""
+    """The status for kernels that cannot run: only a note if the user has turned them off."""
     return "note" if _backend_mode.mode == "torch" else "problem"

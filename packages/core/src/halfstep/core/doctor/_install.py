@@ -43,8 +43,8 @@ def _check_package(name: str, core_version: str) -> Finding:
             return Finding(name, "ok", version, facts={"version": version})
         detail = f"version {version} does not match core's {core_version}"
     elif version is None:
-        cure = _commands.install_extras([EXTRAS[name]])
-        return Finding(name, "note", "not installed", cure, {"version": None})
+        fix = _commands.install_extras([EXTRAS[name]])
+        return Finding(name, "note", "not installed", fix, {"version": None})
     else:
         detail = f"version {version} is installed, but its files are not with core's in {_FOLDER}"
     return Finding(name, "problem", detail, _commands.reinstall_halfstep(), {"version": version})

@@ -11,7 +11,7 @@ from halfstep.core import _backend_mode
 from halfstep.core._errors import KernelsUnavailableError
 from halfstep.core.cuda import _gpu
 from halfstep.core.doctor import _commands
-from halfstep.core.doctor._hardware import split_cure
+from halfstep.core.doctor._hardware import split_fix
 from halfstep.core.doctor._report import Finding, describe
 from halfstep.core.doctor.self_testing import in_float64
 
@@ -35,7 +35,7 @@ def topic_of(package: str, device: torch.device) -> str:
     return f"{package.partition('.')[2]} on {device}"
 
 
-def cure_for_fault(device: torch.device) -> str:
+def fix_for_fault(device: torch.device) -> str:
     """After a crash or a wrong result: turn the kernels off if they ran, else reinstall torch."""
     if _choose(device)[0] != "torch":
         return _commands.set_mode("torch")
@@ -51,18 +51,18 @@ def check_op(package: str, device: torch.device) -> Iterator[Finding]:
         yield _test(package, device, *_choose(device))
         return
     except KernelsUnavailableError as refusal:
-        why, cure = split_cure(refusal.__cause__ or refusal)
+        why, fix = split_fix(refusal.__cause__ or refusal)
     if _backend_mode.mode == "native":
         detail = f"fails, as native mode allows no fallback: {why}"
-        cure = cure or _commands.set_mode("auto")
-        yield Finding(topic_of(package, device), "problem", detail, cure, {"backend": None})
+        fix = fix or _commands.set_mode("auto")
+        yield Finding(topic_of(package, device), "problem", detail, fix, {"backend": None})
     else:
         fallback = _test(package, device, "torch", why)
-        yield dataclasses.replace(fallback, status="problem", cure=cure or cure_for_fault(device))
+        yield dataclasses.replace(fallback, status="problem", fix=fix or fix_for_fault(device))
 
 
 def _choose(device: torch.device) -> tuple[_backend_mode.Backend, str]:
-    """The backend that ops aim for, and why."""
+    """The backend that ops will try on this device, and why."""
     if _backend_mode.mode == "torch":
         return "torch", "the mode is torch"
     try:
@@ -96,6 +96,6 @@ def _test(package: str, device: torch.device, backend: _backend_mode.Backend, wh
         topic_of(package, device),
         "ok" if passed else "problem",
         f"{backend} ({why}); self-test {'passed' if passed else 'failed'}, {outcome}",
-        None if passed else cure_for_fault(device),
+        None if passed else fix_for_fault(device),
         {"backend": backend, "passed": passed},
     )

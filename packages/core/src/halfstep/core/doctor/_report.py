@@ -13,21 +13,21 @@ Status = Literal["ok", "note", "problem"]
 
 @dataclasses.dataclass
 class Finding:
-    """A note is worth knowing; a problem stops something from working, and has a cure."""
+    """A check's result. A note needs no action; a problem breaks something, and has a fix."""
 
     topic: str
     status: Status
     detail: str
-    cure: str | None = None
+    fix: str | None = None
     facts: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass
 class Starting:
-    """Says that a check is starting, and which cure to offer if it crashes or hangs."""
+    """Says that a check is starting, and which fix to offer if it crashes or hangs."""
 
     starting: str
-    cure: str
+    fix: str
 
 
 def guarded(topic: str, check: Callable[[], Iterable[Finding]]) -> Iterator[Finding]:
@@ -50,8 +50,9 @@ def is_healthy(findings: Sequence[Finding]) -> bool:
 
 
 def as_json(findings: Sequence[Finding]) -> str:
-    report = {"healthy": is_healthy(findings), "findings": list(map(dataclasses.asdict, findings))}
-    return json.dumps(report, indent=2)
+    # docs/doctor.md promises the key "cure".
+    entries = [{"cure" if k == "fix" else k: v for k, v in vars(f).items()} for f in findings]
+    return json.dumps({"healthy": is_healthy(findings), "findings": entries}, indent=2)
 
 
 def as_text(findings: Sequence[Finding]) -> str:
@@ -60,7 +61,7 @@ def as_text(findings: Sequence[Finding]) -> str:
     for finding in findings:
         label = "PROBLEM" if finding.status == "problem" else finding.status
         head = f"{label:<9}{finding.topic:<{width}}  "
-        body = finding.detail + (f"\n-> {finding.cure}" if finding.cure else "")
+        body = finding.detail + (f"\n-> {finding.fix}" if finding.fix else "")
         lines.append(head + textwrap.indent(body, " " * len(head)).lstrip())
     count = sum(finding.status == "problem" for finding in findings)
     return "\n".join([*lines, "", f"{count or 'No'} problem{'s' * (count != 1)} found."])

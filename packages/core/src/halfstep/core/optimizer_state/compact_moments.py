@@ -1,17 +1,18 @@
 """Adam's two moments in 16 bits an element, and 64 bits of scales for each block of 64 elements.
 
-The second moment has 9 bits. They count along the bits of an fp32, so the error is relative, on
-the finest grid that spans the block. All grids are parts of the finest, so a value stays where it
-is when its neighbours change. Code 0 stands for a *floor*, below which eps hides a second moment:
-elements with no gradient then cost the others no precision.
+The second moment has a 9-bit code on a logarithmic grid: evenly spaced fp32 bit patterns, so the
+error is relative. Each block uses the finest grid that spans its values. Coarser grids are subsets
+of finer ones, so a value does not move when its neighbours change. Code 0 means a *floor*, below
+which eps dominates the second moment. Elements with no gradient go there, and so do not widen the
+grid.
 
 The first moment has 7 bits, and is kept as its ratio to the second's root. That is about the size
 of the update, and so is alike for large and small gradients.
 
-A step rounds both at random. To nearest, a change of less than half a code would be lost for ever.
-On a coarse grid it is the second moment's logarithm that is right on average. The update divides by
-its root, and that leaves a third of the bias which rounding the moment itself would.
-The kernels' side is csrc/optimizers/moment_storage.h.
+A step rounds both stochastically: rounding to nearest would lose every change under half a code. On
+a coarse grid, the rounding is unbiased in the second moment's logarithm. The update divides by the
+moment's root, so this leaves a third of the bias that unbiased rounding of the moment would. The
+kernels' side is csrc/optimizers/moment_storage.h.
 
 ==============  ==========================================================================
 an element      bits 0-8 the second moment's code; bits 9-15 the ratio, signed
@@ -37,19 +38,19 @@ _WORD = 0xFFFFFFFF
 
 
 def floor_under(second_moment: float) -> int:
-    """The bits of a power of two that is no larger, or of zero."""
+    """The fp32 bits of the largest power of two that is at most this value, or of zero."""
     exponent = math.frexp(second_moment)[1] - 1 if second_moment else -127
     return min(max(exponent + 127, 0), 254) << 23
 
 
 def in_blocks(flat: Tensor) -> Tensor:
-    """A row for each block. A last one that is not whole is padded with zeros, in a copy."""
+    """View as one row per block. If the last block is partial, return a zero-padded copy."""
     padding = -len(flat) % BLOCK
     return (torch.nn.functional.pad(flat, (0, padding)) if padding else flat).view(-1, BLOCK)
 
 
 def block_draws(step: Tensor, blocks: int) -> Tensor:
-    """Random bits that follow from the step and the block alone: so runs and replicas repeat."""
+    """Random bits that depend only on the step and the block, so runs and replicas agree."""
     return _scrambled(_scrambled(step.long()) + torch.arange(blocks, device=step.device)).int()
 
 
@@ -58,7 +59,7 @@ def element_draws(of_blocks: Tensor) -> Tensor:
 
 
 def decode(words: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-    """Both moments in fp32. ``scales`` is a column, or has an entry for each element."""
+    """Return both moments in fp32. ``scales`` is a column, or has an entry for each element."""
     ratio_step, grid = scales.int().view(torch.float32), (scales >> 32).int()
     words = words.int()
     code = words & 511
@@ -73,7 +74,7 @@ def decode(words: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
 def encode(
     first: Tensor, second: Tensor, floor: int, draws: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The words and the scales of fp32 moments in blocks. With no draws it rounds to nearest."""
+    """Quantize blocks of fp32 moments to words and scales. With no draws, round to nearest."""
     if draws is None:
         draws = torch.full((1, 1), _TO_NEAREST, dtype=torch.int32, device=first.device)
     bits = second.view(torch.int32).clamp(floor, _INFINITY_BITS)
@@ -97,7 +98,7 @@ def encode(
         gain = (0xFFFF - share).mul_(3).bitwise_right_shift_(1).mul_(share)
         bits += gain >> (57 - 2 * shift).where(is_coarse, 31)
     code = bits.bitwise_right_shift_(shift).sub_(base).clamp_(min=0)
-    # A hair under 2^16, so that the largest ratio cannot round up to 64.
+    # Just under 2^16, so that the largest ratio cannot round up to 64.
     fixed = ratio.mul_(65535.9 / ratio_step).int().add_(draws & 0xFFFF)
     words = fixed.bitwise_right_shift_(7).bitwise_and_(-512).bitwise_or_(code)
     grid = (23 - shift) << 19 | base | floor
@@ -105,7 +106,7 @@ def encode(
 
 
 def _rough_root(bits: Tensor) -> Tensor:
-    """Within 7% of the square root, and never zero."""
+    """Approximate the square root to within 7%. The result is never zero."""
     return (bits >> 1).add_(0x1FC00000).view(torch.float32)
 
 

@@ -13,24 +13,24 @@ from torch.optim import Optimizer
 
 __all__ = ["forget_torn_step", "warn_of_torn_step", "whole_step"]
 
-# A step checks its input before it changes anything. These can strike at any point of it.
-_STRIKE_ANYWHERE = (KeyboardInterrupt, SystemExit, MemoryError, torch.OutOfMemoryError)
+# A step checks its input before it changes anything. These errors can occur at any point in it.
+_ASYNCHRONOUS_ERRORS = (KeyboardInterrupt, SystemExit, MemoryError, torch.OutOfMemoryError)
 _NO_MEMORY = re.compile("DefaultCPUAllocator|bad_alloc|out of memory")  # in plain RuntimeErrors
 
-_torn: "weakref.WeakKeyDictionary[Optimizer, str]" = weakref.WeakKeyDictionary()
+_unfinished: "weakref.WeakKeyDictionary[Optimizer, str]" = weakref.WeakKeyDictionary()
 
 
 class whole_step:
-    """The context for a step. Ctrl-C takes effect when it ends, and a second Ctrl-C at once.
+    """Wraps an optimizer step, and defers Ctrl-C until it ends. A second Ctrl-C acts at once.
 
-    If the step is stopped all the same, the next one raises RuntimeError, once. After
-    ``start_writing`` any error counts as that. Before it, an error is taken for a refusal, unless
+    If a step stops half-way anyway, the next one raises RuntimeError, once. Any error after
+    ``start_writing`` counts as stopping half-way. An earlier one counts as rejected input, unless
     it is an interrupt or a failed allocation.
     """
 
     # Steps nest three deep under amp, and each call into `signal` takes microseconds.
     _outermost: ClassVar["whole_step | None"] = None
-    _handler: Any = None  # of SIGINT, if this object stands in for it
+    _handler: Any = None  # the SIGINT handler that this object has replaced, if any
     _is_pending = _is_writing = False
     _forced: BaseException | None = None  # what the handler raised at a second signal
 
@@ -39,8 +39,10 @@ class whole_step:
         self._had_grad = torch.is_grad_enabled()
 
     def __enter__(self) -> "whole_step":
-        if _torn and self._optimizer in _torn:
-            raise RuntimeError(f"{_torn.pop(self._optimizer)}, or step again to go on as they are")
+        if _unfinished and self._optimizer in _unfinished:
+            raise RuntimeError(
+                f"{_unfinished.pop(self._optimizer)}, or step again to go on as they are"
+            )
         if whole_step._outermost or threading.current_thread() is not threading.main_thread():
             return self  # no other thread gets signals
         if callable(handler := signal.getsignal(signal.SIGINT)):
@@ -54,19 +56,21 @@ class whole_step:
         self._is_writing = True
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is not None and self._is_torn_by(error):
-            _torn[self._optimizer] = (
+        if error is not None and self._was_cut_short_by(error):
+            _unfinished[self._optimizer] = (
                 f"the last step was stopped by {type(error).__name__}, so some weights may have "
                 "been updated and others not; load a checkpoint"
             )
-            torch.set_grad_enabled(self._had_grad)  # it may have cut short the end of a no_grad
+            torch.set_grad_enabled(
+                self._had_grad
+            )  # the error may have interrupted a no_grad's exit
         if self._handler is not None:
             self._restore_handler()
             if self._is_pending:
                 self._handler(signal.SIGINT, None)
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        """Handle SIGINT: hold back the first. A step that hangs needs the second."""
+        """Handle SIGINT: defer the first. Pass on the second, so that a hung step can be ended."""
         if not self._is_pending:
             self._is_pending = True
             return
@@ -77,12 +81,12 @@ class whole_step:
             self._is_pending, self._forced = False, error
             raise
 
-    def _is_torn_by(self, error: BaseException) -> bool:
-        if isinstance(error, _STRIKE_ANYWHERE) or error is self._forced:
+    def _was_cut_short_by(self, error: BaseException) -> bool:
+        if isinstance(error, _ASYNCHRONOUS_ERRORS) or error is self._forced:
             return True
         if isinstance(error, RuntimeError) and _NO_MEMORY.search(str(error)):
             return True
-        # amp must assume that an optimizer's step writes at once. One of ours knows better.
+        # Steps nest, and the innermost decides: only it knows whether it had begun to write.
         is_refusal: bool = vars(error).setdefault("_halfstep_refusal", not self._is_writing)
         return not is_refusal
 
@@ -93,11 +97,13 @@ class whole_step:
 
 
 def warn_of_torn_step(optimizer: Optimizer) -> None:
-    """For saving, which must not raise: half a step is better than no checkpoint."""
-    if optimizer in _torn:
-        warnings.warn(f"{_torn[optimizer]} from before it if you can", RuntimeWarning, stacklevel=3)
+    """Warn when saving after a partial step. Raising would leave no checkpoint at all."""
+    if optimizer in _unfinished:
+        warnings.warn(
+            f"{_unfinished[optimizer]} from before it if you can", RuntimeWarning, stacklevel=3
+        )
 
 
 def forget_torn_step(optimizer: Optimizer) -> None:
-    """For loading, which replaces what the step left."""
-    _torn.pop(optimizer, None)
+    """Call after loading a checkpoint, which replaces what the partial step left."""
+    _unfinished.pop(optimizer, None)

@@ -1,4 +1,4 @@
-"""Compact moments in a parameter's state and in checkpoints, and the ways to and from fp32 ones.
+"""Creates, saves and loads compact moments, and converts them to and from fp32 moments.
 
 Blocks run through a parameter's local shard in the order of its indices, whatever its strides.
 """
@@ -16,8 +16,16 @@ from halfstep.core.optimizer_state.weight_storage import State
 from halfstep.core.tensors import KERNEL_DTYPES, is_distributed, is_plain, local_shard
 
 __all__ = [
-    "COMPACT_KEYS", "FULL_KEYS", "are_in_use", "can_be_compact", "check_saved_moments",
-    "expand_in_place", "expanded", "fit_moments", "has_compact_moments", "load_moments",
+    "COMPACT_KEYS",
+    "FULL_KEYS",
+    "can_be_compact",
+    "check_saved_moments",
+    "expand_in_place",
+    "expanded",
+    "fit_moments",
+    "has_compact_moments",
+    "has_kernel_layout",
+    "load_moments",
     "saved_moments",
 ]  # fmt: skip
 
@@ -36,20 +44,20 @@ def has_compact_moments(state: State) -> bool:
     return not state.keys().isdisjoint(COMPACT_KEYS)
 
 
-def are_in_use(state: State) -> bool:
-    """Whether it has compact moments as a step takes them, and not as they are saved."""
+def has_kernel_layout(state: State) -> bool:
+    """Whether the state has compact moments in the kernels' layout, not the checkpoint's."""
     return "moments" in state and state["moments"].dtype is not torch.uint8
 
 
 def fit_moments(param: Tensor, state: State, floor: int) -> None:
-    """Create compact moments from any others; or follow a parameter that has moved.
+    """Create compact moments, from existing moments if any, or move them to the param's device.
 
-    ZeroRedundancyOptimizer puts a saved state in place as it is.
+    They may be in the checkpoint's layout, since ZeroRedundancyOptimizer loads without converting.
     """
-    if are_in_use(state) and not state["moments"].is_meta:
+    if has_kernel_layout(state) and not state["moments"].is_meta:
         state.update({key: state[key].to(param.device) for key in COMPACT_KEYS})
         return
-    if has_compact_moments(state) and not are_in_use(state):
+    if has_compact_moments(state) and not has_kernel_layout(state):
         check_saved_moments("a parameter", state, param)
     others = {key: state.pop(key) for key in COMPACT_KEYS + FULL_KEYS if key in state}
     words = torch.zeros_like(param, dtype=torch.int16, memory_format=torch.contiguous_format)
@@ -62,9 +70,9 @@ def fit_moments(param: Tensor, state: State, floor: int) -> None:
 
 
 def expand_in_place(state: State) -> None:
-    """Give a state fp32 moments for any compact ones."""
+    """Replace any compact moments in the state with fp32 ones."""
     if has_compact_moments(state):
-        state.update(expanded(saved_moments(state) if are_in_use(state) else state))
+        state.update(expanded(saved_moments(state) if has_kernel_layout(state) else state))
         for key in COMPACT_KEYS:
             del state[key]
 
@@ -108,7 +116,7 @@ def check_saved_moments(name: str, saved: State, param: Tensor) -> None:
 
 
 def load_moments(state: State, saved: State, floor: int = 0) -> None:
-    """Copy moments of either kind, or none, into those of a state. It goes a chunk at a time."""
+    """Copy saved moments, compact or fp32, into a state in chunks. With none saved, zero it."""
     keys = COMPACT_KEYS if has_compact_moments(state) else FULL_KEYS
     targets = [local_shard(state[key]) for key in keys]
     if targets[0].is_meta or saved.keys().isdisjoint(COMPACT_KEYS + FULL_KEYS):
@@ -141,7 +149,7 @@ def _load_compact(words: Tensor, scales: Tensor, saved: State, floor: int) -> No
     ):
         if not has_compact_moments(saved):
             new_words, new_scales = encode(sources[0].float(), sources[1].float(), floor)
-        elif _each_block_has_one(sources[1], len(output)):
+        elif _has_block_scales(sources[1], len(output)):
             new_words, new_scales = sources[0], sources[1][:, 0]
         else:  # it was saved in other shards
             new_words, new_scales = encode(*decode(*sources), floor)
@@ -149,12 +157,12 @@ def _load_compact(words: Tensor, scales: Tensor, saved: State, floor: int) -> No
         scales[start : (start := start + len(new_scales))] = new_scales
 
 
-def _each_block_has_one(scales: Tensor, elements: int) -> bool:
+def _has_block_scales(scales: Tensor, elements: int) -> bool:
     return scales.shape[1] == 1 or bool((scales == scales[:, :1]).view(-1)[:elements].all())
 
 
 def _saved_pieces(saved: State, like: Tensor) -> Iterator[list[Tensor]]:
-    """In blocks, on the device of ``like``: both fp32 moments, or the words and their scales."""
+    """Yield chunks of blocks on ``like``'s device: both fp32 moments, or words and scales."""
     is_compact = has_compact_moments(saved)
     first, second = (saved[key].detach() for key in (COMPACT_KEYS if is_compact else FULL_KEYS))
     is_elementwise = not is_compact or first.shape[:-1] == second.shape
@@ -170,7 +178,7 @@ def _saved_pieces(saved: State, like: Tensor) -> Iterator[list[Tensor]]:
 
 
 def _shape_of_scales(like: Any) -> tuple[int, ...]:
-    """In a checkpoint. Rows of whole blocks can be sharded with their scales."""
+    """The scales' shape in a checkpoint. Rows of whole blocks can be sharded with their scales."""
     row = like.numel() // len(like) if like.numel() and like.dim() else 1
     places = like.placements if is_distributed(like) else ()
     if row % BLOCK == 0 and all(getattr(place, "dim", 0) == 0 for place in places):

@@ -1,4 +1,4 @@
-"""Whether a saved state suits an optimizer. A state names no class, so its options must tell."""
+"""Checks that a saved state is from this kind of optimizer, judging by its groups' options."""
 
 import math
 import numbers
@@ -53,7 +53,7 @@ _KINDS = (
 
 
 def check_same_kind(saved_state_dict: Mapping[str, Any], optimizer: Optimizer) -> None:
-    """Raise ValueError for the state of another kind of optimizer, or one with a broken number.
+    """Raise ValueError for the state of another kind of optimizer, or with an invalid number.
 
     This changes nothing. Sizes and shapes are for the optimizer's own ``load_state_dict`` to
     check, and so is a state that is not in torch's layout.
@@ -76,16 +76,17 @@ def check_same_kind(saved_state_dict: Mapping[str, Any], optimizer: Optimizer) -
 
 
 def modes_to_save(optimizer: Optimizer) -> dict[str, bool]:
-    """Those that differ from their defaults.
+    """The optimizer's modes that differ from their defaults.
 
-    torch.distributed.checkpoint demands each entry of a file, and older files have none of these.
+    Only those are saved: torch.distributed.checkpoint requires every key to be in the file, and
+    older files have no modes.
     """
     changed = (n for n, (usual, _) in _MODES.items() if bool(getattr(optimizer, n, usual)) != usual)
     return {name: not _MODES[name][0] for name in changed}
 
 
 def saved_modes(group: Group) -> dict[str, bool]:
-    """The modes that a group is known to have. One that Apex itself saved tells none."""
+    """The modes that a saved group records. A group that Apex itself saved records none."""
     modes = {name: usual for name, (usual, _) in _MODES.items()}
     if "maximize" in group:  # torch's, which may hold our keys from an earlier load
         del modes["adam_w_mode"]
@@ -138,7 +139,7 @@ def _check_kind(theirs: Group, entries: list[Group], ours: Group, optimizer: Opt
 
 
 def _check_modes(theirs: Group, ours: Group, optimizer: Optimizer) -> None:
-    """A mode in our groups is loaded with them. One in an attribute has to match."""
+    """Require modes that are attributes to match. Those in the groups are simply loaded."""
     for name, saved in saved_modes(theirs).items():
         usual, needed = _MODES[name]
         if name in ours or (name == "adam_w_mode" and not hasattr(optimizer, name)):
@@ -151,7 +152,7 @@ def _check_modes(theirs: Group, ours: Group, optimizer: Optimizer) -> None:
 
 
 def _check_adam(theirs: Group, ours: Group, optimizer: Optimizer) -> None:
-    """Adams share their state, but not all can follow each other's formula."""
+    """Check bias correction and the kind of weight decay, in which Adam variants differ."""
     name = type(optimizer).__name__
     saved_mode, mode = (saved_modes(group).get("adam_w_mode") for group in (theirs, ours))
     if _is_torch_adam(ours):

@@ -1,7 +1,7 @@
-"""A weight in 24 bits: a 16-bit one, and a signed byte in 256ths of its last place.
+"""Stores a weight in 24 bits: 16 bits, and a signed byte (the remainder) in 256ths of an ULP.
 
-The byte moves the weight by at most half a place, so one that is left over from before an edit
-changes no rounded value. Zero, infinity and NaN have no remainder. The kernels' side is
+The remainder is at most half an ULP, so a stale one, left after the weight was edited, never
+changes the rounded value. Zero, infinity and NaN have no remainder. The kernels' side is
 csrc/common/weight_storage.h.
 """
 
@@ -32,7 +32,7 @@ def weight_dtype_of(remainder: Tensor) -> torch.dtype:
 
 
 def joined(weight: Tensor, remainder: Tensor, breaks_ties: bool = False) -> Tensor:
-    """The fp32 value. One that ``breaks_ties`` is sure to round to the weight again."""
+    """Combine both into fp32. With ``breaks_ties``, the result always rounds back to ``weight``."""
     size = weight.view(torch.int16) & 0x7FFF
     has_one = size.clamp(max=1) * (_INFINITY_BITS[weight.dtype] - size).clamp_(0, 1)
     offset = (remainder.view(torch.int8) * has_one).int() << _SPARE_BITS[weight.dtype]
@@ -43,7 +43,7 @@ def joined(weight: Tensor, remainder: Tensor, breaks_ties: bool = False) -> Tens
 
 
 def split(exact: Tensor, dtype: torch.dtype, draws: Tensor) -> tuple[Tensor, Tensor]:
-    """A weight and its remainder. The low bits of ``draws`` round so that the mean is ``exact``."""
+    """Split into weight and remainder, rounding stochastically by the low bits of ``draws``."""
     spare = _SPARE_BITS[dtype]
     bits = _spread(exact, dtype).clamp_(max=_NAN_BITS)
     lost: Tensor | int = (1 << spare) - 1
@@ -56,7 +56,7 @@ def split(exact: Tensor, dtype: torch.dtype, draws: Tensor) -> tuple[Tensor, Ten
 
 
 def exact_weight(weight: Tensor, remainder: Tensor, out: Tensor | None = None) -> Tensor:
-    """``joined``, a chunk at a time. The remainder of a weight of another dtype is left out."""
+    """``joined``, a chunk at a time. A remainder that was made for another dtype is ignored."""
     weight = weight.detach()
     out = torch.empty_like(weight, dtype=torch.float32) if out is None else out
     fits = weight_dtype_of(remainder) is weight.dtype and remainder.dim() == weight.dim()
@@ -72,7 +72,7 @@ def exact_weight(weight: Tensor, remainder: Tensor, out: Tensor | None = None) -
 
 
 def store_remainder(remainder: Tensor, exact: Tensor) -> None:
-    """Fill it with what rounding to nearest takes from ``exact``, a chunk at a time."""
+    """Store the error of rounding ``exact`` to nearest in ``remainder``, a chunk at a time."""
     dtype = weight_dtype_of(remainder)
     spare = _SPARE_BITS[dtype]
     for target, values in flat_pieces([remainder], [exact.detach()]):
@@ -84,7 +84,7 @@ def store_remainder(remainder: Tensor, exact: Tensor) -> None:
 
 
 def _spread(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """The bits of the sizes, which count evenly within each place of a 16-bit value.
+    """The magnitudes' bits, arranged so that every 16-bit ULP spans as many integers.
 
     For that, fp16's subnormal range moves into the one binade below its normal range.
     """

@@ -1,6 +1,7 @@
-"""For a weight that was saved in 16 bits with more digits beside it, and is resumed another way.
+"""Restores full precision when a checkpoint of 16-bit weights is resumed at another opt level.
 
-The digits are a master or a remainder. The model's own state may be loaded before them or after.
+The extra precision is a master or a remainder in the optimizer's state. The model's state may be
+loaded before that or after.
 """
 
 import functools
@@ -18,9 +19,9 @@ __all__ = ["restore_digits", "restore_digits_on_load"]
 
 @torch.no_grad()
 def restore_digits(digits: Mapping[Tensor, Tensor], masters: Mapping[Tensor, Tensor] = {}) -> None:
-    """Give each fp32 parameter that holds its rounded value the digits that rounding took.
+    """Where an fp32 parameter holds a rounded value, restore it from its master or remainder.
 
-    A weight that did not come from 16 bits stays, and so does an element that was edited. The
+    Weights that did not come from 16 bits, and elements that were edited, do not change. The
     remainder of a 16-bit parameter goes into its master, if that is among ``masters``.
     """
     for param, saved in digits.items():
@@ -44,7 +45,7 @@ def restore_digits(digits: Mapping[Tensor, Tensor], masters: Mapping[Tensor, Ten
 def restore_digits_on_load(
     model: nn.Module, digits: Mapping[Tensor, Tensor], masters: Mapping[Tensor, Tensor] = {}
 ) -> RemovableHandle:
-    """Do so whenever the model's state is loaded. Remove the handle at the next step."""
+    """Restore after each load of the model's state. Remove the handle at the next step."""
     kept = {param: saved.detach().to("cpu", copy=True) for param, saved in digits.items()}
     hook = functools.partial(_after_load, kept, masters=masters)
     return model.register_load_state_dict_post_hook(hook)  # type: ignore[no-any-return]

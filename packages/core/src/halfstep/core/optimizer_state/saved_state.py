@@ -59,7 +59,7 @@ def check_version(name: str, version: object, newest: int) -> None:
 
 
 def check_fits(name: str, saved: object, like: Tensor, shape: Sequence[int] | None = None) -> None:
-    """Require a tensor that can be copied into one such as ``like``, or such but for its shape."""
+    """Require a tensor with the layout and sharding of ``like``, and its shape or ``shape``."""
     shape = tuple(like.shape if shape is None else shape)
     if not isinstance(saved, Tensor):
         raise TypeError(f"{name} must be a Tensor, got {type(saved).__name__}")
@@ -75,7 +75,7 @@ def check_fits(name: str, saved: object, like: Tensor, shape: Sequence[int] | No
 
 
 def saved_number(name: str, value: object) -> float:
-    """Read a finite number that is not negative, saved as such or as a tensor."""
+    """Read a finite number that is not negative, which may have been saved as a tensor."""
     if isinstance(value, Tensor) and value.numel() == 1:
         value = value.item()
     if not isinstance(value, (int, float)) or not 0 <= value < math.inf:

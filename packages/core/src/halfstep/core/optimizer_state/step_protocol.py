@@ -14,7 +14,7 @@ class Handover(NamedTuple):
     grad_scale: Tensor | None = None  # gradients are divided by it
     found_inf: Tensor | None = None  # where not zero, the step changes nothing
     gradients: Mapping[Tensor, Tensor] = {}  # by parameter, to be used in place of its ``grad``
-    # For each fp32 master that was put into the optimizer's groups: the weight that it stands for.
+    # For each fp32 master that was put into the optimizer's groups: its 16-bit weight.
     copies: Mapping[Tensor, Tensor] = {}
     grad_norm: Tensor | None = None  # of all the unscaled gradients, before any clipping
     max_norm: float | None = None  # what ``grad_scale`` clips that norm to
@@ -31,10 +31,10 @@ class TakesHandover(Protocol):
         """Whether it must be stepped like any other optimizer for now."""
 
     def keep_masters(self, enabled: bool, unrounded: Mapping[Tensor, Tensor]) -> None:
-        """Follow a cast of the parameters, starting masters from their values before it."""
+        """Update the state after the parameters were cast. Masters start from ``unrounded``."""
 
     def keep_remainder(self, param: Tensor, exact: Tensor) -> bool:
-        """Take the digits of a weight that was just rounded, if ``exact`` can then be freed."""
+        """Store a just-rounded weight's remainder. Returns whether ``exact`` can now be freed."""
 
     def fit_state(self, param: Tensor) -> dict[str, Any]:
         """A parameter's complete state, which holds the entries of its weight storage."""

@@ -1,4 +1,4 @@
-"""The ways to keep a weight. The kernels' side is csrc/common/weight_storage.h.
+"""The three ways to store a weight. The kernels' side is csrc/common/weight_storage.h.
 
 A storage holds no tensor itself. What it adds to a parameter is in a dict, ``state``, which is
 that parameter's optimizer state or a part of it, and is saved with it.
@@ -38,18 +38,18 @@ STORAGE_KEYS = ("master", "remainder")  # all that any storage may add to a stat
 
 
 class WeightStorage:
-    """The parameter alone."""
+    """Stores only the parameter. It is also the base class of the other two."""
 
     def fit(self, param: Tensor, state: State, exact: Tensor | None = None) -> None:
-        """Make ``state`` suit the parameter as it is now, which may have been moved or cast.
+        """Update ``state`` for the parameter's current device and dtype.
 
-        ``exact`` is the weight before it was rounded. The storage may keep that very tensor.
+        ``exact`` is the weight before it was rounded. The storage may keep it without copying.
         """
         for key in STORAGE_KEYS:
             state.pop(key, None)
 
     def operands(self, param: Tensor, state: State) -> tuple[Tensor, Tensor | None]:
-        """The tensor that a step updates, and any other that receives it, rounded."""
+        """The tensor that a step updates, and the one that gets a rounded copy, or None."""
         return param, None
 
     def read(self, param: Tensor, state: State) -> Tensor:
@@ -57,7 +57,7 @@ class WeightStorage:
         return param.detach().to(sum_dtype(param), copy=True)
 
     def write(self, state: State, exact: Tensor) -> None:
-        """Keep the digits of a new value. Rounding it into the parameter is the caller's work."""
+        """Store a new fp32 value. The caller rounds it into the parameter."""
 
     def load(self, param: Tensor, state: State, saved: State) -> None:
         """Copy in what ``saved_weight`` gave, from a storage of any kind."""
@@ -99,7 +99,7 @@ class Fp32Master(WeightStorage):
 
 
 class Remainder(WeightStorage):
-    """A 16-bit parameter and 8 more bits, as remainder.py describes. Edits need no noticing."""
+    """A 16-bit parameter and 8 more bits, as remainder.py describes. Edits need no check."""
 
     def fit(self, param: Tensor, state: State, exact: Tensor | None = None) -> None:
         master, remainder = state.pop("master", None), state.get("remainder")
@@ -165,7 +165,7 @@ def saved_weight(state: State) -> State:
 
 
 def refresh_master(master: Tensor, param: Tensor, rounded: Tensor | None = None) -> None:
-    """Where a weight no longer equals its rounded master, it was edited: put it in the master.
+    """Copy edited weights into the master: those that differ from the rounded master.
 
     Values are compared because an edit through ``.data`` leaves no other trace.
     """

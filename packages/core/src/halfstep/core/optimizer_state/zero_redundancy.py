@@ -20,7 +20,7 @@ def stepping_optimizer(optimizer: Optimizer) -> Optimizer:
 
 
 def watch_consolidation(optimizer: Optimizer) -> None:
-    """From now on, notice steps. torch would save the state that it gathered before them."""
+    """Track whether the consolidated state is stale. torch would save it without checking."""
     inner = stepping_optimizer(optimizer)
     if inner is not optimizer and inner not in _is_stale:
         _is_stale[inner] = False
@@ -42,7 +42,7 @@ def consolidated_state(optimizer: Optimizer) -> dict[str, Any]:
 def load_shard(optimizer: Optimizer, saved: dict[str, Any]) -> None:
     """``optimizer.load_state_dict(saved)``, with keys of any type.
 
-    ZeroRedundancyOptimizer's own method goes past that of the shard's optimizer. It would neither
+    ZeroRedundancyOptimizer's own method bypasses that of the shard's optimizer. It would neither
     check nor convert the state, and keep that of parameters for which none was saved.
     """
     if (inner := stepping_optimizer(optimizer)) is optimizer:

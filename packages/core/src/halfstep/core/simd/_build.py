@@ -29,7 +29,7 @@ _INSTALL = 'add the simd extra: run pip install ".[simd]" in the halfstep checko
 
 
 class Recipe(NamedTuple):
-    """All that decides what a module does. Neither torch nor any path of an install is in it."""
+    """Everything that determines a built module. It does not depend on torch or install paths."""
 
     package: str
     sources: dict[str, bytes]  # by path under csrc/
@@ -59,7 +59,7 @@ def read_sources(package: str) -> dict[str, bytes]:
 
 
 def build(recipe: Recipe, folder: Path) -> Path:
-    """Build in an empty folder, from a copy of the very sources that the key was taken from."""
+    """Build in an empty folder, from the same bytes of source that the cache key was made from."""
     command = [_find_ninja(), "-j", str(min(4, os.cpu_count() or 1))]
     (folder / "build.ninja").write_bytes(os.fsencode(_ninja_file(recipe, _include_folders())))
     for path, text in recipe.sources.items():
@@ -68,18 +68,18 @@ def build(recipe: Recipe, folder: Path) -> Path:
 
     log = folder / "build.log"
     compiler = shlex.join(recipe.compiler.command)
-    cure = "set CXX to another GCC or clang"
+    fix = "set CXX to another GCC or clang"
     try:
         failed = _run(command, folder, log)
     except subprocess.TimeoutExpired:
         raise KernelsUnavailableError(
-            f"building with {compiler} did not end within {_BUILD_SECONDS} s; {cure}"
+            f"building with {compiler} did not end within {_BUILD_SECONDS} s; {fix}"
         ) from None
     if failed or not (folder / "module.so").is_file():
         output = log.read_text(errors="replace").strip()
         excerpt = output[max(0, output.find("FAILED")) :][:3000]
         raise KernelsUnavailableError(
-            f"building with {compiler} failed:\n{excerpt}\nRemove that cause, or {cure}"
+            f"building with {compiler} failed:\n{excerpt}\nRemove that cause, or {fix}"
         )
     return folder / "module.so"
 
@@ -102,7 +102,7 @@ def _run(command: list[str], folder: Path, log: Path) -> int:
 
 
 def _ninja_file(recipe: Recipe, include_folders: list[str]) -> str:
-    """Files have fixed relative names, so text from outside appears only in quoted variables."""
+    """The text of build.ninja. User-supplied strings appear only in quoted variables."""
     name = f"-DHALFSTEP_MODULE=halfstep_{recipe.package}"
     binding = [_BINDING_OPTIMISATION, name, *(f"-I{folder}" for folder in include_folders)]
     lines = [

@@ -1,7 +1,7 @@
 """Keeps built modules on disk, with no lock.
 
 A file appears by an atomic rename, and its name ends in the hash of its bytes. A file that does
-not match its name is passed over, because loading a truncated library would crash the process.
+not match its name is ignored, because loading a truncated library would crash the process.
 """
 
 import hashlib

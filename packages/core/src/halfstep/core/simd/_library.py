@@ -23,7 +23,8 @@ _locks: dict[int, threading.Lock] = {}
 class Library:
     """The functions that ``HALFSTEP_KERNEL`` marks in a package's ``.cpp`` files.
 
-    A call gives their arguments, less the leading team. A tensor or None becomes an ``Array``::
+    ``call`` takes a kernel's arguments, without the leading ``Team``. A tensor or None becomes an
+    ``Array``::
 
         Library("amp").call("scaled_norms", sources, targets, multiplier, norms)
     """

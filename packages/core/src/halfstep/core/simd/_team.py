@@ -19,7 +19,7 @@ def team() -> tuple[int, int]:
 
 @functools.cache
 def _gomp_parallel() -> int:
-    """Search the libraries that torch links to. LLVM's and Intel's runtimes have this entry too."""
+    """Find GOMP_parallel in torch's libraries. LLVM's and Intel's OpenMP runtimes have it too."""
     try:
         entry = ctypes.CDLL(NATIVE_LIBRARY).GOMP_parallel
     except (AttributeError, OSError):

@@ -23,7 +23,7 @@ WIDTH_FLAGS = {
 
 _OLDEST = {"GCC": 9, "clang": 10}
 _ANSWER_SECONDS = 60
-_CURE = (
+_FIX = (
     f"install GCC {_OLDEST['GCC']} or clang {_OLDEST['clang']} or newer (apt install g++; on "
     "macOS, xcode-select --install), or set CXX to one"
 )
@@ -57,17 +57,17 @@ def find_compiler() -> Compiler:
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise KernelsUnavailableError(
-            f"the compiler {name} does not run ({error}); {_CURE}"
+            f"the compiler {name} does not run ({error}); {_FIX}"
         ) from error
 
     macros = dict(re.findall(r"^#define (\w+) (\d+)$", answer.stdout, re.MULTILINE))
     family, macro = ("clang", "__clang_major__") if "__clang__" in macros else ("GCC", "__GNUC__")
     if answer.returncode or macro not in macros:
         said = answer.stderr.strip()[-500:] or "it gave no version"
-        raise KernelsUnavailableError(f"{name} is not a working GCC or clang ({said}); {_CURE}")
+        raise KernelsUnavailableError(f"{name} is not a working GCC or clang ({said}); {_FIX}")
     if int(macros[macro]) < _OLDEST[family]:
         raise KernelsUnavailableError(
-            f"{name} is {family} {macros[macro]}, which is too old; {_CURE}"
+            f"{name} is {family} {macros[macro]}, which is too old; {_FIX}"
         )
     return Compiler(command, "\n".join(sorted(answer.stdout.splitlines())))
 
@@ -82,11 +82,11 @@ def _command() -> tuple[str, ...]:
     missing = (
         f"CXX is {chosen!r}, which is not a program" if chosen else "no C++ compiler was found"
     )
-    raise KernelsUnavailableError(f"{missing}; {_CURE}")
+    raise KernelsUnavailableError(f"{missing}; {_FIX}")
 
 
 def _words(command: str) -> list[str]:
-    """CXX may be a command, such as ``ccache g++``."""
+    """Split CXX, which may be a command such as ``ccache g++``."""
     try:
         return shlex.split(command)
     except ValueError:

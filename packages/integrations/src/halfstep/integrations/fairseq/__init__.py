@@ -4,7 +4,8 @@ Add one option to a training command::
 
     fairseq-train ... --user-dir "$(python -m halfstep.integrations.fairseq)"
 
-fairseq is imported only by :func:`enable`, so that naming the folder is quick and prints no more.
+fairseq is imported only by :func:`enable`, so that naming the folder is quick and prints nothing
+else.
 """
 
 import warnings
@@ -19,7 +20,7 @@ _KNOWN_RELEASES = "0.12."
 
 
 def enable() -> None:
-    """Fuse what each fairseq Trainer of this process trains. Twice does nothing.
+    """Fuse what each fairseq Trainer of this process trains. Idempotent.
 
     It also adds ``--optimizer compact_adam``.
 

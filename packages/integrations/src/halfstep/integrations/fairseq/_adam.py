@@ -21,7 +21,7 @@ from halfstep.optimizers.update import Row, Update
 
 
 def fuse_adam(optimizer: Any, cfg: Any) -> str | None:
-    """Change the torch optimizer in place, as schedulers already hold it. Or say why not."""
+    """Fuse the optimizer in place, as schedulers already hold it. Returns why not, or None."""
     # With bf16, fairseq resets its factor for the gradients only if it applies the factor itself.
     takes_scale = not cfg.common.bf16
     if isinstance(optimizer, CompactAdam):
@@ -45,7 +45,7 @@ def fuse_adam(optimizer: Any, cfg: Any) -> str | None:
 
 
 def _expand_compact_state(optimizer: Any, saved: dict[str, Any]) -> None:
-    """In place, because fairseq reads the saved state again afterwards. It keeps no remainders."""
+    """Convert compact state to fp32 moments, in place because fairseq reads it again later."""
     for key, state in saved["state"].items():
         if has_compact_moments(state):
             full = expanded(state)
@@ -72,7 +72,7 @@ class FusedAdam(Adam):  # type: ignore[misc]
         return loss
 
     def _updates(self, group: Group, scale: float | Tensor) -> Iterator[tuple[Update, list[State]]]:
-        """One for each count of steps: a parameter that had no gradient has fallen behind."""
+        """One update per step count, since a parameter that had no gradient has a lower one."""
         by_step: dict[int, list[tuple[Row, State]]] = defaultdict(list)
         for param in group["params"]:
             if param.grad is not None:
@@ -87,7 +87,7 @@ class FusedAdam(Adam):  # type: ignore[misc]
             yield Update(rows, formula, Settings(group["lr"], scale, step=step)), list(states)
 
     def _fitted_state(self, param: Tensor, group: Group) -> State:
-        """Loading leaves the moments in the parameter's dtype, or on the CPU."""
+        """A parameter's state, in at least fp32 and on its device, which loading may undo."""
         state: State = self.state[param]
         state.setdefault("step", group.get("step", 0))  # Apex's newer Adam counts by group
         dtype = sum_dtype(param)

@@ -13,18 +13,18 @@ from halfstep.optimizers import FusedAdam
 
 
 class CompactAdam(FusedAdam):
-    """With the attributes that fairseq's fp16 wrappers ask for."""
+    """A compact FusedAdam, with the attributes that fairseq's fp16 wrappers read."""
 
     supports_memory_efficient_fp16 = supports_flat_params = True
     disable_mem_eff_fp16_loading_hack = True  # which would put the saved state in place unchecked
     supports_step_with_scale = False
 
     def __init__(self, params: Any, **options: Any) -> None:
-        """``--zero-sharding`` builds another from the same options, so they cannot say compact."""
+        """Always compact: ``--zero-sharding`` rebuilds it from options that lack that flag."""
         super().__init__(params, **options, compact=True)
 
     def step(self, closure: Callable[[], Any] | None = None, scale: float | Tensor = 1.0) -> Any:
-        """The gradients count as divided by ``scale``."""
+        """Take a step on the gradients divided by ``scale``."""
         if isinstance(scale, Tensor) or scale != 1:
             self.handover = Handover(torch.as_tensor(scale))
         try:

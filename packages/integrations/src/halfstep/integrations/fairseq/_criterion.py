@@ -28,7 +28,7 @@ _KNOWN_NORMALIZERS = {
 
 
 def fuse_criterion(criterion: nn.Module, model: nn.Module) -> str | None:
-    """Change the criterion in place. Say why, if it will run fairseq's code for this model."""
+    """Fuse the criterion in place. Returns why it will fall back for this model, or None."""
     overrides = {LabelSmoothedCrossEntropyCriterion: _smoothed, CrossEntropyCriterion: _unsmoothed}
     # Exact classes only: a subclass may compute something else.
     if (override := overrides.get(original_class(criterion))) is None:
@@ -38,7 +38,7 @@ def fuse_criterion(criterion: nn.Module, model: nn.Module) -> str | None:
 
 
 def _why_not_logits(model: Any) -> str | None:
-    """Asked at each call too: a multilingual task gives the criterion one model after another."""
+    """Why the output may not be plain logits. Checked per call, as a task may swap models."""
     if (decoder := getattr(model, "decoder", None)) is None:
         return "the model has no decoder"
     for owner in (model, decoder):
@@ -86,7 +86,7 @@ def _smoothed(original: Any) -> dict[str, Any]:
 
 
 def _smoothing(criterion: Any, logits: Tensor) -> float:
-    """fairseq spreads its epsilon over the wrong classes, and torch over all of them."""
+    """Convert fairseq's epsilon, spread over non-target classes, to torch's, spread over all."""
     classes = logits.shape[-1]
     return float(criterion.eps) * classes / (classes - 1)
 

@@ -1,4 +1,4 @@
-"""Fuses a Trainer's model, criterion and optimizer, and logs what came of it."""
+"""Fuses a Trainer's model, criterion and optimizer, and logs what was fused."""
 
 import functools
 import logging
@@ -20,7 +20,7 @@ Outcome = tuple[str, str | None]  # a part of the run, and why it was left, if i
 
 
 def hook_trainer() -> None:
-    """The one change to a class of fairseq's, whose registries cannot reach an existing model.
+    """Patch ``Trainer._build_optimizer``, as fairseq's registries cannot change a built model.
 
     A Trainer builds its optimizer before its first step, before it loads the optimizer's state,
     and again whenever the model has changed.

@@ -1,4 +1,4 @@
-"""Fused forwards for BERT and its kin. ``base.py`` is the place to start reading."""
+"""Fused forwards for BERT-like encoders. ``base.py`` is the place to start reading."""
 
 from halfstep.models._encoders import base, heads
 from halfstep.models._encoders.padding import set_keep_padding

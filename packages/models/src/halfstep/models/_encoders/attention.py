@@ -1,4 +1,4 @@
-"""A layer's attention on one batch: by a kernel where one serves, or else by torch's ops."""
+"""A layer's attention on one batch: on a kernel if one supports it, else on torch's ops."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,16 +9,16 @@ from halfstep.core.tensors import in_memory
 from halfstep.models._encoders.cpu_attention import CpuAttention
 from halfstep.models._encoders.packing import Packing
 from halfstep.models._encoders.padded_attention import padded_attention
-from halfstep.models._ops.attention import ATTENTION, AttentionOperands, serves
+from halfstep.models._ops.attention import ATTENTION, AttentionOperands, has_kernel_for
 
 
 class Attention(NamedTuple):
     heads: int
     p: float
-    is_eager: bool  # whether the model was set to the library's attention of that name
+    is_eager: bool  # whether the model has attn_implementation="eager"
     seed: Tensor | None
     packing: Packing
-    dropped: Tensor | None = None  # what `forward` dropped, to repeat that pass
+    dropped: Tensor | None = None  # an earlier dropout mask, to replay that pass
 
     def __call__(self, qkv: Tensor) -> Tensor:
         if self.dropped is None and self._takes_kernel(qkv):
@@ -29,7 +29,7 @@ class Attention(NamedTuple):
         return self._takes_kernel(qkv) or (qkv.is_cpu and self.p > 0)
 
     def forward(self, qkv: Tensor) -> Sequence[Any]:
-        """Outside autograd: the output, the softmax's state, and what was dropped or None."""
+        """Outside autograd: the output, the softmax's state, and the dropout mask or None."""
         if self._takes_kernel(qkv):
             return *ATTENTION.run(self._operands(qkv)), None
         return self._on_cpu().forward(qkv)
@@ -40,11 +40,13 @@ class Attention(NamedTuple):
         return self._on_cpu().backward(qkv, state, dropped, grad)
 
     def _takes_kernel(self, qkv: Tensor) -> bool:
-        return serves(qkv, self.heads, self.packing.longest)
+        return has_kernel_for(qkv, self.heads, self.packing.max_seqlen)
 
     def _on_cpu(self) -> CpuAttention:
         return CpuAttention(self.packing.grid, self.heads, self.p)
 
     def _operands(self, qkv: Tensor) -> AttentionOperands:
         packing = self.packing
-        return AttentionOperands(qkv, packing.spans, self.seed, self.heads, packing.longest, self.p)
+        return AttentionOperands(
+            qkv, packing.spans, self.seed, self.heads, packing.max_seqlen, self.p
+        )

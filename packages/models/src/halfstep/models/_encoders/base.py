@@ -1,7 +1,7 @@
 """The fused forward of a model with no head: embed, drop the padding, encode, and pad again.
 
-Whatever it cannot do just as the library does, it leaves to the library's own forward. That holds
-for a hook on anything in the layers too, because the hook expects the padded shapes.
+It falls back to transformers' own forward for anything that it cannot reproduce exactly, and if any
+module in the layers has a hook, since hooks expect padded shapes.
 """
 
 import contextvars
@@ -19,7 +19,7 @@ from halfstep.core.subclass import original_class
 from halfstep.core.tensors import ORDINARY_TYPES
 from halfstep.core.torch_private import is_transforming
 from halfstep.models._arguments import named_arguments
-from halfstep.models._bypass import Obstacle, check_known, class_name_of, is_watched, part_at
+from halfstep.models._bypass import CannotFuse, check_known, class_name_of, has_hooks, part_at
 from halfstep.models._encoders.packing import EVERYTHING, Packing, Reads, Selection, plan
 from halfstep.models._encoders.padding import describe_padding, note_batch, with_padding
 from halfstep.models._encoders.parts import LayerParts, read_layer
@@ -27,7 +27,7 @@ from halfstep.models._encoders.stack import Encoded, encode, output_dtype
 from halfstep.models._encoders.sublayer import tensors_of
 from halfstep.models._families import ENCODERS
 from halfstep.models._fusion import Fusion
-from halfstep.models._known_code import is_the_librarys, qualified_name, why_unknown
+from halfstep.models._known_code import is_from_transformers, qualified_name, why_unknown
 from halfstep.models._ops.product import best_row_multiple
 
 FAMILIES = {family.qualified(family.model): family for family in ENCODERS}
@@ -42,7 +42,7 @@ _ATTENTIONS = ("eager", "sdpa", "flex_attention", "flash_attention_2", "flash_at
 
 @dataclasses.dataclass
 class Request:
-    """What a head asks of its encoder, and what came of it."""
+    """The rows that a head needs from its encoder. The encoder fills in ``encoded``."""
 
     encoder: nn.Module
     reads: Reads
@@ -53,35 +53,35 @@ head_request = contextvars.ContextVar[Request | None]("head_request", default=No
 
 
 def is_eager() -> bool:
-    """Whether no tracer or transform is at work. The rows' count depends on the mask's values."""
+    """Whether no tracer or transform is active. Packed shapes depend on the mask's values."""
     return not (torch.compiler.is_compiling() or is_exporting() or is_transforming())
 
 
 def read_layers(model: Any) -> list[LayerParts]:
     kind, config = original_class(model), model.config
     if (family := FAMILIES.get(qualified_name(kind))) is None:  # FSDP makes one after `fuse`
-        raise Obstacle(f"{kind.__name__} is a subclass, which may compute something else")
+        raise CannotFuse(f"{kind.__name__} is a subclass, which may compute something else")
     if getattr(config, "is_decoder", False) or getattr(config, "is_causal", False):
-        raise Obstacle("it is a decoder")
+        raise CannotFuse("it is a decoder")
     if getattr(config, "torchscript", False):
-        raise Obstacle("it is set up for TorchScript")
+        raise CannotFuse("it is set up for TorchScript")
     attention = getattr(config, "_attn_implementation")  # noqa: B009
     registered = getattr(sys.modules[kind.__module__], "ALL_ATTENTION_FUNCTIONS", {})
     if attention not in _ATTENTIONS:
-        raise Obstacle(f"its attention is {attention}, which halfstep does not know")
-    if attention in registered and not is_the_librarys(registered[attention]):
-        raise Obstacle(f"the attention function {attention} has been replaced")
+        raise CannotFuse(f"its attention is {attention}, which halfstep does not know")
+    if attention in registered and not is_from_transformers(registered[attention]):
+        raise CannotFuse(f"the attention function {attention} has been replaced")
     embeddings = original_class(part_at(model, "embeddings"))
     if qualified_name(embeddings) != family.qualified(family.embeddings):
-        raise Obstacle("its embeddings are of another class, which may take other arguments")
-    check_known(family.stack, part_at(model, family.stack), unwatched=True)
+        raise CannotFuse("its embeddings are of another class, which may take other arguments")
+    check_known(family.stack, part_at(model, family.stack), no_hooks=True)
     if not len(layers := part_at(model, f"{family.stack}.layer")):
-        raise Obstacle("it has no layers")
+        raise CannotFuse("it has no layers")
     return [read_layer(layer, family.layer, attention == "eager") for layer in layers]
 
 
 class Call(NamedTuple):
-    """A call that the fused forward can serve. Nothing has been computed yet."""
+    """A call that the fused forward supports. Nothing has been computed yet."""
 
     model: Any
     arguments: dict[str, Any]
@@ -104,7 +104,7 @@ class Call(NamedTuple):
         states = [embedded.to(dtype) if embedded.is_cuda else embedded]
 
         def through_state(rows: Tensor, selection: Selection) -> Tensor:
-            """The model goes on from each state, so that a state's gradient is the whole one."""
+            """Record a hidden state, and continue from it so that it gets the full gradient."""
             states.append(self.padded(rows, selection).to(dtype))
             return selection.take(states[-1].to(rows.dtype).flatten(0, 1))
 
@@ -124,7 +124,7 @@ class Call(NamedTuple):
         return embedded
 
     def padded(self, rows: Tensor, selection: Selection | None = None) -> Tensor:
-        """Rows in the batch's shape. By default they are the ones that are read."""
+        """Scatter rows back into the padded batch. By default they are the rows that are read."""
         selection = selection or self.packing.read_from_batch
         return selection.put_back(rows).view(*self.packing.shape, -1)
 
@@ -132,33 +132,33 @@ class Call(NamedTuple):
 def prepare(
     model: Any, layers: list[LayerParts], arguments: dict[str, Any] | None, reads: Reads
 ) -> Call:
-    """Plan a call, or raise an Obstacle."""
+    """Plan a call, or raise CannotFuse."""
     if arguments is None or not arguments.keys() <= _UNDERSTOOD:
-        raise Obstacle("the call has other arguments")
+        raise CannotFuse("the call has other arguments")
     ids, embeds, mask = map(arguments.get, ("input_ids", "inputs_embeds", "attention_mask"))
     input: Any = embeds if ids is None else ids
     if type(input) not in ORDINARY_TYPES or (ids is None) == (embeds is None):
-        raise Obstacle("the call has no plain input")
+        raise CannotFuse("the call has no plain input")
     shape, device = input.shape if embeds is None else input.shape[:-1], input.device
     if len(shape) != 2 or not shape.numel() or device.type not in ("cpu", "cuda"):
-        raise Obstacle("the input is not a batch on a CPU or a GPU")
+        raise CannotFuse("the input is not a batch on a CPU or a GPU")
     if mask is None and "position_ids" in arguments:
-        raise Obstacle("the positions may mark off sequences that share a row")
+        raise CannotFuse("the positions may mark off sequences that share a row")
     if mask is not None and not (_is_plain_on(mask, device) and mask.shape == shape):
-        raise Obstacle("the mask is not one value for each token")
+        raise CannotFuse("the mask is not one value for each token")
     if (labels := reads.labels) is not None and not (
         _is_plain_on(labels, device)
         and labels.numel() == shape.numel()
         and labels.dtype == torch.int64
     ):
-        raise Obstacle("the labels are not one index for each token")
+        raise CannotFuse("the labels are not one index for each token")
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        raise Obstacle("a CUDA graph would replay this batch's plan")
+        raise CannotFuse("a CUDA graph would replay this batch's plan")
     wants_hidden_states = arguments.get("output_hidden_states", model.config.output_hidden_states)
     if arguments.get("output_attentions", model.config.output_attentions):
-        raise Obstacle("attentions are wanted")
+        raise CannotFuse("attentions are wanted")
     if wants_hidden_states not in (True, False, None) or type(wants_hidden_states) is int:
-        raise Obstacle("only some hidden states are wanted")
+        raise CannotFuse("only some hidden states are wanted")
 
     if wants_hidden_states:
         reads = reads._replace(tokens=True, padding_later=False)
@@ -177,7 +177,7 @@ def _is_plain_on(value: Any, device: torch.device) -> bool:
 
 
 def fuse_encoder(base: type[nn.Module]) -> dict[str, Any]:
-    """Pickled models refer to this function by name."""
+    """The override that fuses an encoder. Pickled models refer to this function by name."""
     if why_unknown(base):
         return {}
     known = base.forward  # another library may patch the class later
@@ -196,7 +196,7 @@ def fuse_encoder(base: type[nn.Module]) -> dict[str, Any]:
         try:
             layers, reads = read_layers(self), with_pooler(self, request.reads)
             call = prepare(self, layers, name_arguments(args, kwargs), reads)
-        except Obstacle:
+        except CannotFuse:
             call = None
         if call is None:
             return base.forward(self, *args, **kwargs)
@@ -219,12 +219,12 @@ def with_pooler(model: Any, reads: Reads) -> Reads:
     if (pooler := getattr(model, "pooler", None)) is None:
         return reads
     try:
-        check_known("pooler", pooler, unwatched=False)
-    except Obstacle:
+        check_known("pooler", pooler, no_hooks=False)
+    except CannotFuse:
         return EVERYTHING
     if not class_name_of(pooler).endswith("Pooler"):  # only that one takes the first token
         return EVERYTHING
-    if any(map(is_watched, pooler.modules())):
+    if any(map(has_hooks, pooler.modules())):
         reads = reads._replace(tokens=True, padding_later=False)
     return reads._replace(first=True)
 

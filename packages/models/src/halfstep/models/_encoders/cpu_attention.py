@@ -67,7 +67,7 @@ class CpuAttention(NamedTuple):
         return [per_group(vector, self.grid, self.heads) for vector in vectors]
 
     def _padded(self, rows: Tensor, parts: int) -> Iterator[Tensor]:
-        """A widened copy of each group, as [parts, sequences, heads, length, size]."""
+        """An fp32 copy of each group, as [parts, sequences, heads, length, size]."""
         for group in self.grid.split(rows):
             view = group.unflatten(2, (parts, self.heads, -1)).permute(2, 0, 3, 1, 4)
             yield view.to(sum_dtype(view), memory_format=torch.contiguous_format, copy=True)

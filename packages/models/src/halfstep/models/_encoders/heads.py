@@ -1,4 +1,4 @@
-"""Heads keep the library's forward, and tell their encoder which rows they will read."""
+"""Task heads keep transformers' forward, and tell their encoder which rows they will read."""
 
 import functools
 import sys
@@ -10,23 +10,23 @@ from torch import nn
 from halfstep.core.subclass import original_class
 from halfstep.models._arguments import named_arguments
 from halfstep.models._bypass import (
-    Obstacle,
+    CannotFuse,
     check_known,
     class_name_of,
-    is_watched,
+    has_hooks,
     part_at,
-    why_foreign,
+    why_unknown_module,
 )
 from halfstep.models._deferred import through_logits
 from halfstep.models._encoders import base
-from halfstep.models._encoders.late_logits import late_logits
+from halfstep.models._encoders.deferred_logits import deferred_logits
+from halfstep.models._encoders.mlm_head import mlm_forward, read_mlm_head
 from halfstep.models._encoders.packing import EVERYTHING, Reads
 from halfstep.models._encoders.padding import describe_padding
 from halfstep.models._encoders.stack import Encoded
 from halfstep.models._encoders.sublayer import Called
-from halfstep.models._encoders.word_head import predict_words, read_word_head
 from halfstep.models._families import ENCODERS
-from halfstep.models._families._shared import Reading, WordHead
+from halfstep.models._families._shared import MlmPaths, Reading
 from halfstep.models._fusion import Fusion
 from halfstep.models._known_code import qualified_name, why_unknown
 
@@ -36,7 +36,7 @@ _HEADS = {
 
 
 def fuse_head(original: type[nn.Module]) -> dict[str, Any]:
-    """Pickled models refer to this function by name."""
+    """The override for a model with a head. Pickled models refer to this function by name."""
     if why_unknown(original):
         return {}
     known = original.forward  # another library may patch the class later
@@ -48,9 +48,9 @@ def fuse_head(original: type[nn.Module]) -> dict[str, Any]:
             return original.forward(self, *args, **kwargs)
         reads = EVERYTHING
         if original.forward is known and (arguments := name_arguments(args, kwargs)) is not None:
-            if isinstance(head, WordHead):
+            if isinstance(head, MlmPaths):
                 outputs = sys.modules[original.__module__]
-                if output := predict_words(self, head, arguments, outputs):
+                if output := mlm_forward(self, head, arguments, outputs):
                     return output
             labels = arguments.get("labels")
             trains = labels is not None and self.training and torch.is_grad_enabled()
@@ -61,21 +61,22 @@ def fuse_head(original: type[nn.Module]) -> dict[str, Any]:
             output = original.forward(self, *args, **kwargs)
         finally:
             base.head_request.reset(token)
-        encoded = request.encoded
-        return output if encoded is None or not encoded.kept else _completed(self, output, encoded)
+        if request.encoded is None or not request.encoded.kept:
+            return output
+        return _with_deferred_logits(self, output, request.encoded)
 
     return {"forward": forward}
 
 
-def _completed(model: Any, output: Any, encoded: Encoded) -> Any:
-    """A tagger's output, with logits that compute their padding when they are read."""
+def _with_deferred_logits(model: Any, output: Any, encoded: Encoded) -> Any:
+    """A token classifier's output, with logits whose padding is computed when they are read."""
     loss, partial = output[:2]
     if hasattr(model, "classifier"):
         head = [Called([model.dropout]), Called([model.classifier])]
     else:  # ELECTRA's discriminator
         head = [Called([model.discriminator_predictions])]
     known = encoded.packing.read_from_batch.take(partial.reshape(partial.shape[:2].numel(), -1))
-    logits = late_logits(encoded, known, head, [], partial.shape, partial.dtype)
+    logits = deferred_logits(encoded, known, head, [], partial.shape, partial.dtype)
     loss = through_logits(loss, logits, lambda *both: both, loss, partial)
     if isinstance(output, tuple):
         return loss, logits, *output[2:]
@@ -83,11 +84,11 @@ def _completed(model: Any, output: Any, encoded: Encoded) -> Any:
     return output
 
 
-def _reads(model: Any, head: Reading | WordHead, labels: Any, trains: bool) -> Reads:
-    """``trains`` says that the call is for the gradient of the model's own loss."""
+def _reads(model: Any, head: Reading | MlmPaths, labels: Any, trains: bool) -> Reads:
+    """The rows that the head reads. ``trains`` is True when training on the model's own loss."""
     try:
         _check_head(model, head)
-    except Obstacle:
+    except CannotFuse:
         return EVERYTHING
     if head is Reading.SUMMARY:
         is_first = getattr(model.sequence_summary, "summary_type", None) == "first"
@@ -96,40 +97,40 @@ def _reads(model: Any, head: Reading | WordHead, labels: Any, trains: bool) -> R
         return EVERYTHING
     encoder = model.base_model
     parts = (part for child in model.children() if child is not encoder for part in child.modules())
-    has_hook = any(map(is_watched, (encoder, *parts)))  # which may look at any token
+    has_hook = any(map(has_hooks, (encoder, *parts)))  # which may look at any token
     if head in (Reading.FIRST, Reading.CLASSIFIER):
         return Reads(first=True, tokens=has_hook)
-    defers = trains and not (has_hook or isinstance(head, WordHead) or why_foreign(encoder))
+    defers = trains and not (has_hook or isinstance(head, MlmPaths) or why_unknown_module(encoder))
     return Reads(
         tokens=True, labels=None if head is Reading.TOKENS else labels, padding_later=defers
     )
 
 
-def _check_head(model: Any, head: Reading | WordHead) -> None:
+def _check_head(model: Any, head: Reading | MlmPaths) -> None:
     encoder = model.base_model
     if qualified_name(original_class(encoder)) not in base.FAMILIES or "forward" in vars(encoder):
-        raise Obstacle(f"{type(encoder).__name__} is not the encoder that halfstep knows")
+        raise CannotFuse(f"{type(encoder).__name__} is not the encoder that halfstep knows")
     for name, child in model.named_children():
         if child is not encoder:
-            check_known(name, child, unwatched=False)
+            check_known(name, child, no_hooks=False)
     if head is Reading.CLASSIFIER:
         name = class_name_of(part_at(model, "classifier"))
         if not name.endswith("ClassificationHead"):
-            raise Obstacle(f"its classifier is a {name}, which may read any token")
+            raise CannotFuse(f"its classifier is a {name}, which may read any token")
 
 
 def _check(model: Any) -> str:
     _check_head(model, head := _HEADS[qualified_name(original_class(model))])
     base.read_layers(model.base_model)
-    if isinstance(head, WordHead):
-        read_word_head(model, head)
+    if isinstance(head, MlmPaths):
+        read_mlm_head(model, head)
         return describe_padding(model.base_model, Reads(padding_later=True))
     reads = base.with_pooler(model.base_model, _reads(model, head, None, trains=True))
     return describe_padding(model.base_model, reads)
 
 
-def _gain(head: Reading | WordHead) -> str:
-    if isinstance(head, WordHead):
+def _gain(head: Reading | MlmPaths) -> str:
+    if isinstance(head, MlmPaths):
         return "predicts only labelled tokens, by linear cross-entropy"
     if head in (Reading.FIRST, Reading.CLASSIFIER):
         return "runs the last layer on the first token only"

@@ -14,27 +14,27 @@ from halfstep.normalization.op import NORM, Operands
 
 
 class Saved(NamedTuple):
-    input: Tensor  # the op's, which is the whole sum if there is a mask
+    input: Tensor  # the op's input: with a mask, the residual is already added
     stats: Tensor
     mask: Tensor | None
 
 
 class Norm(NamedTuple):
-    """Kernels drop and add inside the op. A CPU's PyTorch path does so before it, with a mask."""
+    """Dropout, add and norm. Kernels fuse all three; a CPU's PyTorch path uses an explicit mask."""
 
     weight: Tensor
     bias: Tensor
     eps: float
     p: float = 0.0
     seed: Tensor | None = None
-    mask: Tensor | None = None  # one that was drawn before, to repeat a pass
+    mask: Tensor | None = None  # an earlier dropout mask, to replay that pass
 
     def __call__(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
         with outside_modes():
             return NORM(self._prepared(input, residual)[0])
 
     def forward(self, input: Tensor, residual: Tensor) -> tuple[Tensor, Saved]:
-        """Outside autograd."""
+        """Run outside autograd. Returns the output, and what ``backward`` needs."""
         operands, mask = self._prepared(input, residual)
         output, stats = NORM.run(operands)
         return output, Saved(operands.input, stats, mask)
@@ -70,7 +70,7 @@ class Norm(NamedTuple):
         return self._operands(torch.addcmul(residual, input, mask, value=scale), None), mask
 
     def _operands(self, input: Tensor, residual: Tensor | None) -> Operands:
-        """With no residual there is no dropout either."""
+        """The op's operands. With no residual there is no dropout either."""
         input, weight, bias = map(in_memory, (input, self.weight, self.bias))
         seed, p = (None, 0.0) if residual is None else (self.seed, self.p)
         residual = None if residual is None else in_memory(residual)

@@ -1,4 +1,4 @@
-"""Plans which rows of a padded batch are computed, and where they lie once they are packed.
+"""Plans which rows of a padded batch are computed, and their order in the packed batch.
 
 The plan is made in Python from one copy of the mask, so it takes one host sync and no launch.
 """
@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from halfstep.core.tensors import moved
-from halfstep.models._bypass import Obstacle
+from halfstep.models._bypass import CannotFuse
 from halfstep.models._ops.rows import take_rows
 
 IGNORED = -100  # the label that transformers' losses leave out
@@ -27,7 +27,7 @@ _SHORT = 16  # sequences up to this length are not worth sorting into groups
 
 
 class Reads(NamedTuple):
-    """The rows of the last layer that somebody reads."""
+    """The rows of the last layer that the caller reads."""
 
     tokens: bool = False  # the real tokens
     padding: bool = False
@@ -40,7 +40,7 @@ EVERYTHING = Reads(tokens=True, padding=True)
 
 
 class Selection(NamedTuple):
-    """Some rows of a matrix, in some order. With no indices it is all of them, as they lie."""
+    """Row indices to gather, and their inverse. With no indices it is the identity."""
 
     taken: Tensor | None = None
     inverse: Tensor | None = None
@@ -51,7 +51,7 @@ class Selection(NamedTuple):
         return take_rows(rows, self.taken, self.inverse)
 
     def put_back(self, rows: Tensor) -> Tensor:
-        """The rows that were not taken are zeros."""
+        """The inverse of ``take``. Rows that were not taken are zeros."""
         return Selection(self.inverse, self.taken).take(rows)
 
 
@@ -60,11 +60,11 @@ class Group(NamedTuple):
 
     sequences: int
     length: int
-    mask: Tensor | None  # [sequences, 1, 1, length]: which places are keys. None if all are
+    mask: Tensor | None  # [sequences, 1, 1, length]: which positions are keys. None if all are
 
 
 class Grid(NamedTuple):
-    """A padded layout for torch's attention: groups lie end to end."""
+    """A padded layout for torch's attention: the groups are concatenated."""
 
     packed: Selection
     groups: list[Group]
@@ -76,7 +76,7 @@ class Grid(NamedTuple):
         return [part.unflatten(0, shape) for part, shape in zip(parts, shapes, strict=True)]
 
     def join(self, groups: Sequence[Tensor]) -> Tensor:
-        """The packed rows again."""
+        """The inverse of ``split``: pack the groups' rows again."""
         rows = [group.flatten(0, 1) for group in groups]
         return self.packed.take(torch.cat(rows) if len(rows) > 1 else rows[0].contiguous())
 
@@ -93,25 +93,25 @@ class Rest(NamedTuple):
 
 @dataclasses.dataclass
 class Packing:
-    """Sequences lie end to end. Each has its real tokens, then any padding that is computed."""
+    """A packed batch: concatenated sequences, each its real tokens, then any computed padding."""
 
     shape: tuple[int, int]  # of the batch
     device: torch.device
-    places: Sequence[int]  # where each packed row is in the flattened batch
+    indices: Sequence[int]  # where each packed row is in the flattened batch
     counts: list[int]  # each sequence's rows
     keys: list[int]  # and how many of those are real tokens
     read: Sequence[int]  # the packed rows that the last layer is needed on
 
     def __post_init__(self) -> None:
-        self.longest, size = max(self.counts), self.shape[0] * self.shape[1]
-        self.skips_padding = len(self.places) < size
-        self.reads_all = len(self.read) == len(self.places)
+        self.max_seqlen, size = max(self.counts), self.shape[0] * self.shape[1]
+        self.skips_padding = len(self.indices) < size
+        self.reads_all = len(self.read) == len(self.indices)
         starts = itertools.accumulate(self.counts, initial=0)
         spans = list(itertools.chain(*zip(starts, self.counts, self.keys, strict=False)))
-        pairs = [(self.places, size)]
+        pairs = [(self.indices, size)]
         if not self.reads_all:
-            read_places = [self.places[row] for row in self.read]
-            pairs += [(self.read, len(self.places)), (read_places, size)]
+            read_indices = [self.indices[row] for row in self.read]
+            pairs += [(self.read, len(self.indices)), (read_indices, size)]
         selections, self.spans = _selections(pairs, spans, self.device)
         self.spans = self.spans.view(-1, 3)
         self.from_batch = selections[0]
@@ -119,7 +119,7 @@ class Packing:
 
     @functools.cached_property
     def grid(self) -> Grid:
-        """One group on a GPU, where launches cost most. On a CPU, one for each power of two."""
+        """Group the sequences: all in one on a GPU, and by length in powers of two on a CPU."""
         members = collections.defaultdict(list)
         for sequence, count in enumerate(self.counts):
             is_cpu = self.device.type == "cpu"
@@ -139,29 +139,29 @@ class Packing:
 
     def rest(self, with_padding: bool) -> Rest:
         length, size = self.shape[1], self.shape[0] * self.shape[1]
-        skipped = sorted(set(range(size)).difference(self.places)) if with_padding else []
-        joined = [*self.places, *skipped]
+        skipped = sorted(set(range(size)).difference(self.indices)) if with_padding else []
+        joined = [*self.indices, *skipped]
         # The sort is stable, so each sequence's real tokens still come first.
         order = sorted(range(len(joined)), key=lambda row: joined[row] // length)
-        places, read = [joined[row] for row in order], set(self.read)
+        indices, read = [joined[row] for row in order], set(self.read)
         unread = [row for row, source in enumerate(order) if source not in read]
         counts = [length] * len(self.counts) if skipped else self.counts
         pairs: list[tuple[Sequence[int], int]] = [
             (order, len(order)),
-            ([row for row, source in enumerate(order) if source >= len(self.places)], len(order)),
+            ([row for row, source in enumerate(order) if source >= len(self.indices)], len(order)),
             (skipped, size),
-            ([self.places[row] for row in self.read] + [places[row] for row in unread], size),
+            ([self.indices[row] for row in self.read] + [indices[row] for row in unread], size),
         ]
-        packing = Packing(self.shape, self.device, places, counts, self.keys, unread)
+        packing = Packing(self.shape, self.device, indices, counts, self.keys, unread)
         return Rest(packing, *_selections(pairs, [], self.device)[0])
 
 
 def plan(
     mask: Tensor | None, reads: Reads, shape: tuple[int, int], device: torch.device, multiple: int
 ) -> Packing:
-    """Raises an Obstacle for a mask that the library's own versions disagree about.
+    """Plan a batch. Raises CannotFuse for a mask that transformers' versions treat differently.
 
-    Padding that nobody reads fills the rows up to a ``multiple``, if there is enough of it.
+    If there is enough unread padding, some is kept to make the row count a ``multiple``.
     """
     (sequences, length), size = shape, shape[0] * shape[1]
     is_real, has_label = _on_host(mask, reads.labels, size)
@@ -181,21 +181,21 @@ def plan(
         for at in itertools.islice((at for at in by_column if not is_computed[at]), missing):
             is_computed[at] = True
 
-    places: list[int] = []
+    indices: list[int] = []
     counts, keys = [], []
     for start in range(0, size, length):
-        row, before = range(start, start + length), len(places)
-        places += itertools.compress(row, is_real[start : start + length])
-        keys.append(len(places) - before)
+        row, before = range(start, start + length), len(indices)
+        indices += itertools.compress(row, is_real[start : start + length])
+        keys.append(len(indices) - before)
         if keys[-1] < length:
-            places += [at for at in row if is_computed[at] and not is_real[at]]
-        counts.append(len(places) - before)
+            indices += [at for at in row if is_computed[at] and not is_real[at]]
+        counts.append(len(indices) - before)
     if not min(keys):
-        raise Obstacle("a sequence has no real token")
-    read = [row for row, place in enumerate(places) if wanted[place]]
+        raise CannotFuse("a sequence has no real token")
+    read = [row for row, index in enumerate(indices) if wanted[index]]
     if not skips and len(read) > (1 - _LEAST_SAVING) * size:
         read = list(range(size))
-    return Packing(shape, device, places, counts, keys, read)
+    return Packing(shape, device, indices, counts, keys, read)
 
 
 def _on_host(
@@ -206,7 +206,7 @@ def _on_host(
         given = [torch.cat(given)]
     values = given[0].tolist() if given else []
     if mask is not None and not set(values[:size]) <= {0, 1}:
-        raise Obstacle("the mask has other values than 0 and 1")
+        raise CannotFuse("the mask has other values than 0 and 1")
     is_real = [True] * size if mask is None else list(map(bool, values[:size]))
     return is_real, None if labels is None else [label != IGNORED for label in values[-size:]]
 
@@ -214,7 +214,7 @@ def _on_host(
 def _selections(
     pairs: list[tuple[Sequence[int], int]], more: list[int], device: torch.device
 ) -> tuple[list[Selection], Tensor]:
-    """A selection for each list of rows out of so many, and ``more`` numbers, in one transfer."""
+    """Copy to the device in one transfer: a Selection per (rows, total) pair, and ``more``."""
     lists: list[Sequence[int]] = []
     for taken, size in pairs:
         if taken == list(range(size)):

@@ -1,4 +1,4 @@
-"""Attention on packed rows by torch's own ops, for what no kernel of ours is quicker at."""
+"""Attention on packed rows by torch's own ops, where none of our kernels is faster."""
 
 from collections.abc import Sequence
 
@@ -18,7 +18,7 @@ def padded_attention(
 ) -> Tensor:
     """The operands are those of ``ATTENTION``. Dropout draws from torch's generator.
 
-    ``is_eager`` keeps to ops with a second derivative, like the library's attention of that name.
+    ``is_eager`` uses only ops that support double backward, like transformers' eager attention.
     On a CPU, ``dropped`` repeats the dropout of an earlier pass.
     """
     grid, outputs = packing.grid, []

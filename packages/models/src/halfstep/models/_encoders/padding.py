@@ -18,7 +18,7 @@ def set_keep_padding(model: nn.Module, keep_padding: bool) -> None:
 
 
 def with_padding(encoder: nn.Module, reads: Reads) -> Reads:
-    """Adds the padding to outputs that have a row for each token, unless the user masks it."""
+    """Add padding to ``reads`` if an output has a row per token, unless the user masks it."""
     keeps = vars(encoder).get(_CHOICE)
     if keeps is False:
         return reads._replace(padding_later=False)

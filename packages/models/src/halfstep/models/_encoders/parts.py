@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from halfstep.core.amp_modes import outside_modes
 from halfstep.core.subclass import original_class
 from halfstep.core.tensors import ORDINARY_TYPES
-from halfstep.models._bypass import LORA_LINEAR, Obstacle, part_at
+from halfstep.models._bypass import LORA_LINEAR, CannotFuse, part_at
 from halfstep.models._encoders.attention import Attention
 from halfstep.models._encoders.norm import Norm
 from halfstep.models._encoders.packing import Packing
@@ -34,29 +34,29 @@ class Layer(NamedTuple):
 
 
 class LayerParts(NamedTuple):
-    """A layer before it has met a batch."""
+    """A layer as it was read from its module, before it is bound to a batch."""
 
     layer: Layer  # its dropouts have no seeds, and its attention's `mix` still takes the batch
     checkpoint: Callable[..., Tensor] | None
 
 
 def read_layer(module: Any, paths: LayerPaths, is_eager: bool) -> LayerParts:
-    """The caller has checked that every class in the layer is known, and that nothing watches."""
+    """Read one layer. The caller has checked that its classes are known, and have no hooks."""
 
     def part(path: str | None) -> Any:
         return None if path is None else part_at(module, path)
 
     attention = part(paths.attention)
     if getattr(attention, "position_embedding_type", "absolute") != "absolute":
-        raise Obstacle(f"its position embeddings are {attention.position_embedding_type}")
+        raise CannotFuse(f"its position embeddings are {attention.position_embedding_type}")
     if getattr(attention, "is_causal", False) or getattr(attention, "is_decoder", False):
-        raise Obstacle("it is a decoder")
+        raise CannotFuse("it is a decoder")
     query_key_value = [part_at(attention, name) for name in paths.query_key_value]
     width = _features(query_key_value)
     heads = getattr(attention, "num_attention_heads", None) or attention.n_heads
     size = getattr(attention, "attention_head_size", width // heads)
     if width != heads * size or getattr(attention, "scaling", size**-0.5) != size**-0.5:
-        raise Obstacle("its attention has been resized or rescaled")
+        raise CannotFuse("its attention has been resized or rescaled")
     attention_p = _rate(attention.dropout)
     if type(attention).__name__.endswith(("SdpaSelfAttention", "SdpaAttention")):
         attention_p = attention.dropout_prob * attention.training  # as transformers 4 has it
@@ -96,25 +96,25 @@ def read_linear(*modules: Any) -> Dense | Called:
 
 
 def _features(modules: Sequence[Any]) -> int:
-    """The outputs of each of these linear layers, which must agree."""
+    """The ``out_features`` of these linear layers, which must all be equal."""
     for module in modules:
         kind = original_class(module)
         if kind is not nn.Linear and not _is_plain_lora(module):
-            raise Obstacle(f"a {kind.__name__} stands where a linear layer was")
+            raise CannotFuse(f"a {kind.__name__} has replaced a linear layer")
     if len({module.out_features for module in modules}) > 1:
-        raise Obstacle("its attention has been resized or rescaled")
+        raise CannotFuse("its attention has been resized or rescaled")
     return int(modules[0].out_features)
 
 
 def _is_plain_lora(module: Any) -> bool:
-    """Some variants of LoRA look along the sequence."""
+    """Whether this LoRA layer works row by row. Some variants depend on the whole sequence."""
     variants = {type(each).__name__ for each in getattr(module, "lora_variant", {}).values()}
     return qualified_name(type(module)) == LORA_LINEAR and variants <= {"DoraLinearVariant"}
 
 
 def read_activation(activation: Any) -> Gelu | Called:
     if not isinstance(activation, nn.Module):
-        raise Obstacle("its activation is a function that halfstep does not know")
+        raise CannotFuse("its activation is a function that halfstep does not know")
     tanh = ACTIVATIONS.get(qualified_name(type(activation)))
     if type(activation) is nn.GELU:
         tanh = activation.approximate == "tanh"
@@ -123,13 +123,13 @@ def read_activation(activation: Any) -> Gelu | Called:
 
 def read_norm(norm: Any, dropout: Any = None) -> Norm:
     if not isinstance(norm, nn.LayerNorm) or not _are_ordinary((norm.weight, norm.bias)):
-        raise Obstacle("one of its norms is not a plain LayerNorm with a weight and a bias")
+        raise CannotFuse("one of its norms is not a plain LayerNorm with a weight and a bias")
     return Norm(norm.weight, norm.bias, norm.eps, 0.0 if dropout is None else _rate(dropout))
 
 
 def _rate(dropout: Any) -> float:
     if type(dropout) is not nn.Dropout:
-        raise Obstacle(f"a {type(dropout).__name__} stands where a dropout was")
+        raise CannotFuse(f"a {type(dropout).__name__} has replaced a dropout")
     return float(dropout.p) if dropout.training else 0.0
 
 

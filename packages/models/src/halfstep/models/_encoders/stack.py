@@ -17,7 +17,7 @@ from halfstep.models._ops.product import product_dtype
 class Kept(NamedTuple):
     """A layer that may have to run on more rows later."""
 
-    layer: Layer  # as it was before it met the batch
+    layer: Layer  # before it was bound to the batch
     stacked: Layer  # with copies of its weights
     input: Tensor
 
@@ -25,13 +25,13 @@ class Kept(NamedTuple):
 class Encoded(NamedTuple):
     packing: Packing
     read: Tensor  # the last layer's output on the rows that are read
-    dtype: torch.dtype  # of the library's hidden states
+    dtype: torch.dtype  # of transformers' hidden states
     kept: list[Kept]  # the last few layers
-    embedded: Tensor | None  # the batch's rows before the first layer, if padding is put off
+    embedded: Tensor | None  # the batch's rows before the first layer, if padding is deferred
 
 
 def output_dtype(embedded: Tensor) -> torch.dtype:
-    """That of the library's layers. Under autocast ours keep 16 bits, also in the residual sums."""
+    """The output dtype of transformers' layers. Under autocast, ours stay in 16 bits inside."""
     widens_norms = embedded.is_cuda and torch.is_autocast_enabled("cuda")
     is_mixed = widens_norms or embedded.dtype != product_dtype(embedded)
     return sum_dtype(embedded) if is_mixed else embedded.dtype
@@ -46,7 +46,7 @@ def encode(
     keeps_unread: bool = False,
     keeps_padding: bool = False,
 ) -> Encoded:
-    """``after_layer`` is given each layer's output, and which rows of the batch those are.
+    """Run the layers. ``after_layer`` gets each one's output, and its rows' place in the batch.
 
     The options keep what ``encode_rest`` needs: for the last layer's unread rows, or for all rows.
     """
@@ -95,7 +95,7 @@ def _output(layer: Layer, input: Tensor) -> Tensor:
 
 
 def _output_on(rows: Selection, layer: Layer, input: Tensor) -> Tensor:
-    """All rows take part in attention. What follows works row by row."""
+    """A layer's output on only these rows. All rows take part in attention."""
     attention, feed_forward = layer.stacked(input)
     return feed_forward(attention.finish(rows.take(attention.mixed(input)), rows.take(input)))
 
@@ -113,5 +113,5 @@ def _for_batch(layer: Layer, packing: Packing, seeds: Iterator[Tensor]) -> Layer
 
 
 def _seeds(count: int, device: torch.device) -> Iterator[Tensor]:
-    """One draw from torch's generator, which is not made unless a seed is wanted."""
+    """Dropout seeds, drawn from torch's generator in one call when the first is needed."""
     yield from torch.randint(2**63 - 1, (count, 1), device=device)

@@ -1,7 +1,7 @@
 """Half of an encoder's layer: ``norm(x + dropout(outward(mix(inward(x)))))``.
 
 ``mix`` is attention in the first half and an activation in the second. Where every part is plain,
-the whole half is one node of autograd's graph. That spares the sum of the two gradients of ``x``,
+the whole half is one node of autograd's graph. That saves the sum of the two gradients of ``x``,
 a launch for the biases, and the memory of the activation's output.
 """
 
@@ -23,7 +23,7 @@ from halfstep.models._ops.product import input_gradient, output_of, weight_gradi
 
 
 class Called(NamedTuple):
-    """Modules that work row by row and must be called, such as LoRA's. Outputs lie side by side."""
+    """Row-wise modules that must be called, such as LoRA's. Their outputs are concatenated."""
 
     modules: Sequence[nn.Module]
     parameters: Sequence[dict[str, Tensor]] | None = None  # for each, to use in place of its own
@@ -52,10 +52,10 @@ class Sublayer(NamedTuple):
     norm: Norm
 
     def __call__(self, x: Tensor) -> Tensor:
-        """``x`` has the dtype of the products."""
+        """Run the sublayer. ``x`` already has the dtype of the matmuls."""
         with outside_modes():
             if self._is_one_node(x):
-                return _Whole.apply(x, self, *tensors_of(self))  # type: ignore[no-any-return,no-untyped-call]
+                return _SublayerFunction.apply(x, self, *tensors_of(self))  # type: ignore[no-any-return,no-untyped-call]
         return self.finish(self.mixed(x), x)
 
     def mixed(self, x: Tensor) -> Tensor:
@@ -83,7 +83,7 @@ class Sublayer(NamedTuple):
 
 
 def tensors_of(part: Any) -> Iterator[Tensor]:
-    """The parameters in a nest of parts. Those of a ``Called`` count once it is ``detached``."""
+    """The parameters in nested parts. A ``Called`` has them only once it is ``detached``."""
     if isinstance(part, Dense):
         yield from (*part.weights, *part.biases)
     elif isinstance(part, Norm):
@@ -97,7 +97,7 @@ def tensors_of(part: Any) -> Iterator[Tensor]:
 
 
 def with_tensors(part: Any, tensors: Iterator[Tensor]) -> Any:
-    """The same nest on other parameters, which come in the order of ``tensors_of``."""
+    """The same parts with other parameters, given in the order of ``tensors_of``."""
     if isinstance(part, Dense):
         weights, biases = ([next(tensors) for _ in some] for some in part.parameters)
         return Dense(weights, biases)
@@ -109,7 +109,7 @@ def with_tensors(part: Any, tensors: Iterator[Tensor]) -> Any:
 
 
 def detached(part: Any) -> Any:
-    """The same nest on copies of its modules, which a later ``eval`` or new adapter misses."""
+    """The same parts with copied modules, unaffected by a later ``eval`` or a new adapter."""
     if isinstance(part, Called):
         parameters = [dict[str, Tensor](module.named_parameters()) for module in part.modules]
         return Called([*map(_replica, part.modules)], parameters)
@@ -125,7 +125,7 @@ def _map_children(part: Any, function: Callable[[Any], Any]) -> Any:
 
 
 def _replica(module: nn.Module) -> nn.Module:
-    """Shares the module's tensors, and none of its settings."""
+    """A copy of the module that shares its tensors, but has its own attributes."""
     replica = object.__new__(type(module))
     for name, value in vars(module).items():
         vars(replica)[name] = value.copy() if isinstance(value, (dict, list, set)) else value
@@ -134,7 +134,7 @@ def _replica(module: nn.Module) -> nn.Module:
     return replica
 
 
-class _Whole(torch.autograd.Function):
+class _SublayerFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, layer: Any, *parameters: Tensor) -> Tensor:
         inward, outward = layer.inward.stacked, layer.outward.stacked
@@ -199,7 +199,7 @@ class _Whole(torch.autograd.Function):
 def _differentiate_parts(
     layer: Sublayer, x: Tensor, parameters: Sequence[Tensor], grad: Tensor
 ) -> tuple[Tensor | None, ...]:
-    """Backward in ops that have derivatives of their own."""
+    """Backward through autograd, which supports double backward."""
     is_cast = any(tensor.dtype != x.dtype for tensor in tensors_of((layer.inward, layer.outward)))
 
     def forward(x: Tensor, *parameters: Tensor) -> Tensor:

@@ -45,7 +45,7 @@ class LayerPaths(NamedTuple):
     norm: str
 
 
-class WordHead(NamedTuple):
+class MlmPaths(NamedTuple):
     """Where a masked-LM head keeps its parts."""
 
     dense: str
@@ -62,8 +62,8 @@ class EncoderFamily(NamedTuple):
     embeddings: str  # their class
     stack: str  # its attribute that has the layers
     layer: LayerPaths
-    heads: dict[str, Reading | WordHead]  # by class
-    parts: tuple[str, ...]  # the other classes that the fused forwards stand in for, or rely on
+    heads: dict[str, Reading | MlmPaths]  # by class
+    parts: tuple[str, ...]  # the other classes that the fused forwards replace, or rely on
     has_token_types: bool = True
 
     def qualified(self, name: str) -> str:
@@ -74,11 +74,11 @@ class EncoderFamily(NamedTuple):
 
 
 class DecoderFamily(NamedTuple):
-    """The names of its classes, by what they compute."""
+    """The class names of a family of text generators, by what each computes."""
 
     package: str  # under transformers.models
     rms_norm: str | None = None  # its output has the wider of the input's and the weight's dtypes
-    narrowing_norm: str | None = None  # the same, but a 16-bit weight decides
+    narrowing_norm: str | None = None  # the same, but a 16-bit weight sets the dtype
     causal_lm: str | None = None  # its loss is `loss_function`, and each row predicts the next
     seq2seq_lm: str | None = None  # its loss is a plain mean, and its labels feed the decoder
 

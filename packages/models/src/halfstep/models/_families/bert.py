@@ -1,6 +1,6 @@
 """BERT, whose layers RoBERTa and ELECTRA share."""
 
-from halfstep.models._families._shared import EncoderFamily, LayerPaths, Reading, WordHead
+from halfstep.models._families._shared import EncoderFamily, LayerPaths, MlmPaths, Reading
 
 LAYER = LayerPaths(
     attention="attention.self",
@@ -25,7 +25,7 @@ COMMON_HEADS = {
     "ForQuestionAnswering": Reading.ALL,  # its softmax runs over the padding too
 }
 
-_WORDS = WordHead(
+_MLM_HEAD = MlmPaths(
     dense="cls.predictions.transform.dense",
     activation="cls.predictions.transform.transform_act_fn",
     norm="cls.predictions.transform.LayerNorm",
@@ -46,8 +46,8 @@ BERT = EncoderFamily(
     heads={
         **{f"Bert{name}": reading for name, reading in COMMON_HEADS.items()},
         "BertForNextSentencePrediction": Reading.FIRST,
-        "BertForMaskedLM": _WORDS,
-        "BertForPreTraining": _WORDS._replace(next_sentence="cls.seq_relationship"),
+        "BertForMaskedLM": _MLM_HEAD,
+        "BertForPreTraining": _MLM_HEAD._replace(next_sentence="cls.seq_relationship"),
     },
     parts=tuple(f"Bert{name}" for name in (*LAYER_CLASSES, *_HEAD_CLASSES)),
 )

@@ -1,6 +1,6 @@
 """DistilBERT: BERT's layer under other names, with no dropout after attention's output."""
 
-from halfstep.models._families._shared import EncoderFamily, LayerPaths, WordHead
+from halfstep.models._families._shared import EncoderFamily, LayerPaths, MlmPaths
 from halfstep.models._families.bert import COMMON_HEADS
 
 DISTILBERT = EncoderFamily(
@@ -23,7 +23,7 @@ DISTILBERT = EncoderFamily(
     ),
     heads={
         **{f"DistilBert{name}": reading for name, reading in COMMON_HEADS.items()},
-        "DistilBertForMaskedLM": WordHead(
+        "DistilBertForMaskedLM": MlmPaths(
             "vocab_transform", "activation", "vocab_layer_norm", "vocab_projector"
         ),
     },

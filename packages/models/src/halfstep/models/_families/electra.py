@@ -1,6 +1,6 @@
 """ELECTRA's discriminator and generator."""
 
-from halfstep.models._families._shared import EncoderFamily, Reading, WordHead
+from halfstep.models._families._shared import EncoderFamily, MlmPaths, Reading
 from halfstep.models._families.bert import COMMON_HEADS, LAYER, LAYER_CLASSES
 
 _HEAD_CLASSES = (
@@ -19,7 +19,7 @@ ELECTRA = EncoderFamily(
         "ElectraForSequenceClassification": Reading.CLASSIFIER,
         "ElectraForMultipleChoice": Reading.SUMMARY,
         "ElectraForPreTraining": Reading.TOKENS,  # its loss leaves out what the mask does
-        "ElectraForMaskedLM": WordHead(
+        "ElectraForMaskedLM": MlmPaths(
             dense="generator_predictions.dense",
             activation="generator_predictions.activation",
             norm="generator_predictions.LayerNorm",

@@ -1,14 +1,14 @@
 """RoBERTa and XLM-RoBERTa, which differ only in their names."""
 
-from halfstep.models._families._shared import EncoderFamily, Reading, WordHead
+from halfstep.models._families._shared import EncoderFamily, MlmPaths, Reading
 from halfstep.models._families.bert import BERT, COMMON_HEADS, LAYER_CLASSES
 
-_WORDS = WordHead("lm_head.dense", None, "lm_head.layer_norm", "lm_head.decoder")
+_MLM_HEAD = MlmPaths("lm_head.dense", None, "lm_head.layer_norm", "lm_head.decoder")
 _HEAD_CLASSES = ("Pooler", "LMHead", "ClassificationHead")
 
 
 def _family(package: str, prefix: str) -> EncoderFamily:
-    heads: dict[str, Reading | WordHead] = {**COMMON_HEADS, "ForMaskedLM": _WORDS}
+    heads: dict[str, Reading | MlmPaths] = {**COMMON_HEADS, "ForMaskedLM": _MLM_HEAD}
     heads["ForSequenceClassification"] = Reading.CLASSIFIER
     return BERT._replace(
         package=package,

@@ -15,14 +15,14 @@ from halfstep.core.op import Tensors, define_op
 from halfstep.models._ops import attention_cuda, attention_simd, attention_torch
 from halfstep.models._ops.attention_operands import AttentionOperands, empty_outputs
 
-__all__ = ["ATTENTION", "AttentionOperands", "serves"]
+__all__ = ["ATTENTION", "AttentionOperands", "has_kernel_for"]
 
 
-def serves(qkv: Tensor, heads: int, longest: int) -> bool:
-    """Whether a kernel takes this call. If none does, torch's own attention is faster."""
+def has_kernel_for(qkv: Tensor, heads: int, max_seqlen: int) -> bool:
+    """Whether a kernel supports this call. If none does, torch's own attention is faster."""
     backend = backend_for(qkv)
     if backend == "cuda":
-        return attention_cuda.fits(qkv, qkv.shape[-1] // (3 * heads), longest)
+        return attention_cuda.fits(qkv, qkv.shape[-1] // (3 * heads), max_seqlen)
     return backend == "simd"
 
 
@@ -34,7 +34,7 @@ def _probe(backend: Any, like: AttentionOperands) -> Tensors:
         spans=torch.tensor([[0, 3, 3], [3, 19, 17]], device=device),
         seed=None if like.seed is None else torch.full_like(like.seed, 0x123456789ABCDEF),
         heads=2,
-        longest=19,
+        max_seqlen=19,
         p=0.0 if like.seed is None else 0.25,
     )
     if backend is attention_torch:  # torch may be set to multiply fp32 matrices in TF32
@@ -52,6 +52,6 @@ ATTENTION = define_op(
     backends=Backends("attention", torch=attention_torch, cuda=attention_cuda, simd=attention_simd),
     composite=attention_torch.composite,
     empty_outputs=empty_outputs,
-    saved_count=1,  # the log-sum-exp; the weights and the mask are worked out again
+    saved_count=1,  # the log-sum-exp; the weights and the mask are recomputed
     probe=_probe,
 )

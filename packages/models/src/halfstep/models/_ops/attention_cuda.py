@@ -35,12 +35,12 @@ MOST_HEAD_BYTES = 256
 _USUAL_HEAD_SIZE = 64
 
 
-def fits(qkv: Tensor, head_size: int, longest: int) -> bool:
-    return longest <= _MOST_KEYS and head_size * qkv.itemsize <= MOST_HEAD_BYTES
+def fits(qkv: Tensor, head_size: int, max_seqlen: int) -> bool:
+    return max_seqlen <= _MOST_KEYS and head_size * qkv.itemsize <= MOST_HEAD_BYTES
 
 
 def forward(operands: AttentionOperands) -> tuple[Tensor, Tensor]:
-    if not fits(operands.qkv, operands.head_size, operands.longest):
+    if not fits(operands.qkv, operands.head_size, operands.max_seqlen):
         return attention_torch.forward(operands)
     outputs = empty_outputs(operands)
     _launch(FORWARD, operands, outputs, is_aligned(operands.qkv))
@@ -50,7 +50,7 @@ def forward(operands: AttentionOperands) -> tuple[Tensor, Tensor]:
 def backward(
     operands: AttentionOperands, saved: Any, grad: Tensor, wanted: Sequence[bool]
 ) -> list[Tensor]:
-    if not fits(operands.qkv, operands.head_size, operands.longest):
+    if not fits(operands.qkv, operands.head_size, operands.max_seqlen):
         return attention_torch.backward(operands, saved, grad, wanted)
     grad_qkv = torch.empty_like(operands.qkv)
     _launch(BACKWARD, operands, (*saved, grad, grad_qkv), is_aligned(operands.qkv, grad))

@@ -8,13 +8,13 @@ from halfstep.core.tensors import sum_dtype
 
 
 class AttentionOperands(NamedTuple):
-    """Sequences lie end to end. Each row is a query, and a sequence's first rows are its keys."""
+    """Packed sequences. Each row is a query, and a sequence's first rows are its keys."""
 
     qkv: Tensor  # [rows, 3 * width]: a query, a key and a value, each of `heads` heads
     spans: Tensor  # int64 [sequences, 3]: the first row, the rows, and the keys (at least 1)
     seed: Tensor | None  # None without dropout
     heads: int
-    longest: int  # the most rows in a sequence
+    max_seqlen: int  # the most rows in a sequence
     p: float
 
     @property

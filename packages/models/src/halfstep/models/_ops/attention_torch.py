@@ -15,10 +15,10 @@ class _Padded:
     """The operands as [sequences, heads, longest, ...]. Padding repeats the last row or key."""
 
     def __init__(self, operands: AttentionOperands) -> None:
-        qkv, spans, seed, heads, longest, p = operands
+        qkv, spans, seed, heads, max_seqlen, p = operands
         rows, device = qkv.shape[0], qkv.device
         first, length, keys = spans[:, :, None].unbind(1)
-        position = torch.arange(longest, device=device)
+        position = torch.arange(max_seqlen, device=device)
         self.is_padding = (position >= length)[:, None, :, None]
         self.is_no_key = (position >= keys)[:, None, :, None]
         self._query_rows = first + position.minimum(length - 1)
@@ -35,7 +35,7 @@ class _Padded:
         self.scores = (self.q @ self.k.mT * self.scale).masked_fill(self.is_no_key.mT, -torch.inf)
         self._factors = None
         if seed is not None:
-            mask = kept(seed, p, slice(0, rows * heads), longest).unflatten(0, (rows, heads))
+            mask = kept(seed, p, slice(0, rows * heads), max_seqlen).unflatten(0, (rows, heads))
             self._factors = self.pad(mask).to(q.dtype) * keep_rule(p)[1]
 
     def pad(self, rows: Tensor) -> Tensor:

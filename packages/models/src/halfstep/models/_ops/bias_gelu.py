@@ -51,7 +51,7 @@ def _on_torch(
     operands: GeluOperands, output: Tensor | None, grad: Tensor | None, grad_input: Any
 ) -> None:
     input, bias, tanh = operands
-    # The sum is rounded to its dtype, as a Linear's output is. Widening would double the time.
+    # The sum is rounded to its dtype, as a Linear's output is. Upcasting would double the time.
     x = input if bias is None else torch.add(input, bias, out=output)
     if grad is not None:
         torch.ops.aten.gelu_backward.grad_input(
@@ -127,6 +127,6 @@ BIAS_GELU = define_op(
 
 
 def gelu_backward(operands: GeluOperands, grad: Tensor) -> tuple[Tensor, Tensor]:
-    """Outside autograd: the input's gradient, written over ``grad``, and the output once more."""
+    """Outside autograd: the input's gradient, written over ``grad``, and the recomputed output."""
     backend = _BACKENDS.choose(operands[:2], lambda module: _probe(module, operands), operands.tanh)
     return _BACKENDS.run(backend, _backward_in_place, operands, grad)  # type: ignore[no-any-return]

@@ -67,7 +67,7 @@ _BACKENDS = Backends("column_sums", torch=_on_torch, cuda=_on_cuda, simd=_on_sim
 def column_sums(
     first: Tensor, second: Tensor | None = None, dtype: torch.dtype | None = None
 ) -> list[Any]:
-    """The matrices have one dtype and as many rows. Sums are taken in fp32, outside autograd.
+    """Sum over rows in fp32, outside autograd. The matrices have equal dtypes and row counts.
 
     They are returned in the matrices' dtype, unless ``dtype``, the biases', is fp32.
     """

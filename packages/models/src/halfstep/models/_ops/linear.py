@@ -22,7 +22,7 @@ from halfstep.models._ops.product import (
 
 
 class Dense(NamedTuple):
-    """The parameters of linear layers whose outputs lie side by side."""
+    """The parameters of linear layers that share an input. Their outputs are concatenated."""
 
     weights: Sequence[Tensor]
     biases: Sequence[Tensor]  # one for each weight, or none
@@ -33,19 +33,19 @@ class Dense(NamedTuple):
         return self[:2]
 
     def __call__(self, input: Tensor) -> Tensor:
-        """``input`` is a matrix. It follows autocast, and needs none of amp's modes to be quick."""
+        """Apply the layers to a matrix. It follows autocast, and runs outside amp's modes."""
         with outside_modes():
             if self.takes(input):
                 layer = self.stacked or stack([self.parameters], product_dtype(input))[0]
                 return _Linear.apply(input, layer, len(self.weights), *self.weights, *self.biases)  # type: ignore[no-any-return,no-untyped-call]
-        # torch has an error to report, or a subclass to serve.
+        # Let torch raise its error, or handle the tensor subclass.
         bias = torch.cat(list(self.biases)) if self.biases else None
         return F.linear(input, torch.cat(list(self.weights)), bias)
 
     def takes(self, input: Tensor, features: int | None = None) -> bool:
-        """Whether the operands agree, which a kernel would not check.
+        """Whether shapes, dtypes and devices match, which a kernel would not check.
 
-        Given ``features``, it answers for an input that is like this one but so wide.
+        Given ``features``, it checks for an input like this one, but of that width.
         """
         width = input.shape[1:] if features is None else (features,)
         if not is_plain(input) or self.weights[0].shape[1:] != width:

@@ -1,4 +1,4 @@
-"""A linear layer's three matrix products, each on the quickest route, outside autograd.
+"""A linear layer's three matrix products, each on the fastest route, outside autograd.
 
 Several layers that read one input count as one, whose weights are stacked.
 """
@@ -19,7 +19,7 @@ from halfstep.models._ops import LIBRARY
 
 
 class Stacked(NamedTuple):
-    """What the products read: one piece each, unless the SIMD kernel reads the layers' own."""
+    """Concatenated weights and biases; or the layers' own, if the SIMD kernel reads those."""
 
     weights: Sequence[Tensor]
     biases: Sequence[Tensor]  # empty if the layers have none
@@ -27,7 +27,7 @@ class Stacked(NamedTuple):
 
 
 def product_dtype(input: Tensor) -> torch.dtype:
-    """What a linear layer computes in."""
+    """The dtype that a linear layer computes in, following autocast."""
     kind = input.device.type
     is_cast = torch.is_autocast_enabled(kind) and input.dtype != torch.float64
     return torch.get_autocast_dtype(kind) if is_cast else input.dtype
@@ -168,6 +168,6 @@ def _on_torch(
 
 
 def _joined(pieces: Sequence[Tensor], like: Tensor) -> Tensor:
-    """Has work to do only if the pieces were left for the SIMD kernel, which is not taken."""
+    """Concatenate and cast. A no-op, unless the pieces were left separate for the SIMD kernel."""
     joined = pieces[0] if len(pieces) == 1 else torch.cat(list(pieces))
     return joined if joined.dtype == like.dtype else joined.to(like.dtype)

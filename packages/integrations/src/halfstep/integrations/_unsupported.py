@@ -1,4 +1,4 @@
-"""The configurations of transformers' Trainer that halfstep refuses, each by its name."""
+"""The configurations of transformers' Trainer that halfstep does not support."""
 
 from typing import Any
 
@@ -15,10 +15,10 @@ _BY_LAUNCHER = {
 }
 
 
-def _refuse(what: str, reason: str, cure: str = "Turn that off") -> None:
+def _refuse(what: str, reason: str, fix: str = "Turn that off") -> None:
     raise ValueError(
-        f"halfstep's Trainer cannot serve {what}, which {reason}. "
-        f"{cure}, or use transformers.Trainer for this run"
+        f"halfstep's Trainer does not support {what}, which {reason}. "
+        f"{fix}, or use transformers.Trainer for this run"
     )
 
 
@@ -35,10 +35,10 @@ def check_arguments(args: Any) -> None:
 
 
 def check_launch(accelerator: Any) -> None:
-    """``accelerate launch`` chooses these through the environment."""
+    """Check the settings that ``accelerate launch`` passes through the environment."""
     for choice in (accelerator.distributed_type.value, accelerator.mixed_precision):
         if choice in _BY_LAUNCHER:
-            _refuse(*_BY_LAUNCHER[choice], cure="Change Accelerate's configuration")
+            _refuse(*_BY_LAUNCHER[choice], fix="Change Accelerate's configuration")
     sizes = getattr(accelerator, "parallelism_config", None)
     if sizes is not None and sizes.total_size > sizes.dp_replicate_size:
         _refuse("tensor, context or sequence parallelism", "splits the model or its inputs")

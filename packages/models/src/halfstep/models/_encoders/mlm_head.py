@@ -12,22 +12,22 @@ from torch import Tensor, nn
 
 from halfstep.core.subclass import forward_overrides
 from halfstep.models._bypass import (
-    Obstacle,
+    CannotFuse,
     check_known,
     class_name_of,
-    is_watched,
+    has_hooks,
     part_at,
-    why_foreign,
+    why_unknown_module,
 )
 from halfstep.models._deferred import through_logits
 from halfstep.models._encoders import base
-from halfstep.models._encoders.late_logits import late_logits
+from halfstep.models._encoders.deferred_logits import deferred_logits
 from halfstep.models._encoders.norm import Norm
 from halfstep.models._encoders.packing import IGNORED, Reads
 from halfstep.models._encoders.parts import read_activation, read_linear, read_norm
 from halfstep.models._encoders.stack import Encoded
 from halfstep.models._encoders.sublayer import Called, Gelu
-from halfstep.models._families._shared import WordHead
+from halfstep.models._families._shared import MlmPaths
 from halfstep.models._ops.linear import Dense
 from halfstep.models._ops.product import product_dtype
 from halfstep.xentropy import cross_entropy, linear_cross_entropy
@@ -35,7 +35,7 @@ from halfstep.xentropy import cross_entropy, linear_cross_entropy
 _LOSS_SETTINGS = attrgetter("weight", "ignore_index", "reduction", "label_smoothing")
 
 
-class Words(NamedTuple):
+class MlmHead(NamedTuple):
     dense: Dense | Called
     activation: Gelu | Called
     norm: Norm
@@ -45,25 +45,25 @@ class Words(NamedTuple):
         return self.norm(self.activation(self.dense(hidden)))
 
 
-def read_word_head(model: Any, paths: WordHead) -> Words:
+def read_mlm_head(model: Any, paths: MlmPaths) -> MlmHead:
     encoder = model.base_model
-    if base.fuse_encoder not in forward_overrides(encoder) or why_foreign(encoder):
-        raise Obstacle("its encoder is not fused, or has a forward of its own")
-    if is_watched(encoder):
-        raise Obstacle("its encoder has a hook")
+    if base.fuse_encoder not in forward_overrides(encoder) or why_unknown_module(encoder):
+        raise CannotFuse("its encoder is not fused, or has a forward of its own")
+    if has_hooks(encoder):
+        raise CannotFuse("its encoder has a hook")
     others = {name: child for name, child in model.named_children() if child is not encoder}
     if getattr(encoder, "pooler", None) is not None:
         others["pooler"] = encoder.pooler
         if not class_name_of(encoder.pooler).endswith("Pooler"):
-            raise Obstacle("its pooler has been replaced")
+            raise CannotFuse("its pooler has been replaced")
     for name, child in others.items():
-        check_known(name, child, unwatched=True)
+        check_known(name, child, no_hooks=True)
     loss = getattr(model, "mlm_loss_fct", nn.CrossEntropyLoss)  # DistilBERT keeps its loss
     if loss is not nn.CrossEntropyLoss and not _is_plain_loss(loss):
-        raise Obstacle("its loss has been changed")
+        raise CannotFuse("its loss has been changed")
     dense, norm, decoder = (part_at(model, at) for at in (paths.dense, paths.norm, paths.decoder))
     activation = read_activation(part_at(model, paths.activation)) if paths.activation else None
-    return Words(
+    return MlmHead(
         read_linear(dense), activation or Gelu(False), read_norm(norm), read_linear(decoder)
     )
 
@@ -73,31 +73,31 @@ def _is_plain_loss(loss: Any) -> bool:
     return weight is None and others == [IGNORED, "mean", 0]
 
 
-def predict_words(model: Any, paths: WordHead, arguments: dict[str, Any], outputs: Any) -> Any:
-    """What the model's own forward would return, or None if it is left to that.
+def mlm_forward(model: Any, paths: MlmPaths, arguments: dict[str, Any], outputs: Any) -> Any:
+    """Compute the model's output, or return None to fall back to its own forward.
 
-    ``outputs`` is the library's module that has the classes to return.
+    ``outputs`` is the module of transformers that defines the output classes.
     """
     arguments = dict(arguments)
     labels = arguments.pop("labels", None)
     order = arguments.pop("next_sentence_label", None) if paths.next_sentence else None
     if paths.next_sentence and order is None:
-        labels = None  # the library has a loss only if it is given both
+        labels = None  # transformers computes a loss only if it is given both
     try:
-        words, layers = read_word_head(model, paths), base.read_layers(model.base_model)
+        mlm, layers = read_mlm_head(model, paths), base.read_layers(model.base_model)
         defers = labels is not None and model.training and torch.is_grad_enabled()
         first = bool(paths.next_sentence)
         reads = Reads(tokens=not defers, first=first, labels=labels, padding_later=defers)
         call = base.prepare(model.base_model, layers, arguments, reads)
-    except Obstacle:
+    except CannotFuse:
         return None
 
     encoded, hidden_states = call.run(keeps_unread=defers)
-    features, loss = words.features(encoded.read), None
+    features, loss = mlm.features(encoded.read), None
     if defers:
-        loss, logits = _loss_and_late_logits(words, encoded, features, labels)
+        loss, logits = _loss_and_deferred_logits(mlm, encoded, features, labels)
     else:
-        logits = call.padded(words.decoder(features))
+        logits = call.padded(mlm.decoder(features))
         if labels is not None:
             loss = cross_entropy(logits.flatten(0, 1), labels.reshape(-1))
 
@@ -112,23 +112,23 @@ def predict_words(model: Any, paths: WordHead, arguments: dict[str, Any], output
     return output if arguments.get("return_dict", model.config.return_dict) else output.to_tuple()
 
 
-def _loss_and_late_logits(
-    words: Words, encoded: Encoded, features: Tensor, labels: Tensor
+def _loss_and_deferred_logits(
+    mlm: MlmHead, encoded: Encoded, features: Tensor, labels: Tensor
 ) -> tuple[Tensor, Tensor]:
-    read, shape, decoder = encoded.packing.read_from_batch, encoded.packing.shape, words.decoder
+    read, shape, decoder = encoded.packing.read_from_batch, encoded.packing.shape, mlm.decoder
     labels = labels.reshape(-1)
     targets = labels if read.taken is None else labels.index_select(0, read.taken)
     if isinstance(decoder, Dense):
         (weight,), biases = decoder.parameters
         loss = linear_cross_entropy(features, weight, targets, linear_bias=(*biases, None)[0])
-        known, head, tail, classes = features, [*words[:3]], [decoder], len(weight)
+        known, head, tail, classes = features, [*mlm[:3]], [decoder], len(weight)
     else:  # it may have dropout, so the logits that the loss saw cannot be computed again
-        known, head, tail = decoder(features), [*words], []
+        known, head, tail = decoder(features), [*mlm], []
         loss, classes = cross_entropy(known, targets), known.shape[1]
 
     def redo(known: Tensor) -> tuple[Tensor, Tensor]:
         logits = read.put_back(decoder(known) if tail else known).view(*shape, -1)
         return cross_entropy(logits.flatten(0, 1), labels), logits
 
-    logits = late_logits(encoded, known, head, tail, (*shape, classes), product_dtype(features))
+    logits = deferred_logits(encoded, known, head, tail, (*shape, classes), product_dtype(features))
     return through_logits(loss, logits, redo, known), logits

@@ -1,4 +1,4 @@
-"""Logits at the tokens that a model's own loss leaves out, computed only if somebody reads them."""
+"""Deferred logits, for the tokens that a model's own loss does not need."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,10 +12,10 @@ from halfstep.models._encoders.stack import Encoded, encode_rest
 from halfstep.models._encoders.sublayer import detached, tensors_of, with_tensors
 from halfstep.models._ops.linear import Dense
 
-Parts = Sequence[Any]  # that work row by row, each on the output of the one before
+Parts = Sequence[Any]  # row-wise functions, applied in order
 
 
-def late_logits(
+def deferred_logits(
     encoded: Encoded,
     known: Tensor,
     head: Parts,
@@ -26,7 +26,7 @@ def late_logits(
     """A deferred ``tail(head(last layer's output))`` in the batch's shape.
 
     ``known`` is the output of ``head`` on the rows that were read. Any other rows go through the
-    layers that ``encoded`` has kept, where they attend to the real tokens as the loss saw those.
+    layers that ``encoded`` has kept, where they attend to the real tokens' saved activations.
     """
     packing, kept, embedded = encoded.packing, encoded.kept, encoded.embedded
     activations = [known, *(each.input for each in kept), *([] if embedded is None else [embedded])]
@@ -43,7 +43,7 @@ def late_logits(
         return places.put_back(_through(tail, rows)).view(shape)
 
     def for_gradient(grad: Tensor) -> Callable[..., Tensor]:
-        """A loss that masks the other rows does not need them again."""
+        """The function for backward. It skips the unread rows if their gradient is zero."""
         sources, needs_rest = packing.read_from_batch.inverse, True
         if sources is not None and not needs_torch_ops(grad):
             needs_rest = bool((grad.reshape(len(sources), -1).any(1) & (sources < 0)).any())

@@ -5,7 +5,10 @@ import torch
 from torch import bfloat16, float16, nn
 
 from apex import optimizers as apex
-from halfstep.core.optimizer_state.saved_precision import restore_digits, restore_digits_on_load
+from halfstep.core.optimizer_state.saved_precision import (
+    restore_precision,
+    restore_precision_on_load,
+)
 from tests.amp.models import ADAMS, Run
 from tests.optimizers.reference import assert_identical, through_a_file
 
@@ -46,7 +49,7 @@ def test_a_later_load_of_the_model_is_served_until_the_handle_is_removed():
     model = nn.Linear(4, 3)
     master = torch.randn(3, 4)
     expected, rounded = master.clone(), {"weight": master.half(), "bias": torch.zeros(3)}
-    handle = restore_digits_on_load(model, {model.weight: master})
+    handle = restore_precision_on_load(model, {model.weight: master})
     master.zero_()  # it belongs to the caller
     model.load_state_dict(rounded)
     assert torch.equal(model.weight, expected)
@@ -58,5 +61,5 @@ def test_a_later_load_of_the_model_is_served_until_the_handle_is_removed():
 def test_infinite_weights_do_not_hide_the_others():
     master = torch.tensor([-torch.inf, 0.1234567, 1e-9])
     param = nn.Parameter(master.half().float())
-    restore_digits({param: master})
+    restore_precision({param: master})
     assert torch.equal(param, master)

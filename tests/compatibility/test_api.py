@@ -60,7 +60,7 @@ PLANTED = [
     ("halfstep.amp:LossScaler", "update", lambda self, scale=None: None, "update was"),
     ("halfstep.amp:MixedPrecision", "step", lambda self: Longer(0, 0, 0, 0), "by:step was"),
     ("halfstep.normalization:FusedRMSNorm", "__init__", lambda self, n: None, "__init__ was"),
-    ("apex.normalization.fused_layer_norm", "FusedLayerNorm", nn.LayerNorm, "FusedLayerNorm was"),
+    ("apex.normalization", "FusedLayerNorm", nn.LayerNorm, "FusedLayerNorm was"),
     ("apex.fp16_utils:FP16_Optimizer", "loss_scale", property(lambda self: 1), "loss_scale was"),
     ("apex.optimizers:FusedAdagrad", "zero_grad", False, "zero_grad was"),
     ("xentropy_cuda", "forward", lambda logits: None, "xentropy_cuda:forward was"),

@@ -46,7 +46,8 @@ def test_the_packages_pass():
 )
 def test_a_line_that_breaks_a_rule_is_named(packages, file, line, reason):
     place = plant(packages / file, f"from halfstep.core import torch_private\n{line}")
-    violations = list(find_violations(packages))
+    # An import from a higher floor closes a circle too.
+    violations = [each for each in find_violations(packages) if "import circle" not in each]
     assert violations and all(
         each.startswith(f"{place}: ") and reason in each for each in violations
     )

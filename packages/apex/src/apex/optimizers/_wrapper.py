@@ -11,7 +11,7 @@ from apex.amp._patch import inner_optimizer
 from apex.amp.scaler import LossScaler
 from apex.migrations import restore_fp16_optimizer
 from halfstep.amp.weights.masters import check_swappable
-from halfstep.core.optimizer_state.interrupts import forget_torn_step
+from halfstep.core.optimizer_state.interrupts import forget_unfinished_step
 from halfstep.core.optimizer_state.optimizer_kind import check_same_kind
 
 
@@ -87,4 +87,4 @@ class OptimizerWrapper:
         check_same_kind(state, self._accumulator.optimizer)
         self.optimizer.load_state_dict(state)
         load_masters(saved, masters)
-        forget_torn_step(self._accumulator.optimizer)
+        forget_unfinished_step(self._accumulator.optimizer)

@@ -13,7 +13,11 @@ from torch.optim.optimizer import ParamsT
 
 from halfstep.core.checks import check_finite, check_float
 from halfstep.core.cuda import is_capturing
-from halfstep.core.optimizer_state.interrupts import forget_torn_step, warn_of_torn_step, whole_step
+from halfstep.core.optimizer_state.interrupts import (
+    forget_unfinished_step,
+    warn_of_unfinished_step,
+    whole_step,
+)
 from halfstep.core.optimizer_state.moment_storage import (
     FULL_KEYS,
     check_saved_moments,
@@ -215,7 +219,7 @@ class BaseOptimizer(Optimizer):
         return False
 
     def state_dict(self) -> dict[str, Any]:
-        warn_of_torn_step(self)
+        warn_of_unfinished_step(self)
         return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -256,7 +260,7 @@ class BaseOptimizer(Optimizer):
             _fill_learning_rates(self.param_groups, options)
             for group, saved in zip(self.param_groups, options, strict=True):
                 self.load_group(group, saved, states)
-        forget_torn_step(self)
+        forget_unfinished_step(self)
         for hook in after:
             hook(self)
 

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from halfstep.amp.step.scale_state import ScaleState
 from halfstep.amp.weights.masters import ByParam, Masters, SwappedMasters
-from halfstep.core.optimizer_state.interrupts import forget_torn_step, warn_of_torn_step
+from halfstep.core.optimizer_state.interrupts import forget_unfinished_step, warn_of_unfinished_step
 from halfstep.core.optimizer_state.moment_storage import (
     check_saved_moments,
     expanded,
@@ -24,7 +24,7 @@ from halfstep.core.optimizer_state.moment_storage import (
 )
 from halfstep.core.optimizer_state.optimizer_kind import check_same_kind, is_torch_optimizer
 from halfstep.core.optimizer_state.remainder import is_remainder
-from halfstep.core.optimizer_state.saved_precision import restore_digits
+from halfstep.core.optimizer_state.saved_precision import restore_precision
 from halfstep.core.optimizer_state.saved_state import (
     check_fits,
     check_keys,
@@ -38,7 +38,7 @@ from halfstep.core.optimizer_state.weight_storage import (
     STORAGE_KEYS,
     State,
     check_saved_weight,
-    digits_in,
+    extra_precision,
     saved_weight,
     storage_in,
 )
@@ -55,7 +55,7 @@ VERSION = 2  # which only compact state needs; any other is saved as version 1
 
 def save(masters: Masters, scale: ScaleState, steps: int) -> State:
     if not masters.is_fused:  # a fused optimizer warns by itself
-        warn_of_torn_step(masters.optimizer)
+        warn_of_unfinished_step(masters.optimizer)
     params = masters.params()
     if masters.is_fused:  # state that is missing, as after a load, is created
         cast(TakesHandover, masters.optimizer).keep_masters(masters.lasting, {})
@@ -96,7 +96,7 @@ def load_optimizer(
 ) -> tuple[ByParam, ByParam]:
     """Check everything, then load.
 
-    Returns the arguments of ``restore_digits``, for the model's weights may be loaded afterwards.
+    Returns the arguments of ``restore_precision``, as the model's weights may be loaded later.
     """
     saved, optimizer = checkpoint["optimizer"], masters.optimizer
     check_optimizer_layout(saved, optimizer.param_groups)
@@ -132,14 +132,14 @@ def load_optimizer(
         optimizer.load_state_dict({**saved, "state": states})
     exact, swapped, is_swapped = {}, {}, isinstance(masters, SwappedMasters)
     for key, param in params.items():
-        if (stored := digits_in(states[key])) is None:
+        if (stored := extra_precision(states[key])) is None:
             continue
         if param.dtype not in HALF_DTYPES:
             exact[param] = stored
         elif is_swapped and is_remainder(stored) and (kept := masters.weight_state(param)):
             exact[param], swapped[param] = stored, kept["master"]
-    restore_digits(exact, swapped)
-    forget_torn_step(optimizer)
+    restore_precision(exact, swapped)
+    forget_unfinished_step(optimizer)
     return exact, swapped
 
 

@@ -28,7 +28,7 @@ from halfstep.amp.weights.exact_weights import attach_masters
 from halfstep.amp.weights.masters import ByParam, Masters, check_swappable, params_of
 from halfstep.amp.weights.owners import owners
 from halfstep.core.optimizer_state.interrupts import whole_step
-from halfstep.core.optimizer_state.saved_precision import restore_digits_on_load
+from halfstep.core.optimizer_state.saved_precision import restore_precision_on_load
 from halfstep.core.optimizer_state.step_protocol import is_fused
 from halfstep.core.optimizer_state.zero_redundancy import watch_consolidation
 from halfstep.core.torch_private import join_is_enabled
@@ -185,7 +185,7 @@ class Stepper:
             self.cast.exact.forget_stored(self.masters.optimizer)
             self._end_step(params)
         if later[0]:  # the model's rounded weights may be loaded after this
-            self._load_hook = restore_digits_on_load(self.model, *later)
+            self._load_hook = restore_precision_on_load(self.model, *later)
         self.scale.state.resume(scale, keep_limits=self.options.is_users_scale)
         self.steps = steps
 

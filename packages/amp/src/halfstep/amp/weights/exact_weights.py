@@ -24,7 +24,7 @@ from halfstep.amp.weights.masters import (
 from halfstep.core.chunks import flat_pieces
 from halfstep.core.optimizer_state.remainder import exact_weight, is_remainder, store_remainder
 from halfstep.core.optimizer_state.step_protocol import TakesHandover, can_fuse, is_fused
-from halfstep.core.optimizer_state.weight_storage import REMAINDER, digits_in, storage_in
+from halfstep.core.optimizer_state.weight_storage import REMAINDER, extra_precision, storage_in
 from halfstep.core.overlap import cast_shared
 from halfstep.core.tensors import HALF_DTYPES
 
@@ -164,7 +164,7 @@ class ExactWeights:
                 with each.unwatched():
                     if each.weight_state(param):
                         each.master(param)  # which follows a parameter that has moved
-                    extra = digits_in(state := each.weight_state(param))
+                    extra = extra_precision(state := each.weight_state(param))
                     if extra is not None and extra.shape == values[param].shape:
                         storage_in(state).write(state, values[param])
                         trained.add(param)
@@ -210,7 +210,7 @@ def stored_values(optimizer: Optimizer) -> ByParam:
     if swapped := swapped_into(optimizer):
         stored = swapped.lasting_masters()
     elif can_fuse(optimizer):
-        pairs = ((param, digits_in(state)) for param, state in optimizer.state.items())
+        pairs = ((param, extra_precision(state)) for param, state in optimizer.state.items())
         stored = {param: extra for param, extra in pairs if extra is not None}
     with torch.DisableTorchFunctionSubclass():
         return {param: extra.detach() for param, extra in stored.items() if not extra.is_meta}

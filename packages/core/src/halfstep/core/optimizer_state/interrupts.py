@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import torch
 from torch.optim import Optimizer
 
-__all__ = ["forget_torn_step", "warn_of_torn_step", "whole_step"]
+__all__ = ["forget_unfinished_step", "warn_of_unfinished_step", "whole_step"]
 
 # A step checks its input before it changes anything. These errors can occur at any point in it.
 _ASYNCHRONOUS_ERRORS = (KeyboardInterrupt, SystemExit, MemoryError, torch.OutOfMemoryError)
@@ -96,7 +96,7 @@ class whole_step:
             signal.signal(signal.SIGINT, current)  # code in the step has set its own
 
 
-def warn_of_torn_step(optimizer: Optimizer) -> None:
+def warn_of_unfinished_step(optimizer: Optimizer) -> None:
     """Warn when saving after a partial step. Raising would leave no checkpoint at all."""
     if optimizer in _unfinished:
         warnings.warn(
@@ -104,6 +104,6 @@ def warn_of_torn_step(optimizer: Optimizer) -> None:
         )
 
 
-def forget_torn_step(optimizer: Optimizer) -> None:
+def forget_unfinished_step(optimizer: Optimizer) -> None:
     """Call after loading a checkpoint, which replaces what the partial step left."""
     _unfinished.pop(optimizer, None)

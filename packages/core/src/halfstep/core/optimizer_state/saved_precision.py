@@ -14,17 +14,19 @@ from torch.utils.hooks import RemovableHandle
 from halfstep.core.optimizer_state.remainder import exact_weight, is_remainder, weight_dtype_of
 from halfstep.core.tensors import HALF_DTYPES, local_shard
 
-__all__ = ["restore_digits", "restore_digits_on_load"]
+__all__ = ["restore_precision", "restore_precision_on_load"]
 
 
 @torch.no_grad()
-def restore_digits(digits: Mapping[Tensor, Tensor], masters: Mapping[Tensor, Tensor] = {}) -> None:
+def restore_precision(
+    extras: Mapping[Tensor, Tensor], masters: Mapping[Tensor, Tensor] = {}
+) -> None:
     """Where an fp32 parameter holds a rounded value, restore it from its master or remainder.
 
     Weights that did not come from 16 bits, and elements that were edited, do not change. The
     remainder of a 16-bit parameter goes into its master, if that is among ``masters``.
     """
-    for param, saved in digits.items():
+    for param, saved in extras.items():
         weight = local_shard(param.detach())
         if weight.is_meta or param.shape != saved.shape:
             continue
@@ -42,19 +44,19 @@ def restore_digits(digits: Mapping[Tensor, Tensor], masters: Mapping[Tensor, Ten
                 weight.copy_(torch.where(master.to(dtype) == weight, master, weight))
 
 
-def restore_digits_on_load(
-    model: nn.Module, digits: Mapping[Tensor, Tensor], masters: Mapping[Tensor, Tensor] = {}
+def restore_precision_on_load(
+    model: nn.Module, extras: Mapping[Tensor, Tensor], masters: Mapping[Tensor, Tensor] = {}
 ) -> RemovableHandle:
     """Restore after each load of the model's state. Remove the handle at the next step."""
-    kept = {param: saved.detach().to("cpu", copy=True) for param, saved in digits.items()}
+    kept = {param: saved.detach().to("cpu", copy=True) for param, saved in extras.items()}
     hook = functools.partial(_after_load, kept, masters=masters)
     return model.register_load_state_dict_post_hook(hook)  # type: ignore[no-any-return]
 
 
 def _after_load(
-    digits: Mapping[Tensor, Tensor],
+    extras: Mapping[Tensor, Tensor],
     model: nn.Module,
     keys: object,
     masters: Mapping[Tensor, Tensor] = {},
 ) -> None:
-    restore_digits(digits, masters)
+    restore_precision(extras, masters)

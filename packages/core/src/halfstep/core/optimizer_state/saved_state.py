@@ -14,7 +14,6 @@ __all__ = [
     "check_list",
     "check_optimizer_layout",
     "check_version",
-    "renamed",
     "saved_number",
 ]
 
@@ -81,8 +80,3 @@ def saved_number(name: str, value: object) -> float:
     if not isinstance(value, (int, float)) or not 0 <= value < math.inf:
         raise ValueError(f"{name} must be a finite number that is not negative, got {value!r}")
     return value
-
-
-def renamed(attributes: dict[str, Any], **new_names: str) -> dict[str, Any]:
-    """For ``__setstate__``: an object's attributes, of which older pickles have other names."""
-    return {new_names.get(name, name): value for name, value in attributes.items()}

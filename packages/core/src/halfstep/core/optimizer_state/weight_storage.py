@@ -25,7 +25,7 @@ __all__ = [
     "STORAGE_KEYS",
     "State",
     "check_saved_weight",
-    "digits_in",
+    "extra_precision",
     "refresh_master",
     "saved_weight",
     "storage_for",
@@ -146,7 +146,7 @@ def storage_in(state: State) -> WeightStorage:
     return FP32_MASTER if "master" in state else PARAMETER_ALONE
 
 
-def digits_in(state: State) -> Tensor | None:
+def extra_precision(state: State) -> Tensor | None:
     """The master or the remainder, if a state has one."""
     return state.get("remainder", state.get("master"))
 

@@ -10,8 +10,6 @@ from halfstep._packages import EXTRAS
 from halfstep.core.doctor import _commands
 from halfstep.core.doctor._report import Finding
 
-_FOLDER = Path(halfstep.__file__).parent
-
 
 def check_python() -> Iterator[Finding]:
     version, system = platform.python_version(), f"{platform.system()} {platform.machine()}"
@@ -20,17 +18,17 @@ def check_python() -> Iterator[Finding]:
 
 
 def installed_packages() -> list[str]:
-    return [name for name in EXTRAS if Path(_FOLDER, name.split(".")[1], "__init__.py").exists()]
+    return [name for name in EXTRAS if Path(_folder(), name.split(".")[1], "__init__.py").exists()]
 
 
 def check_install() -> Iterator[Finding]:
     version = halfstep.__version__
-    facts = {"version": version, "folder": str(_FOLDER)}
+    facts = {"version": version, "folder": str(_folder())}
     if _commands.is_editable() and _commands.version_of("halfstep-core") is not None:
-        detail = f"a plain install in {_FOLDER} hides the editable one, so edits have no effect"
+        detail = f"a plain install in {_folder()} hides the editable one, so edits have no effect"
         yield Finding("halfstep", "problem", detail, _commands.reinstall_halfstep(), facts)
     else:
-        yield Finding("halfstep", "ok", f"{version}, {_FOLDER}", facts=facts)
+        yield Finding("halfstep", "ok", f"{version}, {_folder()}", facts=facts)
     for name in EXTRAS:
         yield _check_package(name, version)
 
@@ -46,5 +44,9 @@ def _check_package(name: str, core_version: str) -> Finding:
         fix = _commands.install_extras([EXTRAS[name]])
         return Finding(name, "note", "not installed", fix, {"version": None})
     else:
-        detail = f"version {version} is installed, but its files are not with core's in {_FOLDER}"
+        detail = f"version {version} is installed, but its files are not with core's in {_folder()}"
     return Finding(name, "problem", detail, _commands.reinstall_halfstep(), {"version": version})
+
+
+def _folder() -> Path:
+    return Path(halfstep.__file__).parent

@@ -16,7 +16,7 @@ from halfstep.core.cuda._gpu import Gpu
 from halfstep.core.cuda._kernel import Kernel, Variant
 from halfstep.core.overlap import extent
 from tools.emulator._build import build_driver, build_variant, source_lines
-from tools.emulator._recording import Recording
+from tools.emulator._recording import Recording, pinned
 
 
 class KernelFaultError(RuntimeError):
@@ -90,7 +90,7 @@ class EmulatedGpu(Gpu):
     ) -> None:
         if Recording.under_way is not None:
             self.load(variant)
-            later = functools.partial(self.launch, variant, blocks, tensors, scalars)
+            later = functools.partial(self.launch, variant, blocks, pinned(tensors), scalars)
             Recording.under_way.steps.append(later)
             return
         if any(tensor is not None and tensor.is_neg() for tensor in tensors):

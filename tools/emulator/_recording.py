@@ -6,7 +6,13 @@ from typing import Any, ClassVar
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+
+def pinned(values: Any) -> Any:
+    """Aliases that keep today's addresses, even if a tensor's ``.data`` is assigned later."""
+    with torch._C.DisableTorchFunction():
+        return tree_map_only(torch.Tensor, torch.Tensor.detach, values)
 
 
 class Recording(TorchDispatchMode):
@@ -38,15 +44,17 @@ class Recording(TorchDispatchMode):
         call = functools.partial(op, *args, **kwargs)
         if op.namespace != "aten" or op.is_view or torch.Tag.inplace_view in op.tags:
             return call()
+        later = functools.partial(op, *pinned(args), **pinned(kwargs))
         if op._schema.is_mutable:
             if not self._is_on_device(args):
                 return call()
-            self.steps.append(call)
+            self.steps.append(later)
             return kwargs.get("out", args[0]) if op._schema.returns else None
         result = call()
+        outputs = tree_leaves(pinned(result))
 
         def refill() -> None:
-            for old, new in zip(tree_leaves(result), tree_leaves(call()), strict=True):
+            for old, new in zip(outputs, tree_leaves(later()), strict=True):
                 if isinstance(old, torch.Tensor):
                     old.copy_(new)
 

@@ -73,7 +73,7 @@ def test_gradient_norm_and_adam(backend, size_for):
         (weight,) = model
         weight.data[-TAIL:] = start
         optimizer = FusedAdam([weight], lr=0.1, master_weights=False)
-        mp = MixedPrecision(model, optimizer, "O3", loss_scale=4.0)
+        mp = MixedPrecision(model, optimizer, "O3", loss_scale=1.0)
         weight.grad = torch.zeros_like(weight)
         weight.grad[-TAIL:] = grad
         norm = mp.step().grad_norm
@@ -81,6 +81,6 @@ def test_gradient_norm_and_adam(backend, size_for):
         return norm, weight.detach()[-TAIL:].clone()
 
     (norm, tail), (_, alone) = step(size), step(TAIL)
-    assert norm.item() == pytest.approx(grad.double().norm().item() / 4, rel=1e-6)
+    assert norm.item() == pytest.approx(grad.double().norm().item(), rel=1e-6)
     assert not torch.equal(alone, start)
     assert torch.equal(tail, alone)

@@ -27,8 +27,8 @@ def assert_near(actual, expected):
 class Pair:
     """A Linear under MixedPrecision, and its twin in plain fp32."""
 
-    def __init__(self, device, level, kind, **options):
-        self.model = nn.Linear(8, 4).to(device)
+    def __init__(self, device, level, kind, layer=nn.Linear, **options):
+        self.model = layer(8, 4).to(device)
         self.twin = copy.deepcopy(self.model)
         self.start = self.twin.weight.detach().clone()
         self.optimizer = kind(self.model.parameters(), lr=0.1)
@@ -302,3 +302,33 @@ def test_a_compiled_o2_model_accumulates(backend):
         pair.mp.backward(compiled(pair.input[:rows]))
         pair.loss(pair.twin, pair.input[:rows]).backward()
     pair.assert_same_step()
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+@pytest.mark.parametrize("place", ["weight", "output", "inside forward"])
+@pytest.mark.parametrize("hook", [lambda grad: grad.clamp(-0.01, 0.01), lambda grad: grad + 0.01])
+def test_a_tensor_s_hook_works_on_the_true_gradient(backend, level, place, hook):
+    class Hooked(nn.Linear):
+        def forward(self, input):
+            hidden = super().forward(input)
+            if place == "inside forward":
+                hidden.register_hook(hook)
+            return hidden * 2
+
+    pair = Pair(backend.device, level, FusedSGD, layer=Hooked)
+    for model, backward in ((pair.model, pair.mp.backward), (pair.twin, torch.Tensor.backward)):
+        if place == "weight":
+            model.weight.register_hook(hook)
+        for _ in range(2):
+            output = model(pair.input)
+            if place == "output":
+                output.register_hook(hook)
+            backward(output.float().square().mean())
+    pair.assert_same_step()
+
+
+def test_a_hook_that_clamps_does_not_hide_an_overflow(backend):
+    pair = Pair(backend.device, "O1", FusedSGD)
+    pair.model.bias.register_hook(lambda grad: grad.clamp(-1, 1))
+    pair.mp.backward(pair.model.bias.sum() * math.inf)
+    assert pair.mp.step().skipped

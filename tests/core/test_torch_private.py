@@ -256,3 +256,12 @@ def test_reading_a_grad_scaler():
     with private.given_grad_scaler(optimizer, scaler):
         assert private.grad_scaler_inputs(optimizer) == (None, 1)
     assert private.grad_scaler_inputs(optimizer) == (None, None)
+
+
+def test_replacing_a_tensor_s_hook():
+    tensor = torch.ones(1, requires_grad=True)
+    assert not private.tensor_hooks(tensor)
+    handle = tensor.register_hook(lambda grad: grad * 2)
+    private.tensor_hooks(tensor)[handle.id] = lambda grad: grad * 3
+    tensor.sum().backward()
+    assert tensor.grad == 3

@@ -26,6 +26,7 @@ __all__ = [
     "is_transforming", "join_is_enabled", "load_hooks", "mark_stepped", "onednn_has_bf16",
     "pop_dispatch_mode", "pop_function_mode", "run_composite_kernel", "run_while_tracing",
     "running_ddp", "set_takes_grad_scaler", "step_pre_hooks", "stored_values", "takes_grad_scaler",
+    "tensor_hooks",
     "tree_leaves",
     "tree_map_only", "uncompiled", "update_scale_", "version_of", "without_global_step_hooks",
     "wrapper_tensor",
@@ -137,6 +138,11 @@ def has_call_hooks(layer: nn.Module) -> bool:
     forward = layer._forward_hooks or layer._forward_pre_hooks
     backward = layer._backward_hooks or layer._backward_pre_hooks
     return bool(forward or backward or module._has_any_global_hook())
+
+
+def tensor_hooks(tensor: Tensor) -> dict[int, Any]:
+    """What ``register_hook`` has added, by key. Autograd reads this very dict."""
+    return tensor._backward_hooks or {}
 
 
 def call_hooks(layer: nn.Module) -> list[Any]:

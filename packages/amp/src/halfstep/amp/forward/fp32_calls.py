@@ -13,6 +13,7 @@ from torch import Tensor
 from halfstep.amp.forward import cpu_mode
 from halfstep.amp.forward.leaves import note_visible
 from halfstep.amp.forward.lookups import LOOKUPS
+from halfstep.amp.forward.tensor_hooks import on_true_gradient
 from halfstep.core.op import is_exporting
 from halfstep.core.tensors import widened, without_autocast
 from halfstep.core.torch_private import is_transforming
@@ -162,12 +163,17 @@ def _retain_grad(func: Function, tensor: Tensor) -> Tensor:
     return func(tensor)
 
 
+def _register_hook(func: Function, tensor: Tensor, hook: Any) -> Any:
+    return func(tensor, hook if torch.compiler.is_compiling() else on_true_gradient(hook))
+
+
 FP32_OVERRIDES: dict[Any, Function] = {
     F.binary_cross_entropy: _binary_cross_entropy,
     F.layer_norm: _norm,
     F.group_norm: _norm,
     torch.layer_norm: _norm,
     torch.group_norm: _norm,
+    Tensor.register_hook: _register_hook,
     Tensor.retain_grad: _retain_grad,
     **LOOKUPS,
     F.nll_loss: _nll_loss,

@@ -57,7 +57,7 @@ def _follow_recompute(
 
 
 def note_visible(value: Any, depth: int = 3) -> None:
-    """A user has this tensor, or those in this container, and so may call ``retain_grad``."""
+    """A user has this tensor, or those in this container, and may hook or retain its gradient."""
     if torch.compiler.is_compiling() or not torch.is_grad_enabled():
         return
     if isinstance(value, Tensor):
@@ -67,5 +67,5 @@ def note_visible(value: Any, depth: int = 3) -> None:
             note_visible(item, depth - 1)
 
 
-def retaining_tensors() -> list[Tensor]:
-    return [tensor for tensor in list(_visible.values()) if tensor.retains_grad]
+def visible_tensors() -> list[Tensor]:
+    return list(_visible.values())

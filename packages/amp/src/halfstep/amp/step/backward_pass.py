@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
-from halfstep.amp.forward.leaves import leaves_of, retaining_tensors
+from halfstep.amp.forward.leaves import leaves_of, visible_tensors
+from halfstep.amp.forward.tensor_hooks import hooks_unscaled_by, wrap_hooks_of
 from halfstep.amp.kernels.norms import scaled_norms
 from halfstep.amp.step.engine import Evidence
 from halfstep.amp.step.gradients import StepGradients, existing_gradients
@@ -70,7 +71,12 @@ class BackwardPass:
                 self._add_optimizer(self._own)
             if self._scale is not None or len(owners) > 1:
                 leaves = leaves_of(self._loss, self._include, self._undo)
-                self._include([*leaves, *self._weights, *retaining_tensors()])
+                visible = visible_tensors()
+                self._include([*leaves, *self._weights, *(t for t in visible if t.retains_grad)])
+                if self._scale is not None and self._own is not None:  # Apex's hooks see the scale
+                    self._undo.enter_context(hooks_unscaled_by(self._scale))
+                    for tensor in (*self._seen, *visible):
+                        wrap_hooks_of(tensor)
             on_failure.pop_all()
 
     @disable_dynamo

@@ -332,3 +332,54 @@ def test_a_hook_that_clamps_does_not_hide_an_overflow(backend):
     pair.model.bias.register_hook(lambda grad: grad.clamp(-1, 1))
     pair.mp.backward(pair.model.bias.sum() * math.inf)
     assert pair.mp.step().skipped
+
+
+def test_an_overflow_that_was_clamped_before_another_pass_still_counts(backend):
+    pair = Pair(backend.device, "O1", FusedSGD)
+    pair.mp.backward(pair.model.bias.sum() * math.inf)
+    nn.utils.clip_grad_value_(pair.model.parameters(), 1.0)
+    pair.backward(), pair.backward()
+    assert pair.mp.step().skipped
+
+
+def test_an_overflow_never_reaches_a_learned_input(backend):
+    pair = Pair(backend.device, "O1", FusedSGD, loss_scale=LossScaler(2.0**20))
+    latent = pair.input.clone().requires_grad_()
+    pair.mp.backward(pair.loss(pair.model, latent) * 100)
+    assert pair.mp.step().skipped and latent.grad.eq(0).all()
+
+
+def test_a_16_bit_gradient_that_nobody_clears_skips_no_step(backend):
+    pair = Pair(backend.device, "O1", FusedSGD)
+    ignored = nn.Parameter(torch.ones(2, device=backend.device).half())
+    for _ in range(5):  # its sum passes 65,504 in the fourth
+        pair.mp.backward(pair.loss(pair.model) + (ignored.float() * 20).sum())
+        assert not pair.mp.step().skipped
+
+
+def test_a_plain_leaf_inside_a_reentrant_checkpoint_and_a_named_input(backend):
+    pair, gain = Pair(backend.device, "O1", FusedSGD), backend.randn(4).requires_grad_()
+    hidden = pair.model(pair.input).float()
+    pair.mp.backward(checkpoint(lambda x: x + gain, hidden, use_reentrant=True).sum())
+    assert gain.grad.eq(16).all()
+    hidden = pair.model(pair.input).float()
+    pair.mp.backward(hidden.sum(), inputs=[hidden])
+    assert hidden.grad.eq(1).all()
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_a_whole_step_may_be_compiled(backend, level):
+    torch.compiler.reset()
+    pair = Pair(backend.device, level, FusedSGD)
+
+    @torch.compile(backend="aot_eager")
+    def step():
+        for _ in range(2):
+            pair.mp.backward(pair.loss(pair.model))
+        nn.utils.clip_grad_norm_(pair.model.parameters(), 0.1)
+        pair.mp.step()
+
+    step()
+    (2 * pair.loss(pair.twin)).backward()
+    nn.utils.clip_grad_norm_(pair.twin.parameters(), 0.1)
+    assert_near(pair.mp.fp32_state_dict()["weight"] - pair.start, -0.1 * pair.twin.weight.grad)

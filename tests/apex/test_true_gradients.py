@@ -94,3 +94,30 @@ def test_another_optimizer_s_weights_are_true_and_inputs_stay_scaled(backend, le
     expected = torch.autograd.grad(loss, (gain, shift))
     assert_near(gain.grad, expected[0])
     assert_near(shift.grad, 1024 * expected[1])  # which scripts written for Apex divide themselves
+
+
+@levels
+@pytest.mark.parametrize("new", [lambda weight: None, torch.zeros_like])
+def test_a_gradient_that_is_cleared_or_replaced_unread_is_not_applied(backend, level, new):
+    pair = Pair(backend.device, level)
+    pair.backward()
+    pair.model.weight.grad = new(pair.model.weight)
+    pair.optimizer.step()
+    assert next(amp.master_params(pair.optimizer)).equal(pair.start)
+
+
+@levels
+def test_another_optimizer_s_pass_adds_to_a_gradient_that_waits(backend, level):
+    models = [nn.Linear(8, 8).half().float().to(backend.device) for _ in range(2)]
+    twins, input = copy.deepcopy(models), backend.randn(16, 8)
+    optimizers = [torch.optim.SGD(model.parameters(), lr=1.0) for model in models]
+    amp.initialize(models, optimizers, opt_level=level, loss_scale=128.0, verbosity=0)
+    for count, optimizer in enumerate(optimizers, 1):
+        with amp.scale_loss(
+            sum(m(input).square().mean() for m in models[:count]), optimizer
+        ) as loss:
+            loss.backward()
+        sum(twin(input).square().mean() for twin in twins[:count]).backward()
+    for optimizer, twin in zip(optimizers, twins, strict=True):
+        optimizer.step()
+        assert_near(twin.weight.detach() - next(amp.master_params(optimizer)), twin.weight.grad)

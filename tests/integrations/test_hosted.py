@@ -34,3 +34,15 @@ def test_it_takes_the_steps_of_mixed_precision(backend, kind, casts_first, exact
     assert_identical(ours.model.state_dict(), expected.mp.fp32_state_dict())
     assert (settings.skipped_steps(), scaler.get_scale()) == (1, 1024)
     backend.assert_ran("amp/scaled_norms")
+
+
+def test_gradients_that_were_kept_and_zeroed_may_be_stepped_with_no_new_pass(backend):
+    ours = Run(backend.device, "O0")
+    ours.mp.release()
+    settings = Settings("O1", torch.float16, 128.0, True, (), True)
+    run = HostedRun(ours.model, settings, "", ours.optimizer)
+    with run.backward(ours.loss(0)) as scaled:
+        scaled.backward()
+    run.step(ours.optimizer, None, keep_grads=True)
+    ours.optimizer.zero_grad(set_to_none=False)
+    assert not run.step(ours.optimizer, None, keep_grads=True)

@@ -179,3 +179,19 @@ def test_a_frozen_weight_gets_no_gradient():
     layer.deferred().sum().backward()
     assert layer.weight.grad is None
     assert_same(layer.input.grad, *torch.autograd.grad(layer.ordinary().sum(), layer.input))
+
+
+def test_values_that_are_kept_from_past_steps_stop_holding_the_weights():
+    layer, other, kept, expected = Layer(), Layer(), [], []
+    waiting = other.deferred()
+    for _ in range(6):
+        output = layer.deferred()  # the last one lives on into the next forward
+    assert layer.calls == 0
+    for _ in range(6):
+        output = layer.deferred()
+        kept.append(output.detach().double())
+        expected.append(layer.ordinary().detach().double())
+        layer.weight.data.add_(1)
+    assert (layer.calls, other.calls) == (3, 0)
+    assert_same(kept, expected)
+    assert_same(waiting, other.ordinary())

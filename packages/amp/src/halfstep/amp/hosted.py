@@ -176,6 +176,7 @@ class HostedRun:
         with torch.DisableTorchFunctionSubclass():  # a scaled gradient stays so
             for param, grad in kept.items():
                 set_gradient(param, grad)
+        stepper.gradients.has_pass = bool(kept)  # they may be stepped again with no new pass
         return result.skipped
 
     def fp32_model(self, for_saving: bool = False) -> contextlib.AbstractContextManager[None]:

@@ -80,7 +80,7 @@ class MixedPrecision:
         """
         if not isinstance(loss, Tensor):
             raise TypeError(f"loss must be a Tensor, got {type(loss).__name__}")
-        with self._stepper.backward_pass(loss) as scale:
+        with self._stepper.backward_pass(loss, kwargs.get("inputs")) as scale:
             is_usual = type(loss) is Tensor and loss.dtype is torch.float32 and not loss.dim()
             if scale is None or not is_usual or loss.device != scale.device or "gradient" in kwargs:
                 multiplied(loss, scale).backward(**kwargs)

@@ -18,7 +18,7 @@ from halfstep.core.optimizer_state.interrupts import whole_step
 from halfstep.core.optimizer_state.saved_state import check_fits
 from halfstep.core.optimizer_state.step_protocol import Handover, can_fuse
 from halfstep.core.tensors import fp32_scalar, moved
-from halfstep.core.torch_private import base_of, mark_stepped
+from halfstep.core.torch_private import base_of, disable_dynamo, mark_stepped
 from halfstep.optimizers.base import BaseOptimizer
 
 Result = TypeVar("Result")
@@ -88,7 +88,7 @@ class GradientAccumulator:
         if self.pending is not None:
             return
         with self._engine.masters.unwatched():  # only for speed
-            self._gather()
+            self.gather()
             self.pending = scaler
             for param, target in self._pairs_to_stash().items():
                 grad = target.grad
@@ -97,6 +97,7 @@ class GradientAccumulator:
                     self._earlier[target] = grad if base_of(grad) is None else grad.clone()
                 param.grad = target.grad = None
 
+    @disable_dynamo
     @torch.no_grad()
     def unscale(self, scaler: LossScaler, done: Container[Tensor] = ()) -> None:
         """Divide the new gradients by the scale, note an overflow, and add the earlier ones.
@@ -134,7 +135,7 @@ class GradientAccumulator:
             return self._step(step, args, kwargs)
 
     def _step(self, step: Callable[..., Result], args: Any, kwargs: Any) -> Result | None:
-        self._gather()
+        self.gather()
         masters, result = self.masters(), None
         if not self.skips_step:
             # The kernel may write the model's weights if no other code changes masters after it.
@@ -182,7 +183,8 @@ class GradientAccumulator:
     def copy_masters_to_model(self) -> None:
         self._engine.round_masters(self.masters())
 
-    def _gather(self) -> None:
+    def gather(self) -> None:
+        """Apply to the masters whatever has happened to the model's own gradients."""
         if self._model_gradients is not None:
             self._model_gradients.gather()
 

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from apex.amp._accumulator import GradientAccumulator, accumulator_of, note_overflow
 from apex.amp._amp_state import _amp_state, maybe_print
+from apex.amp._model_gradients import drop_if_counted
 from apex.amp._options import Options
 from apex.amp.scaler import LossScaler
 from halfstep.amp.forward.policy import backward_in
@@ -74,14 +75,20 @@ def scaled_backward(
     for accumulator in accumulators:
         if accumulator.pending not in (None, scaler):  # left scaled by another loss
             accumulator.unscale_pending()
+        accumulator.gather()
+    for accumulator in accumulators:  # only now, as they may share a weight
         accumulator.stash_gradients(scaler)
 
-    # Scripts divide the gradient of an input by the scale themselves, so only weights are unscaled.
     listed_params = {param for accumulator in accumulators for param in accumulator.pairs()}
+
+    def is_other_weight(tensor: Tensor) -> bool:
+        """Scripts divide the gradient of an input by the scale themselves."""
+        if is_other := isinstance(tensor, nn.Parameter) and tensor not in listed_params:
+            drop_if_counted(tensor)
+        return is_other
+
     scale = None if scaler.loss_scale() == 1 else fp32_scalar(scaler.loss_scale(), loss.device)
-    others = BackwardPass(
-        loss, scale, None, wants=lambda t: isinstance(t, nn.Parameter) and t not in listed_params
-    )
+    others = BackwardPass(loss, scale, None, wants=is_other_weight)
     try:
         with others, backward_in(half_dtype, loss.is_cpu):
             yield loss.to(sum_dtype(loss)) * scaler.loss_scale()

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -28,7 +29,11 @@ _OBSERVERS = {
     torch.autograd.grad,
 }  # fmt: skip
 
+_LAZY_FORWARDS = 2  # a loop's variable keeps its outputs into the next forward
+
 Compute = Callable[..., Tensor]
+
+_unread: "weakref.WeakSet[_Value]" = weakref.WeakSet()
 
 
 def deferred(
@@ -51,6 +56,7 @@ def deferred(
         for_gradient: given the gradient, returns a cheaper ``compute`` for backward to use.
     """
     device, copies = activations[0].device, dict(copies or {})
+    _compute_old_values(model := id(weights[0]))
     if missing := [weight for weight in weights if weight not in copies]:
         with torch.no_grad():  # one launch
             copies.update(zip(missing, torch._foreach_mul(missing, 1), strict=True))
@@ -58,7 +64,7 @@ def deferred(
         [*map(Tensor.detach, activations), *map(copies.get, weights)],
         _capture_state(device),
     )
-    tensor = DeferredTensor(_Value(lambda: replay(compute, *kept)), shape, dtype, device)
+    tensor = DeferredTensor(_Value(lambda: replay(compute, *kept), model), shape, dtype, device)
     choose = for_gradient or (lambda grad: compute)
     return _Defer.apply([tensor], replay, choose, *activations, *weights)  # type: ignore[no-any-return,no-untyped-call]
 
@@ -128,8 +134,11 @@ class _ThroughLogits(torch.autograd.Function):
 class _Value:
     """The lazily computed value that a deferred tensor and its aliases share."""
 
-    def __init__(self, state: Callable[[], Tensor] | Tensor) -> None:
+    def __init__(self, state: Callable[[], Tensor] | Tensor, model: int | None = None) -> None:
         self.state = state  # how to compute the tensor, and later that tensor
+        self.model, self.age = model, 0  # the id of one of its weights, and its forwards since
+        if model is not None:
+            _unread.add(self)
 
     def read(self) -> Tensor:
         if not isinstance(state := self.state, Tensor):
@@ -137,7 +146,16 @@ class _Value:
             with _outside_inference(), torch.no_grad():
                 state = disable_dynamo(state)()
             self.state = state  # which frees the copies of the weights
+            _unread.discard(self)
         return state
+
+
+def _compute_old_values(model: int) -> None:
+    """An unread value holds a copy of the weights, so a list of past logits must not stay lazy."""
+    for value in [value for value in _unread if value.model == model]:
+        value.age += 1
+        if value.age > _LAZY_FORWARDS:
+            value.read()
 
 
 def _outside_inference() -> contextlib.AbstractContextManager[Any]:
@@ -181,7 +199,7 @@ class DeferredTensor(Tensor):
             if func in _ALIASES or (func is _aten.view.default and tuple(args[1]) == first.shape):
                 return cls(first.value, *like)
             if func in _COPIES and kwargs.keys() <= {"dtype"}:
-                return cls(_Value(lambda: compute().to(like[1])), *like)
+                return cls(_Value(lambda: compute().to(like[1]), first.value.model), *like)
         args, kwargs = tree_map_only(cls, lambda tensor: tensor.computed, (args, kwargs))
         if isinstance(first, cls) and torch.Tag.inplace_view in func.tags:  # such as squeeze_
             reshaped = _holding(func(args[0].detach(), *args[1:], **kwargs))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from halfstep.core.torch_private import tree_leaves
 
@@ -19,7 +19,7 @@ def leaves_of(
 ) -> list[Tensor]:
     """The leaves of the graph behind these tensors.
 
-    A block under reentrant checkpointing has no graph yet. Until ``undo`` closes, its parameters
+    A block under reentrant checkpointing has no graph yet. Until ``undo`` closes, its leaves
     are passed to ``on_recompute`` when backward runs it again.
     """
     roots = [value for value in tree_leaves(outputs) if isinstance(value, Tensor)]
@@ -49,7 +49,8 @@ def _follow_recompute(
     def run_function(*args: Any, **kwargs: Any) -> Any:
         outputs = block(*args, **kwargs)
         leaves = leaves_of(outputs, on_recompute, undo)
-        on_recompute(leaf for leaf in leaves if isinstance(leaf, nn.Parameter))
+        inputs = set(map(id, tree_leaves((args, kwargs))))  # whose gradients go back into the pass
+        on_recompute(leaf for leaf in leaves if id(leaf) not in inputs)
         return outputs
 
     node.run_function = run_function

@@ -32,7 +32,7 @@ from halfstep.amp.weights.wide_gradients import set_gradient
 from halfstep.core.amp_modes import outside_modes
 from halfstep.core.overlap import overlapping
 from halfstep.core.tensors import HALF_DTYPES, local_shard, moved, widened
-from halfstep.core.torch_private import disable_dynamo
+from halfstep.core.torch_private import disable_dynamo, stored_values
 
 __all__ = ["BackwardPass"]
 
@@ -60,6 +60,7 @@ class BackwardPass:
         self._seen: set[Tensor] = set()
         self._by_owner: dict[StepGradients | None, list[Tensor]] = {}  # None for any other weight
         self._set_aside: dict[Tensor, Tensor | None] = {}  # the earlier gradients of inputs
+        self._unread: set[Tensor] = set()  # other weights, with a gradient that nothing has read
         self._undo = contextlib.ExitStack()
         self.stray_norms: Evidence = []
 
@@ -83,13 +84,11 @@ class BackwardPass:
     def __exit__(self, *error: object) -> None:
         self._undo.close()
         with outside_modes():
-            for tensor, earlier in self._set_aside.items():
-                self._unscale_input(tensor, earlier)
-            owned = {each: self._unscale(each, params) for each, params in self._by_owner.items()}
-        for owner, evidence in owned.items():
-            if owner is not None:
-                owner.engine.earlier, owner.engine.measured = evidence, None
-        self.stray_norms = owned.get(None, [])
+            for owner, params in self._by_owner.items():
+                if owner is not None:
+                    owner.engine.note_unscaled(self._unscale(owner, params))
+            if self._scale is not None:
+                self._unscale_others(self._scale)
         if self._own is not None:  # its scale must back off if it is too high for any weight
             self._own.engine.earlier += self.stray_norms
 
@@ -105,10 +104,12 @@ class BackwardPass:
         self._seen.update(strays)
         for tensor in strays:
             if not isinstance(tensor, nn.Parameter):
+                tensor.retain_grad()  # as backward will do for one that `inputs` names
                 self._set_aside[tensor], tensor.grad = tensor.grad, None
         params = [tensor for tensor in strays if isinstance(tensor, nn.Parameter)]
         if not are_intact((gradients := existing_gradients(params)).values()):
             raise mixed_scales_error()
+        self._unread.update(p for p, grad in gradients.items() if scale_in(grad) is not None)
         self._rescale(gradients)
         for param, grad in gradients.items():
             if grad.dtype != param.dtype:  # left from an earlier step; DDP takes no other dtype
@@ -123,6 +124,8 @@ class BackwardPass:
         self._seen.update(params)
         self._rescale(gradients)
         self._by_owner[owner] = params
+        if not gradients:  # whatever overflowed has been cleared
+            owner.engine.forget_unscaled()
         for param, total in owner.start_sums(gradients).items():
             add = functools.partial(_add_in_fp32, owner, param, total, self._scale)
             # The hook lives only as long as its node.
@@ -159,14 +162,21 @@ class BackwardPass:
         if owner is not None:
             viewed = [param for param, grad in scaled.items() if param.grad is not grad]
             owner.in_buckets = existing_gradients(viewed)
-        elif scaled or gradients:
-            evidence += _drop_overflow(existing_gradients(scaled), gradients, evidence, scale)
         return evidence
 
-    def _unscale_input(self, tensor: Tensor, earlier: Tensor | None) -> None:
-        if (grad := tensor.grad) is not None and self._scale is not None:
-            grad = (widened(grad) / moved(self._scale, grad.device)).to(grad.dtype)
-        tensor.grad = earlier if grad is None else grad if earlier is None else earlier + grad
+    def _unscale_others(self, scale: Tensor) -> None:
+        """No step of ours is skipped for these, so after an overflow their gradients are zeroed."""
+        self._unscale(None, params := self._by_owner.get(None, []))
+        for tensor in self._set_aside:
+            if (grad := tensor.grad) is not None:
+                tensor.grad = (widened(grad) / moved(scale, grad.device)).to(grad.dtype)
+        leaves = [tensor for tensor in self._set_aside if tensor.is_leaf]
+        self.stray_norms = _zero_overflow([t for t in params + leaves if t not in self._unread])
+        # A 16-bit gradient that nobody clears overflows in the end, whatever the scale is.
+        _zero_overflow(self._unread)
+        for tensor, earlier in self._set_aside.items():
+            if earlier is not None:
+                tensor.grad = earlier if tensor.grad is None else earlier + tensor.grad
 
 
 def _multiply(gradients: ByParam, factor: Tensor, inverts: bool = False) -> Evidence:
@@ -215,16 +225,14 @@ def _remove_hook(node: object, handle: Any) -> None:
 
 
 @torch.no_grad()
-def _drop_overflow(scaled: ByParam, true: ByParam, evidence: Evidence, scale: Tensor) -> Evidence:
-    """A plain optimizer cannot skip a step, so after an overflow its gradients become zero.
-
-    Returns the norms of the ``scaled`` gradients.
-    """
-    with as_they_are(scaled.values()):
-        found = [(list(scaled), scaled_norms(list(scaled.values())))] if scaled else []
-        sums = [moved(norms.values.sum(), scale.device) for _, norms in evidence + found]
-        overflowed = ~sum(sums, scale.new_zeros(())).isfinite()
-        for grad in (*scaled.values(), *true.values()):
-            values = grad.values() if grad.is_sparse else local_shard(grad)
+def _zero_overflow(tensors: Iterable[Tensor]) -> Evidence:
+    """Zero the gradients of all these if one is not finite. Returns their norms from before."""
+    if not (gradients := existing_gradients(tensors)):
+        return []
+    with as_they_are(gradients.values()):
+        norms = scaled_norms(list(gradients.values()))
+        overflowed = ~norms.values.isfinite().all()
+        for grad in gradients.values():
+            values = stored_values(grad) if grad.is_sparse else local_shard(grad)
             values.data.masked_fill_(moved(overflowed, values.device), 0)
-    return found
+    return [(list(gradients), norms)]

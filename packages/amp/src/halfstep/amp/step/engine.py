@@ -81,7 +81,15 @@ class StepEngine:
     # The norms from when the gradients were unscaled. They count if they are not finite, because
     # clamping may have hidden an inf since.
     earlier: Evidence = dataclasses.field(default_factory=list)
+    carried: Tensor | None = None
     measured: GradientCheck | None = None  # once this step's gradients have been checked
+
+    def note_unscaled(self, evidence: Evidence) -> None:
+        """A backward pass has ended. Of the passes before it, only a sum of the norms is kept."""
+        self.carried, self.earlier, self.measured = self._earlier_norm(), evidence, None
+
+    def forget_unscaled(self) -> None:
+        self.earlier, self.carried, self.measured = [], None, None
 
     def unscale(
         self, gradients: ByParam, scale: Tensor | None, max_norm: float | None = None
@@ -162,7 +170,7 @@ class StepEngine:
 
     def end_step(self) -> None:
         self.masters.free_gradients()
-        self.earlier, self.measured = [], None
+        self.forget_unscaled()
 
     def _check(
         self,
@@ -190,14 +198,22 @@ class StepEngine:
             evidence.append((list(alike), each))
             norms[shards] = moved(each.values, device)
         whole = norms.pop(1) if 1 in norms else fp32_scalar(0, device)
-        earlier = self.earlier if grads else []  # a user may have dropped what overflowed
-        sums = [moved(each.values.sum(), device).float() for _, each in earlier]
-        before = functools.reduce(torch.add, sums) if sums else None
+        if not grads:  # a user may have dropped what overflowed
+            self.forget_unscaled()
+        before = None if (earlier := self._earlier_norm()) is None else moved(earlier, device)
         if ranks != "alone" and has_process_group() and dist.get_world_size(ranks) > 1:
             sharded = {shards: joint_norm(part) for shards, part in norms.items()}
             whole = joint_norm(whole) if before is None else joint_norm(whole) + before * 0
             whole = _norm_over_ranks(whole, sharded, ranks).float()
-        return _decide(whole, earlier + evidence, max_norm, None if into else scale, before)
+        return _decide(whole, self.earlier + evidence, max_norm, None if into else scale, before)
+
+    def _earlier_norm(self) -> Tensor | None:
+        """A number that is finite only if all gradients were, whenever they were unscaled."""
+        total = self.carried
+        for _, norms in self.earlier:
+            part = norms.values.sum().float()
+            total = part if total is None else total + moved(part, total.device)
+        return total
 
     def _device(self) -> torch.device:
         params = params_of(self.masters.optimizer)

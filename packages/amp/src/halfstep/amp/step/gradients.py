@@ -47,6 +47,7 @@ class StepGradients:
         kept = ("has_pass", "last_applied")  # as torch does, a copy leaves the gradients behind
         return StepGradients, (self.engine,), {name: vars(self)[name] for name in kept}
 
+    @disable_dynamo
     def scale_for_pass(self, scale: LossScale, loss: Tensor) -> Tensor | None:
         """The scale for a backward pass that is about to start, or None for 1."""
         self.follow_scaler(scale)
@@ -74,6 +75,7 @@ class StepGradients:
                 "one step, use either that or mp.backward(loss)"
             )
 
+    @disable_dynamo
     def note_versions(self) -> None:
         with torch.DisableTorchFunctionSubclass():
             grads = existing_gradients(self.engine.masters.params()).values()

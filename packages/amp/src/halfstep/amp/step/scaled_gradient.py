@@ -35,8 +35,9 @@ class ScaledGradient(Tensor):
     def __torch_function__(
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        # torch.compile looks at the gradients of a model's parameters, but uses none.
-        for value in () if torch.compiler.is_compiling() else tree_leaves((args, kwargs)):
+        # torch.compile inspects the gradients of a model's parameters, which is no use of them.
+        is_inspected = torch.compiler.is_compiling() and not torch.compiler.is_dynamo_compiling()
+        for value in () if is_inspected else tree_leaves((args, kwargs)):
             if type(value) is ScaledGradient:
                 _make_true(value)
         with torch.DisableTorchFunctionSubclass():
@@ -69,6 +70,7 @@ def scale_in(grad: Tensor) -> Tensor | None:
     return None if mark is None else mark.scale
 
 
+@disable_dynamo
 def are_intact(grads: Iterable[Tensor]) -> bool:
     """False if autograd has added a true gradient to one of these that is scaled."""
     with torch.DisableTorchFunctionSubclass():

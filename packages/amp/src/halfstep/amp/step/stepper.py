@@ -31,7 +31,7 @@ from halfstep.core.optimizer_state.interrupts import whole_step
 from halfstep.core.optimizer_state.saved_precision import restore_precision_on_load
 from halfstep.core.optimizer_state.step_protocol import is_fused
 from halfstep.core.optimizer_state.zero_redundancy import watch_consolidation
-from halfstep.core.torch_private import join_is_enabled
+from halfstep.core.torch_private import disable_dynamo, join_is_enabled, tree_leaves
 
 
 class StepResult(NamedTuple):
@@ -115,8 +115,11 @@ class Stepper:
         return self.engine.masters
 
     @contextlib.contextmanager
-    def backward_pass(self, loss: Tensor) -> Iterator[Tensor | None]:
-        """The context for a backward pass. Gives the scale for the loss, or None for 1."""
+    def backward_pass(self, loss: Tensor, inputs: Any = None) -> Iterator[Tensor | None]:
+        """The context for a backward pass. Gives the scale for the loss, or None for 1.
+
+        ``inputs`` is the argument of ``Tensor.backward``.
+        """
         self.cast.check_can_train("backward()")
         if self.cast.dtype == torch.float16 != self.dtype and self.scale.state.rules.is_one:
             raise RuntimeError(
@@ -125,14 +128,16 @@ class Stepper:
             )
         with self.working():
             scale = self.gradients.scale_for_pass(self.scale, loss)
+            named = [value for value in tree_leaves(inputs) if isinstance(value, Tensor)]
             with (
-                BackwardPass(loss, scale, self.gradients, self.cast.given),
+                BackwardPass(loss, scale, self.gradients, [*self.cast.given, *named]),
                 backward_in(self.cast.dtype or self.dtype, loss.is_cpu or self.spans_cpu),
             ):
                 yield scale
             if self.options.is_users_scale:
                 self.gradients.note_versions()
 
+    @disable_dynamo
     def unscale(self) -> None:
         self.cast.check_can_train("unscale_()")
         with self.working():
@@ -140,11 +145,13 @@ class Stepper:
             self.gradients.follow_scaler(self.scale)
             self.gradients.unscale()
 
+    @disable_dynamo
     def measure(self) -> GradientCheck:
         """Check the gradients ahead of a fused step. They must not change before it."""
         with self.working(), self._gradients_for_step(self.masters.params()) as scaled:
             return self.engine.measure(*scaled)
 
+    @disable_dynamo
     def step(self, max_norm: float | None, **kwargs: Any) -> StepResult:
         """``kwargs`` go to the optimizer's step."""
         self.cast.check_can_train("step()")

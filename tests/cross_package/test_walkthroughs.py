@@ -28,6 +28,8 @@ def added(tmp_path_factory):
     shutil.copytree(_kernel.SOURCE_ROOT, root / "csrc", ignore=shutil.ignore_patterns("*.cpp"))
     for name in ("module.cpp", "team.cpp"):  # the shipped kernels would only slow the build
         shutil.copy(_kernel.SOURCE_ROOT / "common/simd" / name, root / "csrc/common/simd")
+    # amp's stay: if a test here is the first to load them, the process keeps that module.
+    shutil.copytree(_kernel.SOURCE_ROOT / "amp", root / "csrc/amp", dirs_exist_ok=True)
     files = re.findall(r"```\w+\n(?://|#) (\S+/\S+)\n(.*?)```", PAGE.read_text(), re.DOTALL)
     assert len(files) == 5
     with pytest.MonkeyPatch.context() as patch:

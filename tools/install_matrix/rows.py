@@ -101,7 +101,7 @@ def editable(workshop: Workshop) -> str:
 
 
 def upgrade(workshop: Workshop, installer: Installer) -> str:
-    """Upgrade one package of two, then paste the doctor's cure for the other."""
+    """Upgrade one package of two, then paste the doctor's fix for the other."""
     environment, clone = Environment(workshop, installer), workshop.clone()
     environment.pip("install", ".[norm,adam]", cwd=clone)
     _bump_version(clone)

@@ -16,6 +16,8 @@ struct Constants {
   bool refresh;  // the weights are masters, and a copy that was edited overrides its master
 };
 
+constexpr i64 kPrefetchDistance = 256;
+
 using Sums = std::array<double, 2>;
 
 // `Narrow` is the type of the gradients and of any copies.
@@ -25,6 +27,14 @@ HALFSTEP_LOOPS Sums pass_over_tile(const Elements<Weight> weights, const Element
                                    const Constants<Formula> constants) {
   constexpr bool kAdvancesState = kMeasures || !kTakesTwoPasses<Formula>;
   const auto body = [&](auto lanes, [[maybe_unused]] Floats* sums) {
+    // The CPU's own prefetcher stops at the end of each page, in each of these streams.
+    const i64 ahead = lanes.at + kPrefetchDistance;
+    weights.prefetch(ahead);
+    if constexpr (kAdvancesState) grads.prefetch(ahead);
+    if (constants.refresh) copies.prefetch(ahead);
+#pragma GCC unroll 4
+    for (int s = 0; s < Formula::kStates; ++s) prefetch(constants.states[s], ahead);
+
     Floats weight = weights.load(lanes), grad = {}, state[kStateSlots<Formula>];
     if (constants.refresh) {
       const Floats copy = copies.load(lanes);

@@ -4,7 +4,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 
-.PHONY: demo demo-cuda test test-cuda lint test-clients test-install benchmark dist
+.PHONY: demo demo-cuda test test-all test-cuda lint test-clients test-install benchmark dist
 
 demo: $(VENV)/examples.installed
 	$(BIN)/python examples/finetune_bert.py $(ARGS)
@@ -14,12 +14,15 @@ demo-cuda: $(VENV)/dev.installed
 	$(BIN)/python tools/demo_cuda.py $(ARGS)
 
 # One thread for each worker: pools that share cores slow each other tenfold.
-test test-cuda: export OMP_NUM_THREADS = 1
+test test-all test-cuda: export OMP_NUM_THREADS = 1
 # The tests start many Pythons, each of which would compile its imports anew.
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 test: $(VENV)/dev.installed
+	$(PYTEST) -m "not extended" $(ARGS)
+
+test-all: $(VENV)/dev.installed
 	$(PYTEST) $(ARGS)
 
 test-cuda: $(VENV)/dev.installed

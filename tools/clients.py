@@ -29,6 +29,10 @@ ENVIRONMENTS = ROOT / "build/clients"
 _NO_TESTS = 5  # pytest's exit status
 _MODEL_TESTS = ("encoders", "encoder_features", "padding", "unknown_code", "decoders")
 
+# The main suite's tests are repeated to try a client's Python code, so they take only each device's
+# default backend. The clients' own tests take all.
+_ONE_BACKEND_A_DEVICE = "clients or not (simd or emulator or cuda-torch)"
+
 
 class Client(NamedTuple):
     installs: list[str]  # the arguments of each `pip install`
@@ -112,7 +116,8 @@ def passes(
     files = [f"tests/cross_package/clients/test_{name}.py", *CLIENTS[name].more_tests]
 
     def status_on(device: str, environment: dict[str, str], *backends: str) -> int:
-        command = [python_of(name), "-m", "pytest", "-q", *files, *arguments, *backends]
+        options = ["-k", _ONE_BACKEND_A_DEVICE, *arguments, *backends]
+        command = [python_of(name), "-m", "pytest", "-q", *files, *options]
         run = subprocess.run(
             command, cwd=ROOT, env=environment, capture_output=True, errors="replace"
         )

@@ -21,5 +21,5 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - name: make lint, test, test-cuda, test-clients and test-install
+      - name: make lint, test, test-all, test-cuda, test-clients and test-install
         run: .ci/run

@@ -49,6 +49,7 @@ with use_backend(sys.argv[1]) as backend:
 """
 
 
+@pytest.mark.extended
 def test_resumes_in_a_new_process(backend, tmp_path, pytestconfig):
     runs, file = [Run(backend.device, "O2", kind) for kind in ADAMS], tmp_path / "run.pt"
     torch.save([run.train(range(5), overflow_at=2).state() for run in runs], file)

@@ -44,6 +44,7 @@ def prepare(model, given, level, **options):
     )
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(("level", "kept"), [("O1", ()), ("O2", "first")])
 def test_inductor(level, kept):
     model = Net()

@@ -38,6 +38,7 @@ EDITS = {
 }
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("edit", EDITS)
 @pytest.mark.parametrize("level", ["O2", "O3"])
 @pytest.mark.parametrize("kind", ADAMS)

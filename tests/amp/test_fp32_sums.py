@@ -62,6 +62,7 @@ def test_an_unfused_norm_s_weights(backend, norm, level):
     assert_follows_fp32(backend, model, torch.randn(TOKENS, 4) + 1, level)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("kind", ADAMS)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("reads", [False, True])

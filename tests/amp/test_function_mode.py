@@ -312,6 +312,7 @@ FILLS = {
 }
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("name", "compiled"),
     # torch.compile shows its two padding functions to no mode.

@@ -73,6 +73,7 @@ def test_a_plain_step_that_is_allowed_notices_replaced_parameters():
         plain_step(run)
 
 
+@pytest.mark.extended
 def test_a_step_can_be_compiled():
     run, eager = (Run("cpu", "O2", optim.AdamW) for _ in range(2))
     run.mp.backward(run.loss(0))

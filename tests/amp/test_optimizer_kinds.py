@@ -64,6 +64,7 @@ def are_alike(first, second):
     return first == second or any({first, second} <= family for family in FAMILIES)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("steps", [0, 2])
 @pytest.mark.parametrize("saved_by", KINDS)
 def test_each_pair_continues_or_is_refused(saved_by, steps):

@@ -140,6 +140,7 @@ class Training(RuleBasedStateMachine):
             assert torch.equal(param, master.to(param.dtype))
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("kind", ADAMS)
 def test_any_sequence_of_calls_matches_float64(backend, kind):
     run_state_machine_as_test(

@@ -294,6 +294,7 @@ def test_a_scaled_pass_of_the_user_s_own_onto_true_gradients_is_refused(backend)
         pair.mp.step()
 
 
+@pytest.mark.extended
 def test_a_compiled_o2_model_accumulates(backend):
     torch.compiler.reset()
     pair = Pair(backend.device, "O2", FusedSGD)

@@ -90,6 +90,7 @@ def rounded(model, dtype=float16, **options):
     return model
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("kept", [(), "first"])
 @pytest.mark.parametrize("dtype", [float16, bfloat16])

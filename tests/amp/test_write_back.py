@@ -196,6 +196,7 @@ def test_an_edit_in_place_passes_gradients(call):
     assert_identical(state.detach(), third())
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 @pytest.mark.parametrize("compiler", ["eager", "aot_eager"])
 def test_writes_on_both_sides_of_a_graph_break(model, compiler, mode):

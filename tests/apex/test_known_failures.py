@@ -48,6 +48,7 @@ def run_program(folder, before="", **variables):
     assert result.stdout == "ok\n", result.stderr
 
 
+@pytest.mark.extended
 def test_no_module_named_fused_layer_norm_cuda(tmp_path):
     """Runs on whichever build of torch is installed: CPU or CUDA."""
     run_program(tmp_path)
@@ -62,6 +63,7 @@ def test_input_must_be_a_cuda_tensor(backend):
     backend.assert_ran("normalization/forward")
 
 
+@pytest.mark.extended
 def test_none_type_has_no_attribute_split(tmp_path):
     run_program(tmp_path, before="torch.version.cuda = None")
 
@@ -91,6 +93,7 @@ def test_segfault_has_no_cause_left():
     assert not [name for name in includes if re.match(r"(torch|ATen|c10|THC?)/", name)]
 
 
+@pytest.mark.extended
 def test_nvcc_version_differs_from_torchs(tmp_path):
     nvcc = tmp_path / "bin/nvcc"
     nvcc.parent.mkdir()

@@ -26,12 +26,14 @@ REACHED = """
 """.split()  # noqa: SIM905
 
 
+@pytest.mark.extended
 def test_a_bare_import_reaches_them():
     program = "import apex\n" + "\n".join(f"assert callable(apex.{name})" for name in REACHED)
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("module", ["amp_C", "apex_C", "fused_adam_cuda", "apex.parallel.LARC"])
 def test_any_module_can_be_imported_first(module):
     subprocess.run([sys.executable, "-c", f"import {module}"], check=True)

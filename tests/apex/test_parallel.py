@@ -160,6 +160,7 @@ def check_reducing_by_hand(ranks):
         assert results["groups"] == [[rank], [0, 1]]
 
 
+@pytest.mark.extended
 def test_two_ranks_agree_with_one_process(ranks):
     """One test, so that parallel workers do not each start the ranks."""
     check_reductions(ranks)

@@ -26,6 +26,7 @@ def test_set_backend_returns_the_previous_mode_and_refuses_unknown_ones():
     assert halfstep.set_backend("native") == "torch"
 
 
+@pytest.mark.extended
 def test_the_environment_gives_the_first_mode():
     script = "import halfstep; print(halfstep.set_backend('auto'))"
     environment = os.environ | {"HALFSTEP_BACKEND": " Native "}

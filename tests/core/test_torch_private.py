@@ -223,6 +223,7 @@ def distributed(backend):
     assert (bucket.buffer().dtype, bucket.parameters()[0].dtype) == (torch.float32, torch.float16)
 
 
+@pytest.mark.extended
 def test_distributed():
     run_ranks(1, "torch", distributed)
 

@@ -48,6 +48,7 @@ def loss_and_gradients(run, model, input, target):
     return [loss, *torch.autograd.grad(loss, [input, *model.parameters()])]
 
 
+@pytest.mark.extended
 def test_a_whole_graph_under_inductor_equals_eager(backend):
     model = Model().to(backend.device)
     compiled = torch.compile(model, fullgraph=True, dynamic=True)
@@ -104,6 +105,7 @@ def test_the_norms_pass_opcheck(backend, form):
     backend.assert_ran("normalization/forward", "normalization/backward")
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_the_losses_pass_opcheck(backend, reduction):
     target = torch.tensor([3, -100, 0, 50, 7], device=backend.device)

@@ -13,6 +13,7 @@ from halfstep.normalization import FusedLayerNorm, FusedRMSNorm, dropout_add_lay
 from halfstep.xentropy import cross_entropy, linear_cross_entropy
 
 pytestmark = [
+    pytest.mark.extended,
     pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning"),
     pytest.mark.filterwarnings("ignore::DeprecationWarning"),
 ]

@@ -17,7 +17,10 @@ PAIRS = {
 }
 
 # What a laptop and a GPU get by default: the model is too large for the others.
-pytestmark = pytest.mark.parametrize("backend", ["torch", "cuda-torch"], indirect=True)
+pytestmark = [
+    pytest.mark.extended,
+    pytest.mark.parametrize("backend", ["torch", "cuda-torch"], indirect=True),
+]
 
 
 @pytest.fixture(scope="module")

@@ -54,16 +54,24 @@ def test_aligned_inputs_get_wide_variants(variants):
     assert wide == {variant.kernel.path for variant in variants}
 
 
-@pytest.mark.parametrize(("nvrtc", "architecture"), TARGETS)
+def first_of_each_kernel(variants):
+    return list({variant.kernel: variant for variant in reversed(variants)}.values())
+
+
+@pytest.mark.parametrize(
+    ("nvrtc", "architecture"),
+    [pytest.param(*t, marks=() if t == (13, 90) else pytest.mark.extended) for t in TARGETS],
+)
 def test_the_first_variant_of_every_kernel(variants, nvrtc, architecture):
     """Those of the first-use checks, without which an op does not run at all."""
-    first = {variant.kernel: variant for variant in reversed(variants)}
-    assert_sound(first.values(), nvrtc, architecture)
+    assert_sound(first_of_each_kernel(variants), nvrtc, architecture)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(("nvrtc", "architecture"), TARGETS_FOR_THE_HEAVIEST)
 def test_the_variants_likeliest_to_spill(variants, nvrtc, architecture):
-    assert_sound(heaviest(variants), nvrtc, architecture)
+    checked_above = first_of_each_kernel(variants)
+    assert_sound([v for v in heaviest(variants) if v not in checked_above], nvrtc, architecture)
 
 
 @pytest.mark.slow

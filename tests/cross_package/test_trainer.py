@@ -77,6 +77,7 @@ def test_trainer_resumes_bit_for_bit(backend, tmp_path, dtype):
     backend.assert_ran("optimizers/adam")
 
 
+@pytest.mark.extended
 def test_o2_model_s_own_loss_over_8192_targets_is_finite():
     model, tokens = bert(), torch.randint(VOCABULARY, (256, 32))
     mp = MixedPrecision(model, FusedAdam(model.parameters()), "O2", loss_scale=1024)

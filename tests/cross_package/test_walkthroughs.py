@@ -79,6 +79,7 @@ def test_an_op_without_a_simd_kernel_takes_pytorch(added, backend, monkeypatch):
     assert not backend.launches
 
 
+@pytest.mark.extended
 def test_the_optimizer_under_amp(added, backend):
     def start():
         torch.manual_seed(0)

@@ -15,6 +15,7 @@ LAUNCHES = Counter(f"{package}/kernel.cu" for package in demo_cuda.MUST_LAUNCH)
 LOSSES = {"step 1": 4.0, "step 2": 2.0}
 
 
+@pytest.mark.extended
 def test_with_no_gpu_it_takes_the_simulated_device_and_says_so(example):
     process = subprocess.run(
         [sys.executable, demo_cuda.__file__, *example.arguments("--steps", 3)[1:]],

@@ -59,6 +59,7 @@ def save_model(family, folder):
     return folder
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_classifies_and_answers_with_the_labels(example, family):
     rows = [f"w{i % 2} " * (i // 2 + 1) + "</s>" * (i % 5 == 0) for i in range(20)]

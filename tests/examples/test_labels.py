@@ -206,6 +206,7 @@ def train(example):
     return train
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(("family", "level"), [(None, "O1"), (None, "O2"), ("gpt2", "O1")])
 def test_the_saved_model_gives_scores_in_their_own_units(example, train, family, level):
     prices = [100_000.5 + 20_000 * i for i in range(6)]
@@ -223,6 +224,7 @@ def test_the_saved_model_gives_scores_in_their_own_units(example, train, family,
     assert start == pytest.approx(error, abs=200)
 
 
+@pytest.mark.extended
 def test_the_saved_model_answers_with_several_labels(example, train):
     labels = [["a"], ["a", "b"], ["b", "c"], []]
     rows = [{"text": f"w{i % 4} w{i}", "label": labels[i % 4]} for i in range(60)]
@@ -231,6 +233,7 @@ def test_the_saved_model_answers_with_several_labels(example, train):
     assert "micro F1 1.0000" in example.printed.out
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("family", [None, "roberta", "distilbert", "t5"])
 def test_pairs_are_trained_as_a_pipeline_reads_them(example, module, train, family):
     rows = [{"text": f"x{i}", "text_pair": f"w{i % 2}", "label": i % 2} for i in range(40)]

@@ -51,6 +51,7 @@ for moment in MOMENTS:
 """
 
 
+@pytest.mark.extended
 def test_killed_again_and_again_it_ends_with_an_unbroken_runs_weights(example, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", str(torch.get_num_threads()))
     options = ("--steps", 14, "--save-every", 3, "--resume")
@@ -129,6 +130,7 @@ def test_other_labels_do_not_resume(example):
 
 
 # The commit in each name wrote it at step 20 of 40, and went on to print these held-out losses.
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("name", "losses"),
     [

@@ -29,6 +29,7 @@ def test_it_learns_and_saves_an_fp32_model_that_opens(example):
     assert reopened == pytest.approx(after, rel=1e-3)
 
 
+@pytest.mark.extended
 def test_mixed_precision_ends_where_fp32_does(example):
     _, expected = example.run("--steps", 20, "--opt-level", "O0")
     for options in ([], ["--opt-level", "O2"], ["--dtype", "bf16"]):
@@ -50,6 +51,7 @@ def test_the_kernels_track_the_pytorch_path(example, name):
     backend.assert_ran(*KERNELS)
 
 
+@pytest.mark.extended
 def test_it_classifies_colas_layout(example):
     before, after = example.run("--cola", example.inputs, "--epochs", 3)
     assert after < before / 2
@@ -60,6 +62,7 @@ def test_it_classifies_colas_layout(example):
     assert not notes["missing_keys"]
 
 
+@pytest.mark.extended
 def test_it_classifies_a_table_and_a_pipeline_answers_with_the_labels(example):
     # With larger weights, the first word reaches [CLS] from the start.
     model = shutil.copytree(example.inputs / "bert", example.folder / "bert")
@@ -76,6 +79,7 @@ def test_it_classifies_a_table_and_a_pipeline_answers_with_the_labels(example):
     assert answers == ["sport", "art", "world news"]
 
 
+@pytest.mark.extended
 def test_it_runs_under_torchrun(example):
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
@@ -90,6 +94,7 @@ def test_it_runs_under_torchrun(example):
     assert torch.load(example.folder / "out/checkpoint.pt")["run"]["processes"] == 2
 
 
+@pytest.mark.extended
 def test_compact_state_learns_as_full_state_does(example):
     full = example.run("--steps", 30, output="full")
     assert example.run("--steps", 30, "--compact") == pytest.approx(full, rel=0.005)

@@ -96,6 +96,7 @@ def on_a_rank(backend, folder):
     return result
 
 
+@pytest.mark.extended
 def test_the_recipe_on_two_ranks(tmp_path):
     assert_identical(*run_ranks(2, "torch", on_a_rank, tmp_path))
 

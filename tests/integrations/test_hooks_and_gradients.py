@@ -66,6 +66,7 @@ def in_transformers(device, level, folder, place, is_ours, act):
     return model
 
 
+@pytest.mark.extended
 @CASES
 @pytest.mark.parametrize("place", ["training_step", "on_substep_end", "on_pre_optimizer_step"])
 def test_in_transformers(backend, level, place, edit, tmp_path):
@@ -104,6 +105,7 @@ def assert_lightning_follows(edit, *options):
     assert_follows(functools.partial(in_lightning, *options), Regressor(), edit)
 
 
+@pytest.mark.extended
 @CASES
 @pytest.mark.parametrize("optimizer", ["FUSED", "ADAMW"])
 @pytest.mark.parametrize(

@@ -152,6 +152,7 @@ def test_compact_follows_the_stock_run_and_resumes_exactly(backend, switch, tmp_
         fit(Wide(), backend.device, HalfstepPrecision(compact=True))
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("optimizer", [ADAMW, SGD, FUSED], ids=["AdamW", "SGD", "FusedAdam"])
 @pytest.mark.parametrize("clipping", [("norm", 0.3), ("value", 0.03), ("norm", None)], ids=str)
 def test_any_optimizer_and_any_clipping(backend, level, optimizer, clipping):
@@ -174,6 +175,7 @@ def test_hooks_see_true_gradients(backend, level, optimizer):
 ADAFACTOR = functools.partial(optim.Adafactor, lr=0.01)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "optimizer", [FUSED, ADAMW, ADAFACTOR], ids=["Fused", "AdamW", "Adafactor"]
 )
@@ -231,6 +233,7 @@ def test_a_hook_can_have_the_exact_weights(level):
     assert_identical(module.weights, weights(module))
 
 
+@pytest.mark.extended
 def test_a_compiled_module(level):
     module, stock = Regressor(FUSED), Regressor()
     fit(torch.compile(module, backend="eager"), "cpu", HalfstepPrecision(level, loss_scale=256.0))
@@ -394,5 +397,6 @@ def on_a_rank(backend, folder):
     return results
 
 
+@pytest.mark.extended
 def test_ddp_follows_the_stock_run_and_resumes(tmp_path):
     assert_identical(*run_ranks(2, "torch", on_a_rank, tmp_path))

@@ -98,6 +98,7 @@ CHOICES = {
 }
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("choice", CHOICES)
 def test_other_choices_follow_the_stock_run(backend, level, choice, tmp_path):
     keywords, arguments = CHOICES[choice]
@@ -107,6 +108,7 @@ def test_other_choices_follow_the_stock_run(backend, level, choice, tmp_path):
     assert watch.dtypes == {float16 if level else float32, *[float32] * bool(keywords)}
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("dtype", [float16, bfloat16])
 def test_compact_follows_the_stock_run_and_resumes_exactly(backend, dtype, tmp_path):
     def make():
@@ -134,6 +136,7 @@ def test_compact_never_makes_full_state_and_needs_fused_adam(tmp_path):
         train(bert(), tmp_path, "cpu", keywords={"compact": True}, optim="sgd")
 
 
+@pytest.mark.extended
 def test_lora_trains_and_leaves_the_base_exactly_as_it_was(backend, level, tmp_path):
     def make():
         return with_lora(llama())
@@ -235,6 +238,7 @@ def test_a_callback_can_have_the_exact_weights(level, tmp_path):
     assert_identical(snapshot.weights, weights(trainer.model))
 
 
+@pytest.mark.extended
 def test_seq2seq_trains_and_generates(backend, level, tmp_path):
     class Mixed(TrainerMixin, transformers.Seq2SeqTrainer):
         pass
@@ -281,6 +285,7 @@ def test_each_trainer_resumes_the_other_s_checkpoint(kinds, tmp_path):
     assert_moved_alike(weights(resumed.model), weights(whole.model), weights(bert()), float32)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("optim", ["adamw_torch", "sgd"])
 @pytest.mark.parametrize("levels", [(O2, {}), ({}, O2)], ids=["from O2", "to O2"])
 def test_a_checkpoint_resumes_at_the_other_level(levels, optim, tmp_path):
@@ -346,6 +351,7 @@ def test_the_step_is_fused(backend, tmp_path, monkeypatch):
     assert [(each.grad_scale > 256, each.gradients) for each in handovers] == [(True, {})] * 2
 
 
+@pytest.mark.extended
 def test_a_user_s_optimizer_and_loss_and_a_second_call_of_train(level, tmp_path):
     def loss(outputs, labels, num_items_in_batch):
         assert outputs.logits.dtype == float32
@@ -443,6 +449,7 @@ def on_a_rank(backend, folder):
     return [run(folder / name, level) for run in runs for name, level in levels.items()]
 
 
+@pytest.mark.extended
 def test_ddp_follows_the_stock_run_resumes_and_may_evaluate_first(tmp_path):
     assert_identical(*run_ranks(2, "torch", on_a_rank, tmp_path))
 

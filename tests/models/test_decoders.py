@@ -380,6 +380,7 @@ def test_mixed_precision(backend, family, level, fuses_first, kept):
     assert "" in report(fused).fused
 
 
+@pytest.mark.extended
 def test_compiles_as_one_graph():
     fused, plain = pair("llama", attn_implementation="eager")
     graphs = []

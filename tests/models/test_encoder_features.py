@@ -160,10 +160,12 @@ def train_a_rank(backend):
     assert_same_gradients(model, twin)
 
 
+@pytest.mark.extended
 def test_ddp():
     run_ranks(2, "torch", train_a_rank)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("name", HEADS)
 def test_compiling(name):
     model = tiny(name, num_hidden_layers=1)

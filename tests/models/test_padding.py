@@ -161,6 +161,7 @@ def train_a_tagger(backend):
     assert_same_gradients(model, twin)
 
 
+@pytest.mark.extended
 def test_late_logits_under_ddp_with_reentrant_checkpointing():
     run_ranks(2, "torch", train_a_tagger)
 

@@ -164,5 +164,6 @@ def shard_whole_models(backend):
         output[0].sum().backward()
 
 
+@pytest.mark.extended
 def test_fsdp_may_make_a_subclass_afterwards():
     run_ranks(1, "torch", shard_whole_models)

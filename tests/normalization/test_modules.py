@@ -84,6 +84,7 @@ def test_backward_stays_on_the_backend_of_its_forward(backend):
     backend.assert_ran("normalization/backward")
 
 
+@pytest.mark.extended
 def test_float64_has_first_and_second_derivatives():
     def seeded(input, residual, weight, bias):
         torch.manual_seed(1)

@@ -10,6 +10,8 @@ from tools.benchmark.__main__ import main
 from tools.benchmark.case import Case, Contender, Setup
 from tools.benchmark.runner import WrongResultError, run_case
 
+pytestmark = pytest.mark.extended
+
 SETUP = Setup(torch.device("cpu"), torch.float16, quick=True, rounds=2)
 
 

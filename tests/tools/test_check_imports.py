@@ -23,10 +23,12 @@ def plant(file, lines):
     return f"{file}:{source.count(chr(10))}"
 
 
+@pytest.mark.extended
 def test_the_packages_pass():
     assert list(find_violations()) == []
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("file", "line", "reason"),
     [

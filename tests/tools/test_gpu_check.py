@@ -17,6 +17,8 @@ from tools.gpu_runner.sections import PHASES
 from tools.packaging.link_tree import ROOT
 from tools.simulated_cuda import simulating_environment
 
+pytestmark = pytest.mark.extended
+
 ABSENT = ("hypothesis", "numpy", "tqdm", "transformers", "xdist")
 
 

@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tools.packaging.link_tree import ROOT
 
 CHILD = """
@@ -29,6 +31,7 @@ def simulate(*command, **variables):
     )
 
 
+@pytest.mark.extended
 def test_arguments_exit_code_children_and_the_environment_s_own_sitecustomize(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.customized = 'yes'")
     process = simulate(sys.executable, "-c", PARENT, "--help", "a b", PYTHONPATH=str(tmp_path))

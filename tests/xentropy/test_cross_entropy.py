@@ -140,6 +140,7 @@ def test_overflow_in_a_counted_row_is_not_hidden(backend, poison):
     backend.assert_ran("xentropy/backward")
 
 
+@pytest.mark.extended
 def test_a_mean_whose_sum_would_overflow_fp16(backend):
     logits, target = case(backend, 8192, 4096, ignored=0.0)
     assert_close(cross_entropy(logits, target), exact_loss(logits.cpu().double(), target))

@@ -28,6 +28,7 @@ def train(backend, spread):
     return results
 
 
+@pytest.mark.extended
 @on_cpu_backends
 def test_two_ranks_with_no_sync_equal_one_process_bit_for_bit(backend):
     with use_backend(backend) as chosen:
@@ -125,6 +126,7 @@ def wrap_too_early(backend):
         assert {param.dtype for param in ddp.parameters()} == {dtype}
 
 
+@pytest.mark.extended
 def test_wrong_order_is_refused_with_the_right_one_named():
     run_ranks(2, "torch", wrap_too_early)
 

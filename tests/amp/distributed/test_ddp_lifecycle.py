@@ -14,6 +14,8 @@ from tests.amp.models import ADAMS, Net
 from tests.optimizers.reference import assert_identical
 from tests.support.ranks import on_cpu_backends, run_ranks
 
+pytestmark = pytest.mark.extended
+
 CASES = [(kind, level) for kind in ADAMS for level in ("O1", "O2")]
 STEPS = [(1, 4), (4, 0), (0, 3), (2, 2)]  # on each rank, in each epoch
 

@@ -14,6 +14,8 @@ from tests.optimizers.reference import assert_identical
 from tests.support.compare import assert_close
 from tests.support.ranks import on_cpu_backends, run_ranks
 
+pytestmark = pytest.mark.extended
+
 CASES = [(kind, *rest) for kind in ADAMS for rest in (("O1", "fsdp"), ("O2", "ddp"))]
 
 

@@ -35,6 +35,7 @@ def steps_that_raise(backend):
     return raised
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("backend", AVAILABLE)
 def test_both_ranks_raise_on_the_step_that_reaches_the_limit(backend):
     assert run_ranks(2, backend, steps_that_raise) == [[12, 22]] * 2  # after two halvings

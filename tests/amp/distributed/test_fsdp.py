@@ -12,6 +12,8 @@ from tests.optimizers.reference import assert_identical
 from tests.support.compare import assert_close
 from tests.support.ranks import on_cpu_backends, run_ranks
 
+pytestmark = pytest.mark.extended
+
 
 def train(backend, mesh_shape):
     results = []

@@ -15,6 +15,8 @@ from tests.optimizers.reference import assert_identical
 from tests.support.compare import assert_close
 from tests.support.ranks import on_cpu_backends, run_ranks
 
+pytestmark = pytest.mark.extended
+
 COMPACT = functools.partial(FusedAdam, compact=True)
 # Rows of whole blocks; shards that cut a block; and a shard on the first rank alone.
 LARGE = [(67, 64), (4099,), (1, 4100)]

@@ -13,6 +13,8 @@ from tests.amp.distributed.runs import Run, flat_weights
 from tests.optimizers.reference import assert_identical
 from tests.support.ranks import run_ranks
 
+pytestmark = pytest.mark.extended
+
 
 def sharded(kind, seed=0, **more):
     def build(params, lr, eps, weight_decay):

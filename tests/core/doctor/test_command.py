@@ -17,6 +17,7 @@ def write_torch(site, source):
     (site / "torch/__init__.py").write_text(source)
 
 
+@pytest.mark.extended
 def test_a_healthy_machine_exits_0(command):
     result = command("doctor", "--json")
     report = json.loads(result.stdout)
@@ -86,6 +87,7 @@ def test_torch_hangs(site, monkeypatch):
     assert "was stopped after 1 s" in finding.detail
 
 
+@pytest.mark.extended
 def test_a_crash_in_an_op_keeps_what_was_found_before(site, problems):
     (site / "sitecustomize.py").write_text(
         "import ctypes, sys\n"

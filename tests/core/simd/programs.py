@@ -84,22 +84,28 @@ def compiled(build):
         *sorted(path for path in HERE.rglob("*") if path.suffix in (".cpp", ".h")),
     ]
     units = [path for path in sources if path.suffix == ".cpp" and path.name != BINDING]
-    command = [*build.compiler, *COMMON_FLAGS, *build.flags, *units]
+    command = [*build.compiler, *COMMON_FLAGS, *build.flags]
     version = subprocess.check_output([*build.compiler, "--version"])
-    recipe = repr((command, version, [path.read_bytes() for path in sources]))
+    recipe = repr((command, units, version, [path.read_bytes() for path in sources]))
     program = CACHE / hashlib.sha256(recipe.encode()).hexdigest()[:20]
 
     CACHE.mkdir(parents=True, exist_ok=True)
     with program.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # so that pytest-xdist's workers share one build
         if not program.exists():
-            partial = program.with_suffix(".partial")
-            result = subprocess.run(
-                [*command, "-o", partial], cwd=SOURCE_ROOT, capture_output=True, text=True
-            )
-            assert result.returncode == 0, result.stderr
-            partial.replace(program)
+            with tempfile.TemporaryDirectory(dir=CACHE) as folder:
+                # Every unit would otherwise parse the intrinsics and the standard library again.
+                header, partial = Path(folder, "precompiled.h"), Path(folder, "program")
+                header.write_text('#include "common/simd/kernel.h"\n')
+                _compile(*command, "-x", "c++-header", "-c", header, "-o", f"{header}.gch")
+                _compile(*command, "-include", header, *units, "-o", partial)
+                partial.replace(program)
     return program
+
+
+def _compile(*command):
+    result = subprocess.run(command, cwd=SOURCE_ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
 
 
 class CrashError(Exception):

@@ -136,6 +136,7 @@ def test_a_killed_build_does_not_hold_up_the_next(machine, kill):
     assert isinstance(child.result(), EOFError)
 
 
+@pytest.mark.extended
 def test_a_killed_compiler_is_an_error_and_the_next_call_works(machine):
     library = Library("tiny")
     machine.set_compiler(when_linking="echo half > module.so; kill -KILL $$")

@@ -17,7 +17,7 @@ from halfstep.optimizers._simd import LIBRARY as ADAM_LIBRARY
 from tests.core.simd.children import Child
 from tests.core.simd.machine import TINY_MODULE, answer
 
-pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+pytestmark = [pytest.mark.extended, pytest.mark.filterwarnings("error::RuntimeWarning")]
 
 
 def answer_and_warnings():

@@ -98,6 +98,7 @@ def run_every_op(input, residual, grad, weight, target):
     return [result.detach() for result in results]
 
 
+@pytest.mark.extended
 def test_as_many_threads_as_torch_has(meeting, each_kind_of_team):
     torch.set_num_threads(3)
     assert all_meet(meeting, 3)

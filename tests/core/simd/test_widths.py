@@ -25,6 +25,7 @@ from tests.core.simd.programs import NATIVE_WIDTHS, as_shipped, portable_avx512,
 from tests.models import op_reference
 from tests.normalization.reference import check_norm
 from tests.optimizers.compact import states
+from tests.support.backends import use_backend
 from tests.support.compare import DTYPES, assert_close
 from tests.support.layouts import LAYOUTS
 from tests.xentropy.reference import check_cross_entropy, targets
@@ -34,23 +35,27 @@ SIZES = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 65]
 
 
 def builds():
+    extended = pytest.mark.extended  # each takes half a minute to compile
+    yield pytest.param(None, id=vector_width())  # the modules that the other tests use too
     for width in WIDTH_FLAGS:
-        if width != "avx512" or width in NATIVE_WIDTHS:
-            yield pytest.param(partial(as_shipped, width), id=width)
-    yield pytest.param(portable_avx512, id="portable_avx512")
+        if width != vector_width() and (width != "avx512" or width in NATIVE_WIDTHS):
+            yield pytest.param(partial(as_shipped, width), id=width, marks=extended)
+    yield pytest.param(portable_avx512, id="portable_avx512", marks=extended)
     for width in NATIVE_WIDTHS:
-        marks = [] if width == vector_width() else [pytest.mark.slow]
+        marks = extended if width == vector_width() else pytest.mark.slow
         yield pytest.param(partial(sanitized, width), id=f"asan_ubsan_{width}", marks=marks)
     races = partial(sanitized, vector_width(), "thread")
     yield pytest.param(races, id="tsan", marks=pytest.mark.slow)
 
 
 @pytest.fixture(params=builds())
-def program(request):
-    with run_on(request.param()) as backend:
+def program(request, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    with run_on(request.param()) if request.param else use_backend("simd") as backend:
         yield backend
 
 
+@pytest.mark.extended
 def test_avx512_compiles_on_any_cpu():
     machine_code = programs.compiled(as_shipped("avx512")).read_bytes()
     # vcvtph2ps into a zmm register: EVEX, map 0F38, prefix 66, 512 bits, opcode 13.
@@ -294,6 +299,7 @@ def test_products(program, monkeypatch):
     program.assert_ran("models/product")
 
 
+@pytest.mark.extended
 def test_address_sanitizer_reports_a_write_past_the_end():
     with (
         pytest.raises(programs.CrashError, match="heap-buffer-overflow"),
@@ -302,6 +308,7 @@ def test_address_sanitizer_reports_a_write_past_the_end():
         scaled_norms([torch.ones(33)], [torch.empty(32)], None)
 
 
+@pytest.mark.extended
 def test_undefined_behaviour_sanitizer_reports_a_misaligned_read():
     multiplier = torch.frombuffer(bytearray(5), dtype=float32, offset=1)
     with (

@@ -34,6 +34,7 @@ def test_replays_of_a_whole_step_follow_the_lr_the_scale_and_a_skip(backend, fea
     backend.assert_ran(*KERNELS)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("kernel", OTHER_OPTIMIZERS)
 def test_so_do_those_of_the_other_optimizers(backend, features, kernel):
     check_replays(backend.device, features, "O2", OTHER_OPTIMIZERS[kernel])

@@ -37,6 +37,7 @@ def test_steps_never_sync(backend, features, opt_level):
     backend.assert_ran(*KERNELS)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("kernel", OTHER_OPTIMIZERS)
 def test_nor_do_those_of_the_other_optimizers(backend, features, kernel):
     check_no_sync(backend.device, features, "O2", OTHER_OPTIMIZERS[kernel])

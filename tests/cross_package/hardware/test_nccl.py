@@ -23,6 +23,7 @@ def one_rank(backend, monkeypatch):
     dist.destroy_process_group()
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("opt_level", ["O1", "O2"])
 def test_ddp_changes_no_step(backend, opt_level):
     batches = make_batches(backend.device)

@@ -1,5 +1,6 @@
 """Kernels go to torch's current stream."""
 
+import pytest
 import torch
 
 from halfstep.normalization import layer_norm
@@ -16,6 +17,7 @@ def test_a_kernel_waits_for_its_input_on_a_side_stream(backend, features):
     assert torch.equal(actual, expected)
 
 
+@pytest.mark.extended
 def test_training_on_a_side_stream(backend, features):
     batches = make_batches(backend.device)
     expected = Training(backend.device).run(batches)

@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
 
 from halfstep.core.cuda._gpu import gpu_of
@@ -21,6 +22,7 @@ def test_a_launch_is_a_threads_first_use_of_cuda(backend):
     assert torch.equal(output, input + 1)
 
 
+@pytest.mark.extended
 def test_training_in_a_new_thread_on_the_last_device(backend):
     """With several GPUs, that is not the thread's current one."""
     device = backend.device

@@ -232,6 +232,7 @@ def test_a_pickle_in_mid_step_goes_on_alike(backend):
     assert_identical(twin.state(), run.state())
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("kind", [COMPACT, FusedAdam])
 def test_unscaling_and_a_step_can_be_compiled(kind):
     torch.compiler.reset()
@@ -262,6 +263,7 @@ def test_under_apex_amp_the_weights_follow_their_masters(backend):
     backend.assert_ran(KERNEL)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("backend", ["torch", "simd"], indirect=True)
 def test_no_fp32_copy_is_made_to_wrap_step_or_load(backend):
     size, tensors = 2**20, 8

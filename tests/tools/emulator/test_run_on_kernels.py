@@ -5,6 +5,8 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from tools.packaging.link_tree import ROOT
 
 SCRIPT = """
@@ -18,6 +20,7 @@ sys.exit(7)
 """
 
 
+@pytest.mark.extended
 def test_arguments_exit_code_and_counts(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     (tmp_path / "neighbour.py").touch()

@@ -13,6 +13,8 @@ from packaging.requirements import Requirement
 
 from tools.packaging.link_tree import ROOT
 
+pytestmark = pytest.mark.extended
+
 LINE = '    "widgets": Package(floor=3, extras=("gadgets", "widgets")),\n'
 PYPROJECT = """
 [build-system]

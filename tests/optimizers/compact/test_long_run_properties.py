@@ -3,6 +3,7 @@
 Each run has many kinds of element side by side in every block, so each is the others' neighbour.
 """
 
+import pytest
 import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
@@ -11,6 +12,8 @@ from torch import bfloat16, float16, nn
 from halfstep.core.optimizer_state.remainder import joined
 from halfstep.optimizers import FusedAdam
 from tests.optimizers.compact.states import KERNEL, SIZE, place_of
+
+pytestmark = pytest.mark.extended
 
 STEPS, KINDS = 2000, 8
 

@@ -78,6 +78,7 @@ def test_frozen_weights_that_o2_rounded_are_exact_again_at_o1():
     assert model[0].weight.equal(exact)
 
 
+@pytest.mark.extended
 def test_torch_has_no_hook_of_ours_before_the_first_cast_or_after_the_last_release():
     script = """if True:
         import torch

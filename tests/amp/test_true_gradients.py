@@ -368,6 +368,7 @@ def test_a_plain_leaf_inside_a_reentrant_checkpoint_and_a_named_input(backend):
     assert hidden.grad.eq(1).all()
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("level", ["O1", "O2"])
 def test_a_whole_step_may_be_compiled(backend, level):
     torch.compiler.reset()

@@ -126,6 +126,7 @@ def test_the_losses_pass_opcheck(backend, reduction):
     backend.assert_ran("xentropy/forward", "xentropy/backward")
 
 
+@pytest.mark.extended
 def test_inductor_s_own_seeds_give_one_mask_to_both_passes_and_a_new_one_to_each_call(backend):
     def gradient(input):
         output = compiled(input, torch.zeros_like(input))

@@ -18,6 +18,8 @@ from tests.optimizers.reference import assert_identical, through_a_file
 from tests.support.compare import DTYPES, assert_close
 from tests.support.layouts import leaves
 
+pytestmark = pytest.mark.extended
+
 PAGE = Path(__file__).parents[2] / "BUILD.md"
 
 
@@ -79,7 +81,6 @@ def test_an_op_without_a_simd_kernel_takes_pytorch(added, backend, monkeypatch):
     assert not backend.launches
 
 
-@pytest.mark.extended
 def test_the_optimizer_under_amp(added, backend):
     def start():
         torch.manual_seed(0)

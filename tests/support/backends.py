@@ -2,12 +2,16 @@
 
 import contextlib
 import dataclasses
+import fcntl
 from collections import Counter
 from importlib.util import find_spec
+from pathlib import Path
+from unittest import mock
 
 import torch
 
 import halfstep
+from halfstep.core.simd import Library
 from tools.launches import count_launches
 
 ON_CUDA_DEVICE = ["cuda", "cuda-torch"]
@@ -48,6 +52,13 @@ class Backend:
         return torch.randn(shape).to(self.device, dtype)
 
 
+def _build_in_turn(library, find_or_build=Library._find_or_build):
+    """Workers and ranks wait for one build, where each would otherwise make its own."""
+    with Path(__file__).open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        return find_or_build(library)
+
+
 @contextlib.contextmanager
 def use_backend(name):
     with contextlib.ExitStack() as stack:
@@ -55,6 +66,8 @@ def use_backend(name):
             from tools.emulator import emulate
 
             stack.enter_context(emulate())
+        elif name == "simd":
+            stack.enter_context(mock.patch.object(Library, "_find_or_build", _build_in_turn))
         device = torch.device("cuda:0" if name in ON_CUDA_DEVICE else "cpu")
         backend = Backend(name, device, stack.enter_context(count_launches()))
         # Native mode turns every fallback into an error.

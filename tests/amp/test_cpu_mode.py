@@ -264,8 +264,8 @@ def test_halfstep_s_own_ops_run_outside_the_mode(monkeypatch):
         modes.append(_get_current_dispatch_mode())
         return original(operands)
 
-    modes, original = [], norm_backend.forward
-    monkeypatch.setattr(norm_backend, "forward", forward)
+    modes, original = [], norm_backend.infer
+    monkeypatch.setattr(norm_backend, "infer", forward)
     with cpu_mode(torch.float16) as mode:
         layer_norm(torch.randn(2, 8).half(), 8)
         assert _get_current_dispatch_mode() is mode

@@ -269,8 +269,8 @@ def test_halfstep_s_own_ops_run_outside_the_mode(backend, monkeypatch):
         under_a_mode.append(torch.overrides.has_torch_function_unary(operands.input))
         return original(operands)
 
-    under_a_mode, original, input = [], norm_backend.forward, backend.randn(2, 8)
-    monkeypatch.setattr(norm_backend, "forward", forward)
+    under_a_mode, original, input = [], norm_backend.infer, backend.randn(2, 8)
+    monkeypatch.setattr(norm_backend, "infer", forward)
     is_back = wrapped(backend)[0](
         lambda: torch.overrides.has_torch_function_unary(layer_norm(input, 8))
     )

@@ -42,7 +42,8 @@ def looking_and(edit, norms):
 def assert_follows(run, start, edit):
     """``run`` takes whether to use halfstep, and what to do. It returns the trained model."""
     norms = [], []
-    ours, stock = run(True, looking_and(edit, norms[0])), run(False, looking_and(edit, norms[1]))
+    # The stock run goes first: on transformers 4.57, it would inherit fp16 from ours.
+    stock, ours = run(False, looking_and(edit, norms[1])), run(True, looking_and(edit, norms[0]))
     assert norms[0] and norms[0] == pytest.approx(norms[1], rel=20 * torch.finfo(float16).eps)
     assert_moved_alike(weights(ours), weights(stock), weights(start), float16)
 

@@ -42,6 +42,9 @@ test-clients: $(VENV)/dev.installed
 test-install: $(VENV)/dev.installed
 	$(BIN)/python -m tools.install_matrix $(ARGS)
 
+# glibc would return freed memory to the system, and page faults would then decide the times.
+benchmark: export MALLOC_MMAP_MAX_ ?= 0
+benchmark: export MALLOC_TRIM_THRESHOLD_ ?= 68719476736
 benchmark: $(VENV)/dev.installed
 	$(BIN)/python -m tools.benchmark $(ARGS)
 

@@ -114,7 +114,7 @@ def _gru_cell(
 _AROUND_THE_CPUS: dict[Kernel, list[str]] = {
     _sums_in_fp32: [
         *("mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward"),
-        *("nll_loss_forward", "nll_loss2d_forward"),
+        *("nll_loss_forward", "nll_loss2d_forward", "_embedding_bag_backward"),
         *("native_group_norm", "native_group_norm_backward"),
     ],
     _layer_norm: ["native_layer_norm"],

@@ -17,7 +17,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from halfstep.models.families import KNOWN_NAMES
-from halfstep.models.huggingface.known_code import TABLE, functions_run_by, hash_of
+from halfstep.models.huggingface.known_code import TABLE, functions_run_by
+from halfstep.models.layers.code_hash import hash_of
 
 
 def forms_in(wheel: Path) -> Iterator[tuple[str, str, list[str]]]:
@@ -27,7 +28,8 @@ def forms_in(wheel: Path) -> Iterator[tuple[str, str, list[str]]]:
             if (path := module.replace(".", "/") + ".py") in files.namelist():
                 for name, functions in functions_run_by(ast.parse(files.read(path))).items():
                     if f"{module}.{name}" in KNOWN_NAMES:
-                        yield f"{module}.{name}", hash_of(functions), _lines(functions.values())
+                        code = functions.values()
+                        yield f"{module}.{name}", hash_of(code), _lines(code)
 
 
 def _lines(functions: Iterable[ast.FunctionDef]) -> list[str]:

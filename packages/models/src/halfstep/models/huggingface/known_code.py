@@ -8,23 +8,21 @@ new, and must pass ``trial.py``.
 
 import ast
 import functools
-import hashlib
 import inspect
 import json
 import os
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from halfstep.core.amp_modes import is_avoidable
+from halfstep.models.layers.code_hash import code_of, hash_of
 
 TABLE = Path(__file__).with_name("known_code.json")
 IN_RELEASE = "as it is in transformers"  # marks the reasons that are worth a warning
 _MAJOR_VERSIONS = ("4", "5")
-_LITERALS = (str, int, float)
 
 
 def qualified_name(definition: Any) -> str:
@@ -117,7 +115,7 @@ def _definitions(file: str) -> dict[str, tuple[str, list[tuple[str, ...]]]]:
         found = functions_run_by(ast.parse(Path(file).read_bytes()))
     except (OSError, SyntaxError, ValueError):  # a frozen program has no sources
         return {}
-    return {name: (hash_of(functions), list(functions)) for name, functions in found.items()}
+    return {name: (hash_of(functions.values()), list(functions)) for name, functions in found.items()}
 
 
 def functions_run_by(module: ast.Module) -> dict[str, dict[tuple[str, ...], ast.FunctionDef]]:
@@ -133,7 +131,7 @@ def functions_run_by(module: ast.Module) -> dict[str, dict[tuple[str, ...], ast.
     def reached(start: tuple[str, ...]) -> dict[tuple[str, ...], ast.FunctionDef]:
         paths = [start]
         for path in paths:
-            for node in _code_of(functions[path]):
+            for node in code_of(functions[path]):
                 is_method = (
                     isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "self"
                 )
@@ -143,34 +141,3 @@ def functions_run_by(module: ast.Module) -> dict[str, dict[tuple[str, ...], ast.
         return {path: functions[path] for path in paths}
 
     return {path[0]: reached(path) for path in functions if path[1:] in ((), ("forward",))}
-
-
-def hash_of(functions: dict[tuple[str, ...], ast.FunctionDef]) -> str:
-    """Hash the code, ignoring comments, docstrings, annotations and the Python version."""
-    words = [
-        (type(node).__name__, *(v for _, v in ast.iter_fields(node) if isinstance(v, _LITERALS)))
-        for function in functions.values()
-        for node in _code_of(function)
-    ]
-    return hashlib.sha256(ascii(words).encode()).hexdigest()[:10]
-
-
-def _code_of(node: ast.AST) -> Iterator[ast.AST]:
-    """The nodes in order, with a mark at the end of each block and call, to show the nesting."""
-    yield node
-    for field, value in ast.iter_fields(node):
-        for child in value if isinstance(value, list) else [value]:
-            is_note = field in ("annotation", "returns", "ctx") or _documents(child)
-            if isinstance(child, ast.AST) and not is_note:
-                yield from _code_of(child)
-        if field in ("body", "args"):
-            yield _END
-
-
-_END = ast.Pass()
-
-
-def _documents(node: object) -> bool:
-    if isinstance(node, ast.Expr):
-        return isinstance(node.value, ast.Constant)
-    return getattr(getattr(node, "func", node), "id", "") == "auto_docstring"

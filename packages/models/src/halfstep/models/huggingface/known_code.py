@@ -115,7 +115,7 @@ def _definitions(file: str) -> dict[str, tuple[str, list[tuple[str, ...]]]]:
         found = functions_run_by(ast.parse(Path(file).read_bytes()))
     except (OSError, SyntaxError, ValueError):  # a frozen program has no sources
         return {}
-    return {name: (hash_of(functions.values()), list(functions)) for name, functions in found.items()}
+    return {name: (hash_of(code.values()), list(code)) for name, code in found.items()}
 
 
 def functions_run_by(module: ast.Module) -> dict[str, dict[tuple[str, ...], ast.FunctionDef]]:

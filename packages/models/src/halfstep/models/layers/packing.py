@@ -161,3 +161,4 @@ class Batch(NamedTuple):
     rotary: Mapping[str, tuple[Tensor, Tensor]] = {}
     # What dropout draws. The runner fixes it, since the backend may change before a replay.
     masks: Kept | None = None
+    source: Packing | None = None

@@ -14,8 +14,9 @@ from torch import Tensor
 
 from halfstep.core.dropout import keep_rule
 from halfstep.core.tensors import sum_dtype, without_autocast
-from halfstep.models.layers.attention.grid import Grid, Group, band, extents
-from halfstep.models.layers.attention.route import Route, Saved, Settings
+from halfstep.models.layers.attention import distances
+from halfstep.models.layers.attention.grid import Grid, Group, Members, band, extents
+from halfstep.models.layers.attention.route import Gradients, Route, Saved, Settings
 from halfstep.models.layers.packing import Packing
 from halfstep.models.ops.masks import cpu_kept
 
@@ -31,6 +32,8 @@ class _Block(NamedTuple):
     number: int  # over all groups
     queries: tuple[slice, slice]  # the matrices, and their rows
     keys: tuple[slice, slice]
+    heads: slice  # of those matrices: all heads of some sequences, or some of one
+    slots: tuple[range, range]  # of the queries, and of the keys
     biases: list[Tensor]  # they hide the slots that are no keys, and those outside the window
     adds: bool  # to its keys' gradients. If not, it is the first to write them, and has them all
 
@@ -38,48 +41,59 @@ class _Block(NamedTuple):
 class CpuRoute(Route):
     def __init__(self, like: Tensor, packing: Packing, settings: Settings) -> None:
         self._settings, self._dtype, self._device = settings, sum_dtype(like), like.device
-        self._keep_scale = keep_rule(settings.p)[1]
-        needed, classes = extents(packing, settings.window), collections.defaultdict(list)
-        for sequence, extent in enumerate(needed):  # by length, in powers of two
-            classes[(max(extent, _SHORT) - 1).bit_length()].append(sequence)
-        members = {max(needed[each] for each in some): some for some in classes.values()}
-        self._grid, numbers = Grid(like, packing, settings.window, members), itertools.count()
-        self._blocks = [[*self._plan(group, numbers)] for group in self._grid.groups]
+        self._keep_scale, source = keep_rule(settings.p)[1], settings.source
+        of_queries = extents(packing, settings)
+        of_keys = source.keys if source else of_queries
+        classes = collections.defaultdict(list)  # by both lengths, in powers of two
+        for sequence, lengths in enumerate(zip(of_queries, of_keys, strict=True)):
+            classes[tuple((max(n, _SHORT) - 1).bit_length() for n in lengths)].append(sequence)
 
-    def forward(self, qkv: Tensor, seed: Tensor | None) -> tuple[Tensor, Saved]:
-        return self.replay(qkv, (), seed), (qkv,)
+        def members(needed: list[int]) -> Members:
+            return [(max(1, *(needed[each] for each in some)), some) for some in classes.values()]
 
-    def replay(self, qkv: Tensor, saved: Saved, seed: Tensor | None) -> Tensor:
-        grid, outputs = self._grid, []
+        self._grid = self._key_grid = Grid(like, packing, members(of_queries), settings)
+        if source:
+            self._key_grid = Grid(like, source, members(of_keys), only_keys=True)
+        groups, numbers = (self._grid.groups, self._key_grid.groups), itertools.count()
+        self._blocks = [[*self._plan(*pair, numbers)] for pair in zip(*groups, strict=True)]
+
+    def forward(self, qkv: Tensor, seed: Tensor | None, *context: Tensor) -> tuple[Tensor, Saved]:
+        return self.replay(qkv, (), seed, *context), (qkv, *context)
+
+    def replay(self, qkv: Tensor, saved: Saved, seed: Tensor | None, *context: Tensor) -> Tensor:
+        table, outputs = context[0] if self._settings.biased else None, []
         with without_autocast(qkv.device):
-            for padded, blocks in zip(grid.split(qkv, grid.inputs), self._blocks, strict=True):
-                query, key, value = self._matrices(padded, 3)
+            for inputs, blocks in zip(self._inputs(qkv, *context), self._blocks, strict=True):
+                query, key, value = itertools.chain(*inputs)
                 output = torch.empty_like(query)
                 for block in blocks:
-                    kept = self._drop(self._weights(query, key, block), block, seed)
+                    kept = self._drop(self._weights(query, key, table, block), block, seed)
                     output[block.queries] = torch.bmm(kept, value[block.keys])
                 if seed is not None:
                     output *= self._keep_scale
                 outputs.append(self._rows(output[None], qkv.dtype))
-            return grid.join(outputs, grid.outputs)
+            return self._grid.join(outputs, self._grid.outputs)
 
     def backward(
         self, saved: Saved, seed: Tensor | None, grad: Tensor, wants_output: bool
-    ) -> tuple[Tensor, None]:
-        (qkv,), grid, scale, results = saved, self._grid, self._settings.scale, []
-        groups = grid.split(qkv, grid.inputs), grid.split(grad, grid.outputs), self._blocks
-        with without_autocast(qkv.device):
-            for padded, padded_grad, blocks in zip(*groups, strict=True):
-                query, key, value = matrices = self._matrices(padded, 3)
-                upstream = self._matrices(padded_grad, 1)[0]
+    ) -> Gradients:
+        grid, scale, results = self._grid, self._settings.scale, []
+        table = saved[1] if self._settings.biased else None
+        grad_table = torch.zeros_like(table) if table is not None and table.requires_grad else None
+        groups = self._inputs(*saved), grid.split(grad, grid.outputs), self._blocks
+        with without_autocast(grad.device):
+            for inputs, padded_grad, blocks in zip(*groups, strict=True):
+                query, key, value = itertools.chain(*inputs)
+                upstream = self._matrices(padded_grad)[0]
                 if seed is not None:
                     upstream *= self._keep_scale
-                grad_query, grad_key, grad_value = grads = torch.empty_like(matrices)
+                grads = [*map(torch.empty_like, inputs)]
+                grad_query, grad_key, grad_value = itertools.chain(*grads)
                 if blocks[0].adds:
-                    grads[1:] = 0
+                    grads[-1][-2:] = 0
                 for block in blocks:
-                    weights, incoming = self._weights(query, key, block), upstream[block.queries]
-                    kept = self._drop(weights, block, seed)
+                    weights = self._weights(query, key, table, block)
+                    kept, incoming = self._drop(weights, block, seed), upstream[block.queries]
                     grad_value[block.keys].baddbmm_(kept.mT, incoming, beta=block.adds)
                     terms = torch.bmm(incoming, value[block.keys].mT).mul_(kept)
                     grad_scores = terms.addcmul_(weights, terms.sum(-1, keepdim=True), value=-1)
@@ -89,19 +103,35 @@ class CpuRoute(Route):
                     grad_key[block.keys].baddbmm_(
                         grad_scores.mT, query[block.queries], beta=block.adds, alpha=scale
                     )
-                results.append(self._rows(grads, qkv.dtype))
-            return grid.join(results, grid.inputs), None
+                    if grad_table is not None:
+                        part = distances.entries(grad_table[block.heads], *block.slots)
+                        part += distances.sum_diagonals(_by_sequence(grad_scores, block).sum(0))
+                results.append([self._rows(each, grad.dtype) for each in grads])
+            grad_qkv, *grad_context = (
+                each.join(parts, each.inputs)
+                for each, parts in zip(
+                    (grid, self._key_grid), zip(*results, strict=True), strict=False
+                )
+            )
+        return (grad_qkv, None, *grad_context) if table is None else (grad_qkv, None, grad_table)
 
-    def _plan(self, group: Group, numbers: Iterator[int]) -> Iterator[_Block]:
-        heads, window, length = self._settings.heads, self._settings.window, group.length
-        before, after = window or (length, length)
+    def _inputs(self, qkv: Tensor, *context: Tensor) -> Iterator[list[Tensor]]:
+        """For each group, the ``_matrices`` of ``qkv``, and then of the source's rows."""
+        sides = [self._grid.split(qkv, self._grid.inputs)]
+        if self._settings.source:
+            sides.append(self._key_grid.split(context[0], self._key_grid.inputs))
+        return ([*map(self._matrices, padded)] for padded in zip(*sides, strict=True))
+
+    def _plan(self, group: Group, of_keys: Group, numbers: Iterator[int]) -> Iterator[_Block]:
+        heads, window, length = self._settings.heads, self._settings.window, of_keys.length
+        before, after = window or (group.length, length)
         step = _LEAST_QUERIES if window else max(2 * _LEAST_QUERIES, _BLOCK_SCORES // length)
         no_key = None
-        if group.is_key is not None:  # finite, so that a query which sees no key gets no NaN
-            no_key = _bias(group.is_key, torch.finfo(self._dtype).min, self._dtype)
+        if of_keys.is_key is not None:  # finite, so that a query which sees no key gets no NaN
+            no_key = _bias(of_keys.is_key, torch.finfo(self._dtype).min, self._dtype)
             no_key = no_key.repeat_interleave(heads, 0)[:, None]
-        for first in range(0, length, step):
-            queries = range(first, min(first + step, length))
+        for first in range(0, group.length, step):
+            queries = range(first, min(first + step, group.length))
             keys = range(max(first - before, 0), min(queries.stop + after, length))
             rows, columns = slice(first, queries.stop), slice(keys.start, keys.stop)
             outside, adds = [], first > 0 or keys.stop < length
@@ -110,17 +140,20 @@ class CpuRoute(Route):
                     _bias(band(queries, keys, window, self._device), -torch.inf, self._dtype)
                 ]
             together = max(1, _BLOCK_SCORES // (len(queries) * len(keys)))
-            for start in range(0, group.sequences * heads, together):
-                some = slice(start, start + together)
+            for some, its_heads in _runs(group.sequences, heads, together):
                 biases = outside if no_key is None else [no_key[some, :, columns], *outside]
-                yield _Block(next(numbers), (some, rows), (some, columns), biases, adds)
+                places = (some, rows), (some, columns), its_heads, (queries, keys)
+                yield _Block(next(numbers), *places, biases, adds)
 
-    def _weights(self, query: Tensor, key: Tensor, block: _Block) -> Tensor:
+    def _weights(self, query: Tensor, key: Tensor, table: Tensor | None, block: _Block) -> Tensor:
         first, *others = block.biases or [query.new_zeros(())]
         factors = query[block.queries], key[block.keys].mT
         scores = torch.baddbmm(first, *factors, beta=bool(block.biases), alpha=self._settings.scale)
         for bias in others:
             scores += bias
+        if table is not None:
+            entries = distances.entries(table[block.heads], *block.slots)
+            _by_sequence(scores, block).add_(distances.spread(entries, scores.shape[2]))
         return scores.softmax(-1)
 
     def _drop(self, weights: Tensor, block: _Block, seed: Tensor | None) -> Tensor:
@@ -130,9 +163,10 @@ class CpuRoute(Route):
         mask = cpu_kept(seed ^ block.number, self._settings.p, slice(0, 1), weights.numel())
         return weights * mask.view(weights.shape)
 
-    def _matrices(self, padded: Tensor, parts: int) -> Tensor:
+    def _matrices(self, padded: Tensor) -> Tensor:
         """An fp32 copy of a group, as [parts, sequences * heads, length, head size]."""
-        view = torch.unflatten(padded, 2, (parts, self._settings.heads, -1)).permute(2, 0, 3, 1, 4)
+        shape = -1, self._settings.heads, self._settings.head_size
+        view = torch.unflatten(padded, 2, shape).permute(2, 0, 3, 1, 4)
         copy = view.to(self._dtype, memory_format=torch.contiguous_format, copy=True)
         return copy.flatten(1, 2)
 
@@ -144,3 +178,15 @@ class CpuRoute(Route):
 
 def _bias(is_visible: Tensor, hidden: float, dtype: torch.dtype) -> Tensor:
     return is_visible.new_full(is_visible.shape, hidden, dtype=dtype).masked_fill_(is_visible, 0)
+
+
+def _runs(sequences: int, heads: int, most: int) -> Iterator[tuple[slice, slice]]:
+    """Runs of at most so many matrices, with their heads: whole sequences, or parts of one."""
+    count, step = max(1, most // heads), min(most, heads)
+    for sequence, head in itertools.product(range(0, sequences, count), range(0, heads, step)):
+        end = min(head + step, heads)
+        yield slice(sequence * heads + head, (sequence + count - 1) * heads + end), slice(head, end)
+
+
+def _by_sequence(scores: Tensor, block: _Block) -> Tensor:
+    return torch.unflatten(scores, 0, (-1, block.heads.stop - block.heads.start))

@@ -76,5 +76,5 @@ def _mask_agreement(route: Route, qkv: Tensor) -> Tensor:
     """
     width = qkv.shape[1] // 3
     output, saved = route.forward(qkv, None)
-    grad_values = route.backward(saved, None, output.clone(), False)[0][:, -width:]
+    grad_values: Tensor = route.backward(saved, None, output.clone(), False)[0][:, -width:]
     return (grad_values.float() * qkv[:, -width:]).sum() / output.float().square().sum()

@@ -10,7 +10,7 @@ from halfstep.core import torch_private
 from halfstep.core.cuda import gpu_of
 from halfstep.core.tensors import HALF_DTYPES, moved
 from halfstep.models.layers.attention import first_use
-from halfstep.models.layers.attention.route import Replayed, Route, Saved, Settings
+from halfstep.models.layers.attention.route import Gradients, Replayed, Route, Saved, Settings
 from halfstep.models.layers.packing import Packing
 
 # Forward takes 256. Beyond this, torch keeps backward off the GPUs with less shared memory.
@@ -49,7 +49,7 @@ class FlashRoute(Route):
             )
         )
 
-    def forward(self, qkv: Tensor, seed: Tensor | None) -> tuple[Tensor, Saved]:
+    def forward(self, qkv: Tensor, seed: Tensor | None, *context: Tensor) -> tuple[Tensor, Saved]:
         inputs = qkv.view(-1, 3, *self._heads).unbind(1)
         output, log_sums, rng_state, unused, _ = torch_private.flash_forward(
             *inputs, *self._arguments, False, **self._options
@@ -58,13 +58,13 @@ class FlashRoute(Route):
 
     def backward(
         self, saved: Saved, seed: Tensor | None, grad: Tensor, wants_output: bool
-    ) -> tuple[Tensor, None]:
+    ) -> Gradients:
         qkv, output, log_sums, *rng = saved
         tensors = grad.view_as(output), *qkv.view(-1, 3, *self._heads).unbind(1), output, log_sums
         grads = torch_private.flash_backward(*tensors, *self._arguments, *rng, **self._options)
         return torch.cat(grads, 1).view_as(qkv), None
 
-    def replay(self, qkv: Tensor, saved: Saved, seed: Tensor | None) -> Tensor:
+    def replay(self, qkv: Tensor, saved: Saved, seed: Tensor | None, *context: Tensor) -> Tensor:
         def gradients(grad: Tensor, qkv: Tensor) -> tuple[Tensor]:
             return self.backward((qkv, *saved[1:]), seed, grad.contiguous(), False)[:1]
 

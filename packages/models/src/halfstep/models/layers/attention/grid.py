@@ -8,9 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halfstep.core.tensors import moved
-from halfstep.models.layers.attention.route import Window
+from halfstep.models.layers.attention.route import Settings, Window
 from halfstep.models.layers.packing import Packing, Selection
 from halfstep.models.ops.rows import bind_take_rows
+
+Members = Sequence[tuple[int, list[int]]]
 
 
 class Group(NamedTuple):
@@ -24,10 +26,12 @@ class Group(NamedTuple):
 class Grid:
     """Groups of padded sequences, concatenated. Each row takes a slot, and the others are zeros.
 
-    Under a window, the distance between two slots is that between their rows' positions.
+    Under a window or a bias, the distance between two slots is that between their rows' positions.
 
     Args:
-        members: the sequences of each padded length, which is at least their ``extents``.
+        members: each group's padded length, which is at least its ``extents``, and its sequences.
+        settings: of self-attention. None for a side of cross-attention.
+        only_keys: whether the rows that are no keys go without a slot.
 
     Attributes:
         inputs: the slot of each row.
@@ -36,30 +40,39 @@ class Grid:
     """
 
     def __init__(
-        self, like: Tensor, packing: Packing, window: Window | None, members: dict[int, list[int]]
+        self,
+        like: Tensor,
+        packing: Packing,
+        members: Members,
+        settings: Settings | None = None,
+        only_keys: bool = False,
     ) -> None:
+        window, is_by_position = settings and settings.window, _is_by_position(packing, settings)
         starts, lengths, size = [0] * len(packing.counts), [0] * len(packing.counts), 0
-        for length, sequences in members.items():
+        for length, sequences in members:
             for each in sequences:
                 starts[each], lengths[each], size = size, length, size + length
-        self.groups = [Group(len(some), length, None) for length, some in members.items()]
+        self.groups = [Group(len(some), length, None) for length, some in members]
         self.inputs = self.outputs = Selection()
-        if len(members) == 1 and size == sum(packing.keys):
+        if len(members) == 1 and size == sum(packing.keys) == packing.rows:
             return
 
         device, sequence = packing.device, packing.indices // packing.shape[1]
         start, extent = moved(torch.tensor([starts, lengths], device="cpu"), device)[:, sequence]
         first, _, keys = packing.spans[sequence].unbind(1)
         row = torch.arange(packing.rows, device=device)
-        column = packing.positions if _is_by_position(packing, window) else row - first
+        column = packing.positions if is_by_position else row - first
         slots = start + column
-        if len(members) > 1 or size > packing.rows or _is_by_position(packing, window):
-            inverse = slots.new_full((size,), -1).scatter_(0, slots, row)
-            self.inputs = self.outputs = Selection(slots, inverse)
+        row_is_key, taken = row - first < keys, slots
+        if only_keys:  # the others go to one slot past the end
+            slots, taken = slots.where(row_is_key, size), slots.where(row_is_key, -1)
+        if len(members) > 1 or size != packing.rows or is_by_position or only_keys:
+            inverse = slots.new_full((size + 1,), -1).scatter_(0, slots, row)[:size]
+            self.inputs = self.outputs = Selection(taken, inverse)
             self._take_rows = bind_take_rows(like, slots)
-        is_key = slots.new_zeros(size, dtype=torch.bool).scatter_(0, slots, row - first < keys)
+        is_key = slots.new_zeros(size + 1, dtype=torch.bool).scatter_(0, slots, row_is_key)[:size]
         for index, part in enumerate(self._per_group(is_key)):
-            if min(packing.keys[each] for each in members[part.shape[1]]) < part.shape[1]:
+            if min(packing.keys[each] for each in members[index][1]) < part.shape[1]:
                 self.groups[index] = self.groups[index]._replace(is_key=part)
 
         if window and packing.counts != packing.keys:
@@ -93,9 +106,9 @@ class Grid:
         return [part.unflatten(0, each[:2]) for part, each in zip(parts, self.groups, strict=True)]
 
 
-def extents(packing: Packing, window: Window | None) -> list[int]:
+def extents(packing: Packing, settings: Settings | None) -> list[int]:
     """How many slots each sequence needs."""
-    if not _is_by_position(packing, window):
+    if not _is_by_position(packing, settings):
         return packing.counts
     indices, (sequences, length) = packing.host_indices, packing.shape
     ends = indices.new_zeros(sequences)
@@ -109,5 +122,5 @@ def band(queries: range, keys: range, window: Window, device: torch.device) -> T
     return ones.triu_(diagonal - window[0]).tril_(diagonal + window[1])
 
 
-def _is_by_position(packing: Packing, window: Window | None) -> bool:
-    return window is not None and not packing.is_gapless
+def _is_by_position(packing: Packing, settings: Settings | None) -> bool:
+    return bool(settings and (settings.window or settings.biased)) and not packing.is_gapless

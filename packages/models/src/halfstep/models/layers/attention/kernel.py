@@ -13,12 +13,14 @@ class KernelRoute(Route):
 
     @staticmethod
     def bind(like: Tensor, packing: Packing, settings: Settings) -> "KernelRoute | None":
+        if settings.source or settings.biased:
+            return None
         seed = packing.spans[0, :1] if settings.p else None  # any int64 on the device
         operands = settings.operands(like, packing, seed)
         kernels = bind_kernels(operands)
         return None if kernels is None else KernelRoute(kernels, operands)
 
-    def forward(self, qkv: Tensor, seed: Tensor | None) -> tuple[Tensor, Saved]:
+    def forward(self, qkv: Tensor, seed: Tensor | None, *context: Tensor) -> tuple[Tensor, Saved]:
         output, log_sums = self._kernels.forward(qkv, seed)
         return output, (qkv, log_sums)
 
@@ -27,5 +29,5 @@ class KernelRoute(Route):
     ) -> tuple[Tensor, None]:
         return self._kernels.backward(saved[0], seed, saved[1], grad), None
 
-    def replay(self, qkv: Tensor, saved: Saved, seed: Tensor | None) -> Tensor:
+    def replay(self, qkv: Tensor, saved: Saved, seed: Tensor | None, *context: Tensor) -> Tensor:
         return ATTENTION(self._like._replace(qkv=qkv, seed=seed))

@@ -1,4 +1,4 @@
-"""Self-attention as the mixer of a block, and the choice of its route."""
+"""Attention as the mixer of a block, and the choice of its route."""
 
 from typing import Any, NamedTuple
 
@@ -8,13 +8,13 @@ from torch import Tensor
 from halfstep import backend_for
 from halfstep.core.amp_modes import outside_modes
 from halfstep.core.op import gradients_by_autograd, needs_torch_ops
-from halfstep.core.tensors import aligned
+from halfstep.core.tensors import aligned, sum_dtype
 from halfstep.models.layers.attention.cpu import CpuRoute
 from halfstep.models.layers.attention.flash import FlashRoute
 from halfstep.models.layers.attention.kernel import KernelRoute
 from halfstep.models.layers.attention.padded import EfficientRoute, attend
 from halfstep.models.layers.attention.rotation import RotatedRoute, Rotation
-from halfstep.models.layers.attention.route import Route, Settings, Window
+from halfstep.models.layers.attention.route import Route, Settings, Window, farthest
 from halfstep.models.layers.attention.tiles import Tiles
 from halfstep.models.layers.packing import Batch, Packing
 
@@ -30,7 +30,15 @@ class _Plan(NamedTuple):
 
 
 class Attention(NamedTuple):
-    """From [rows, 3 * width], each row a query, a key and a value, to [rows, width]."""
+    """From [rows, 3 * width], each row a query, a key and a value, to [rows, width].
+
+    A query that sees no key gives zeros. Two kinds take one more tensor, the context:
+
+    - ``cross``: the rows are queries alone. The context is [source rows, 2 * width], each row a key
+      and a value, packed by ``batch.source``.
+    - ``biased``: the context is a table [heads, 2 * padded length - 1] in fp32, or fp64 for fp64.
+      The entry at ``key position - query position + length - 1`` is added to the scaled score.
+    """
 
     heads: int
     p: float = 0.0  # of dropout on the weights
@@ -38,14 +46,20 @@ class Attention(NamedTuple):
     scale: float | None = None  # of the scores. None is 1 / sqrt(head size)
     window: Window | None = None
     rotary: str | None = None  # the name of its tables in the batch
+    causal: bool = False  # whether a query sees no key at a later position
+    cross: bool = False
+    biased: bool = False
 
-    def __call__(self, inner: Tensor, batch: Batch, seed: Tensor | None) -> Tensor:
+    def __call__(
+        self, inner: Tensor, batch: Batch, seed: Tensor | None, *context: Tensor
+    ) -> Tensor:
         with outside_modes():
             settings, rotation, route = self._plan(inner, batch)
+            _check_context(context, inner, batch.packing, settings)
             qkv = rotation(inner) if rotation else aligned(inner)
             if isinstance(route, Tiles):
                 return attend(qkv, route, settings, self.is_eager)
-            return _ByRoute.apply(qkv, seed, route)  # type: ignore[no-any-return,no-untyped-call]
+            return _ByRoute.apply(seed, route, qkv, *map(aligned, context))  # type: ignore[no-any-return,no-untyped-call]
 
     def bind(self, like: Tensor, batch: Batch) -> Route | None:
         _, rotation, route = self._plan(like, batch)
@@ -55,20 +69,23 @@ class Attention(NamedTuple):
 
     def output_width(self, width: int) -> int:
         """0 if an input cannot have this width."""
-        return 0 if width % (3 * self.heads) else width // 3
+        parts = 1 if self.cross else 3
+        return 0 if width % (parts * self.heads) else width // parts
 
     def _plan(self, inner: Tensor, batch: Batch) -> _Plan:
         """Decide once for each batch, so a checkpoint's second forward takes the same route."""
         packing, width = batch.packing, inner.shape[1]
-        key = self, inner.dtype, width
+        source = batch.source if self.cross else None
+        key = self, inner.dtype, width, source
         if key not in packing.attention_plans:
-            if not self.output_width(width):
-                raise ValueError(
-                    f"{width} features are no queries, keys and values of {self.heads} heads"
-                )
-            like, size = inner.detach().new_empty((0, width)), width // (3 * self.heads)
+            self._check(width, batch)
+            like, size = (
+                inner.detach().new_empty((0, width)),
+                self.output_width(width) // self.heads,
+            )
             scale = size**-0.5 if self.scale is None else self.scale
-            settings = Settings(self.heads, size, self.p, scale, self._window_in(packing))
+            window = self._window_in(packing)
+            settings = Settings(self.heads, size, self.p, scale, window, source, self.biased)
             rotation = None
             if self.rotary is not None:
                 rotation = Rotation(like, packing, settings, batch.rotary[self.rotary])
@@ -76,14 +93,54 @@ class Attention(NamedTuple):
             packing.attention_plans[key] = _Plan(settings, rotation, route)
         return packing.attention_plans[key]  # type: ignore[no-any-return]
 
-    def _window_in(self, packing: Packing) -> Window | None:
-        if self.window is None:
-            return None
-        if min(self.window) < 0:
+    def _check(self, width: int, batch: Batch) -> None:
+        if not self.output_width(width):
+            parts = "queries" if self.cross else "queries, keys and values"
+            raise ValueError(f"{width} features are no {parts} of {self.heads} heads")
+        if self.window and min(self.window) < 0:
             raise ValueError(f"a window must not be negative, got {self.window}")
-        farthest = (packing.max_seqlen if packing.is_gapless else packing.shape[1]) - 1
-        before, after = (min(side, farthest) for side in self.window)
-        return None if before == after == farthest else (before, after)
+        if not self.cross:
+            return
+        if self.window or self.rotary or self.causal or self.biased:
+            raise ValueError("cross-attention takes no window, rotary positions, causality or bias")
+        if batch.source is None:
+            raise ValueError("cross-attention needs a batch with a source")
+        if batch.source.shape[0] != batch.packing.shape[0]:
+            raise ValueError(
+                f"the source has {batch.source.shape[0]} sequences, "
+                f"but the target has {batch.packing.shape[0]}"
+            )
+
+    def _window_in(self, packing: Packing) -> Window | None:
+        if not (self.window or self.causal):
+            return None
+        most = farthest(packing)
+        before, after = self.window or (most, most)
+        window = min(before, most), 0 if self.causal else min(after, most)
+        return None if window == (most, most) else window
+
+
+def _check_context(
+    context: tuple[Tensor, ...], inner: Tensor, packing: Packing, settings: Settings
+) -> None:
+    count = int(bool(settings.source or settings.biased))
+    if len(context) != count:
+        raise TypeError(f"this attention takes {count} context tensors, got {len(context)}")
+    if not context:
+        return
+    if settings.source:
+        name, dtype = "keys and values", inner.dtype
+        shape = settings.source.rows, 2 * inner.shape[1]
+    else:
+        name, dtype = "bias table", sum_dtype(inner)
+        shape = settings.heads, 2 * packing.shape[1] - 1
+    (given,) = context
+    if given.shape != shape:
+        raise ValueError(f"attention's {name} must be {list(shape)}, got {list(given.shape)}")
+    if given.dtype != dtype:
+        raise TypeError(f"attention's {name} must be {dtype}, got {given.dtype}")
+    if given.device != inner.device:
+        raise ValueError(f"attention's {name} must be on {inner.device}, got {given.device}")
 
 
 def choose_route(
@@ -92,7 +149,9 @@ def choose_route(
     case = like, packing, settings
     # torch's fused kernels have no second derivative.
     takes_torchs = not is_eager and backend_for(like) == "cuda"
-    is_large = packing.rows * packing.max_seqlen > _MOST_KERNEL_SCORES
+    is_large = packing.rows * (settings.source or packing).max_seqlen > _MOST_KERNEL_SCORES
+    if settings.source or settings.biased:
+        return KernelRoute.bind(*case) or CpuRoute(*case)
     if not is_large and (route := KernelRoute.bind(*case)):
         return route
     if takes_torchs and FlashRoute.is_usable(*case):
@@ -108,19 +167,24 @@ class _ByRoute(torch.autograd.Function):
     """A route as a node of its own, for a block that runs part by part."""
 
     @staticmethod
-    def forward(ctx: Any, qkv: Tensor, seed: Tensor | None, route: Route) -> Tensor:
-        output, saved = route.forward(qkv, seed)
-        ctx.route = route
-        ctx.save_for_backward(seed, *saved)
+    def forward(
+        ctx: Any, seed: Tensor | None, route: Route, qkv: Tensor, *context: Tensor
+    ) -> Tensor:
+        output, saved = route.forward(qkv, seed, *context)
+        ctx.route, ctx.count = route, len(context)
+        ctx.save_for_backward(seed, *context, *saved)
         return output
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None]:
-        seed, *saved = ctx.saved_tensors
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        seed, *tensors = ctx.saved_tensors
+        context, saved = tensors[: ctx.count], tensors[ctx.count :]
+
+        def replay(qkv: Tensor, *context: Tensor) -> Any:
+            return ctx.route.replay(qkv, saved, seed, *context)
+
         with outside_modes():
-            if not needs_torch_ops(grad):
-                return ctx.route.backward(saved, seed, aligned(grad), False)[0], None, None
-            (grad_qkv,) = gradients_by_autograd(
-                lambda qkv: ctx.route.replay(qkv, saved, seed), saved[:1], grad
-            )
-        return grad_qkv, None, None
+            if needs_torch_ops(grad):
+                return None, None, *gradients_by_autograd(replay, [saved[0], *context], grad)
+            grad_qkv, _, *grad_context = ctx.route.backward(saved, seed, aligned(grad), False)
+        return None, None, grad_qkv, *grad_context

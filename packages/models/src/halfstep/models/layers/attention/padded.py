@@ -11,7 +11,7 @@ from halfstep.core import torch_private
 from halfstep.core.cuda import gpu_of
 from halfstep.core.tensors import needs_grad, without_autocast
 from halfstep.models.layers.attention import first_use
-from halfstep.models.layers.attention.route import Replayed, Route, Saved, Settings
+from halfstep.models.layers.attention.route import Gradients, Replayed, Route, Saved, Settings
 from halfstep.models.layers.attention.tiles import Tiles
 from halfstep.models.layers.packing import Packing
 
@@ -39,7 +39,7 @@ class EfficientRoute(Route):
             and first_use.passes_check("efficient attention", EfficientRoute, like, settings)
         )
 
-    def forward(self, qkv: Tensor, seed: Tensor | None) -> tuple[Tensor, Saved]:
+    def forward(self, qkv: Tensor, seed: Tensor | None, *context: Tensor) -> tuple[Tensor, Saved]:
         tiles = self._tiles
         padded, *state = torch_private.efficient_forward(
             *tiles.split(qkv), tiles.bias, True, self._p, scale=self._scale
@@ -49,12 +49,12 @@ class EfficientRoute(Route):
 
     def backward(
         self, saved: Saved, seed: Tensor | None, grad: Tensor, wants_output: bool
-    ) -> tuple[Tensor, None]:
+    ) -> Gradients:
         (qkv, output, *state), tiles = saved, self._tiles
         grads = self._gradients(tiles.spread(output), state, tiles.spread(grad), *tiles.split(qkv))
         return tiles.join_gradients(grads), None
 
-    def replay(self, qkv: Tensor, saved: Saved, seed: Tensor | None) -> Tensor:
+    def replay(self, qkv: Tensor, saved: Saved, seed: Tensor | None, *context: Tensor) -> Tensor:
         (_, output, *state), tiles = saved, self._tiles
         padded = tiles.spread(output.detach())
         gradients = functools.partial(self._gradients, padded, state)

@@ -8,7 +8,7 @@ from torch import Tensor
 from halfstep.core.op import gradients_by_autograd, needs_torch_ops
 from halfstep.core.tensors import sum_dtype
 from halfstep.core.torch_private import count_dispatch_modes
-from halfstep.models.layers.attention.route import Route, Saved, Settings
+from halfstep.models.layers.attention.route import Gradients, Route, Saved, Settings
 from halfstep.models.layers.packing import Packing
 from halfstep.models.ops.rotary import ROTARY, RotaryOperands, bind_rotary
 
@@ -67,18 +67,18 @@ class RotatedRoute(Route):
     def __init__(self, rotation: Rotation, route: Route) -> None:
         self._rotation, self._route = rotation, route
 
-    def forward(self, qkv: Tensor, seed: Tensor | None) -> tuple[Tensor, Saved]:
+    def forward(self, qkv: Tensor, seed: Tensor | None, *context: Tensor) -> tuple[Tensor, Saved]:
         if count_dispatch_modes():  # selective checkpointing may have kept this very tensor
-            return self._route.forward(self._rotation.of_a_copy(qkv), seed)
+            return self._route.forward(self._rotation.of_a_copy(qkv), seed, *context)
         self._rotation.in_place(qkv, False)
-        return self._route.forward(qkv, seed)
+        return self._route.forward(qkv, seed, *context)
 
     def backward(
         self, saved: Saved, seed: Tensor | None, grad: Tensor, wants_output: bool
-    ) -> tuple[Tensor, None]:
-        grad_qkv, _ = self._route.backward(saved, seed, grad, wants_output)
-        self._rotation.in_place(grad_qkv, True)
-        return grad_qkv, None
+    ) -> Gradients:
+        grads = self._route.backward(saved, seed, grad, wants_output)
+        self._rotation.in_place(grads[0], True)
+        return grads
 
-    def replay(self, qkv: Tensor, saved: Saved, seed: Tensor | None) -> Tensor:
-        return self._route.replay(self._rotation(qkv), saved, seed)
+    def replay(self, qkv: Tensor, saved: Saved, seed: Tensor | None, *context: Tensor) -> Tensor:
+        return self._route.replay(self._rotation(qkv), saved, seed, *context)

@@ -10,6 +10,8 @@ from halfstep.models.layers.packing import Packing
 from halfstep.models.ops.attention import AttentionOperands
 
 Saved = Sequence[Any]  # tensors or Nones. The first is qkv
+# Of qkv, then a None in place of the output, then of the context if there is one.
+Gradients = tuple[Any, ...]
 Window = tuple[int, int]  # how many positions a query sees before its own, and after it
 
 
@@ -19,6 +21,12 @@ class Settings(NamedTuple):
     p: float
     scale: float
     window: Window | None  # None if it would hide no key of this batch
+    source: Packing | None = None  # of the keys and values, in cross-attention
+    biased: bool = False
+
+    def is_causal(self, packing: Packing) -> bool:
+        """Whether the window hides the later keys, and no others."""
+        return self.window == (farthest(packing), 0)
 
     def operands(self, qkv: Tensor, packing: Packing, seed: Tensor | None) -> AttentionOperands:
         """The same attention, for the op."""
@@ -27,25 +35,31 @@ class Settings(NamedTuple):
         return AttentionOperands(qkv, packing.spans, seed, *sizes, self.p, self.scale, *window)
 
 
+def farthest(packing: Packing) -> int:
+    """An upper bound on the distance between two positions of a sequence."""
+    return (packing.max_seqlen if packing.is_gapless else packing.shape[1]) - 1
+
+
 class Route:
     """Attention on one batch, as a bound mixer. It holds nothing of any one layer.
 
-    ``qkv`` is [rows, 3 * width], and the output [rows, width].
+    ``qkv`` is [rows, 3 * width], and the output [rows, width]. In cross-attention it has the
+    queries alone. ``context`` is that of ``Attention``.
     """
 
     recomputes_output = False
 
-    def forward(self, qkv: Tensor, seed: Tensor | None) -> tuple[Tensor, Saved]:
+    def forward(self, qkv: Tensor, seed: Tensor | None, *context: Tensor) -> tuple[Tensor, Saved]:
         """The output, and what to save. It runs outside autograd, as ``backward`` does."""
         raise NotImplementedError
 
     def backward(
         self, saved: Saved, seed: Tensor | None, grad: Tensor, wants_output: bool
-    ) -> tuple[Tensor, None]:
-        """The gradient of ``qkv``."""
+    ) -> Gradients:
+        """A table gets None unless it requires a gradient."""
         raise NotImplementedError
 
-    def replay(self, qkv: Tensor, saved: Saved, seed: Tensor | None) -> Tensor:
+    def replay(self, qkv: Tensor, saved: Saved, seed: Tensor | None, *context: Tensor) -> Tensor:
         """The output of the forward that gave ``saved``, through autograd."""
         raise NotImplementedError
 

@@ -31,7 +31,7 @@ class Tiles:
 
     def __init__(self, like: Tensor, packing: Packing, settings: Settings) -> None:
         self._heads, window = settings.heads, settings.window
-        length = self._queries = padded_length(max(extents(packing, window)))
+        length = self._queries = padded_length(max(extents(packing, settings)))
         self._margins = 0, 0  # the keys of a tile before its first query, and after its last
         if window:
             before, after = (_round_up(side, _ALIGNMENT) for side in window)
@@ -45,7 +45,7 @@ class Tiles:
         sequences = len(packing.counts)
         self._has_blocks = self._queries < length
         self._count = sequences * self._length // self._queries
-        self._grid = Grid(like, packing, window, {self._length: [*range(sequences)]})
+        self._grid = Grid(like, packing, [(self._length, [*range(sequences)])], settings)
 
         self.bias, visible = None, self._grid.groups[0].is_key
         if window:

@@ -194,7 +194,7 @@ class PlannedCall(NamedTuple):
             raise ValueError("the embeddings changed the batch's shape or device; do not fuse")
         rotary = self.encoder.rotary
         batch = Batch(packing, rotary(self.module, self.arguments, embedded) if rotary else {})
-        options = {"keeps_unread": keeps_unread, "keeps_padding": self.defers_padding}
+        options: Any = {"keeps_unread": keeps_unread, "keeps_padding": self.defers_padding}
         if not self.wants_hidden_states:
             return encode(embedded, self.stack, batch, None, **options), None
         dtype = output_dtype(embedded)

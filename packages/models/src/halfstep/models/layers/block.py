@@ -18,13 +18,21 @@ from halfstep.models.layers.residual import AddNorm
 from halfstep.models.ops.linear import Linear
 
 Seeds = Sequence[Tensor | None]  # two for each block: its mixer's and its dropout's
-Checkpoint = Callable[[Callable[[Tensor], Tensor], Tensor], Tensor]
+Checkpoint = Callable[..., Tensor]  # takes a function and its arguments, as torch's does
+
+
+class Shared(NamedTuple):
+    """What every layer of a stack may read beside its input. Each gets a gradient."""
+
+    memory: Tensor | None = None  # an encoder's output, on the rows of ``Batch.source``
+    bias: Tensor | None = None  # the table of a ``biased`` attention
 
 
 class Block(NamedTuple):
     """``post_norm(x + dropout(outward(mixer(inward(pre_norm(x))))))``, on packed rows.
 
-    ``x`` is the residual stream, and what is added to it is the branch.
+    ``x`` is the residual stream, and what is added to it is the branch. For cross-attention,
+    ``source`` makes the keys and values from the memory.
     """
 
     inward: Linear | Called
@@ -33,6 +41,11 @@ class Block(NamedTuple):
     dropout: float = 0.0
     pre_norm: Norm | None = None
     post_norm: Norm | None = None
+    source: Linear | Called | None = None
+
+    @property
+    def is_biased(self) -> bool:
+        return getattr(self.mixer, "biased", False)
 
     def by_parts(
         self,
@@ -40,17 +53,23 @@ class Block(NamedTuple):
         batch: Batch,
         seeds: Seeds,
         rows: Selection,
-        mix: Callable[[Tensor], Tensor] | None = None,
+        shared: Shared,
+        mix: Callable[..., Tensor] | None = None,
     ) -> Tensor:
         """The output on these rows, with each part as an op of autograd's.
 
         ``mix`` takes the place of the mixer, to repeat an earlier pass.
         """
         inner = self.inward(stream if self.pre_norm is None else self.pre_norm(stream))
+        context: list[Any] = [shared.bias] if self.is_biased else []
+        if self.source is not None:
+            context = [self.source(shared.memory)]  # type: ignore[arg-type]
         if isinstance(self.mixer, Called):
             mixed = self.mixer(inner)
+        elif mix is None:
+            mixed = self.mixer(inner, batch, seeds[0], *context)
         else:
-            mixed = self.mixer(inner, batch, seeds[0]) if mix is None else mix(inner)
+            mixed = mix(inner, *context)
         branch = self.outward(rows.take(mixed))
         add = AddNorm(self.dropout, self.post_norm)
         return add(branch, rows.take(stream), seeds[1], batch.masks)

@@ -4,16 +4,39 @@ A bound part holds no parameters, only their places in ``Layer.parameters``. So 
 layer of one kind.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from halfstep.core.tensors import without_autocast
 from halfstep.models.layers.block import Block
+from halfstep.models.layers.parts import Fp32Linear
 from halfstep.models.layers.residual import AddNorm, PreNorm
 from halfstep.models.ops.column_sums import bind_column_sums
 from halfstep.models.ops.linear import Linear
+from halfstep.models.ops.product import products_for
+
+
+class _Fp32Products:
+    """The products of an ``Fp32Linear``, whose input and its gradient are like ``like``."""
+
+    def __init__(self, like: Tensor) -> None:
+        self._dtype, self._products = like.dtype, products_for(like.float())
+
+    def output(self, input: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor]) -> Tensor:
+        with without_autocast(input.device):
+            return self._products.output(input.float(), weights, biases)
+
+    def input_gradient(self, grad: Tensor, weights: Sequence[Tensor]) -> Tensor:
+        with without_autocast(grad.device):
+            return self._products.input_gradient(grad, weights).to(self._dtype)
+
+    def weight_gradient(self, grad: Tensor, input: Tensor, dtype: torch.dtype) -> Tensor:
+        with without_autocast(grad.device):
+            return self._products.weight_gradient(grad, input.float(), dtype)
 
 
 class BoundLinear(NamedTuple):
@@ -21,6 +44,8 @@ class BoundLinear(NamedTuple):
     biases: slice
     rows: list[int]  # of each weight
     dtype: torch.dtype  # the weights'
+    products: Any
+    place: int  # in the node's list of stacked weights. Those that stay fp32 count from its end
 
     @property
     def places(self) -> tuple[slice, slice]:
@@ -45,6 +70,9 @@ class BoundBlock(NamedTuple):
     post: BoundNorm | None  # None if the next block's `pre` adds this block's branch
     # From the gradients of the two linears' outputs, to those of each one's biases.
     sum_biases: Callable[[Tensor, Tensor], tuple[Sequence[Tensor], Sequence[Tensor]]]
+    source: BoundLinear | None
+    sum_source_biases: Any
+    is_biased: bool
 
 
 def bind_blocks(blocks: Sequence[Block], stream: Tensor, like: Tensor) -> list[BoundBlock] | None:
@@ -52,7 +80,8 @@ def bind_blocks(blocks: Sequence[Block], stream: Tensor, like: Tensor) -> list[B
 
     Returns None if a part has no backward of its own, or if the parts' shapes do not fit together.
     """
-    bound, end, pending = [], 0, None
+    bound, end, pending, products = [], 0, None, products_for(like)
+    from_start, from_end = itertools.count(), itertools.count(-1, -1)
 
     def places(count: int) -> slice:
         nonlocal end
@@ -62,14 +91,18 @@ def bind_blocks(blocks: Sequence[Block], stream: Tensor, like: Tensor) -> list[B
     def bind_linear(linear: Linear) -> BoundLinear:
         weights, biases = linear
         rows = [weight.shape[0] for weight in weights]
-        return BoundLinear(places(len(weights)), places(len(biases)), rows, weights[0].dtype)
+        at = places(len(weights)), places(len(biases)), rows, weights[0].dtype
+        if isinstance(linear, Fp32Linear):
+            return BoundLinear(*at, _Fp32Products(like), next(from_end))
+        return BoundLinear(*at, products, next(from_start))
 
     for block, following in zip(blocks, (*blocks[1:], None), strict=True):
         parts: Any = block
         inward, outward = bind_linear(parts.inward), bind_linear(parts.outward)
         inner = like.new_empty(0, sum(inward.rows))
         mixed = like.new_empty(0, parts.mixer.output_width(inner.shape[1]))
-        if not (parts.inward.takes(like) and parts.outward.takes(mixed) and mixed.shape[1]):
+        branch = like.float() if outward.place < 0 else like
+        if not (_fits(parts.inward, like) and _fits(parts.outward, mixed, True) and mixed.shape[1]):
             return None
         norms = [norm for norm in (block.pre_norm, block.post_norm) if norm]
         if sum(outward.rows) != like.shape[1] or not all(norm.takes(like) for norm in norms):
@@ -82,14 +115,32 @@ def bind_blocks(blocks: Sequence[Block], stream: Tensor, like: Tensor) -> list[B
             part = PreNorm(pending or 0.0, norm).bind(like if adds else None, stream, like.dtype)
             pre = BoundNorm(part, places(1 + (norm.bias is not None)), adds)
         norm, pending = block.post_norm, block.dropout
-        if norm or not (following and following.pre_norm):
-            part, pending = AddNorm(block.dropout, norm).bind(like, stream), None
+        if norm or outward.place < 0 or not (following and following.pre_norm):
+            part, pending = AddNorm(block.dropout, norm).bind(branch, stream), None
             post = BoundNorm(part, places(1 + (norm.bias is not None) if norm else 0))
         if any(each and each.part is None for each in (pre, post)):
             return None
         sums = _bias_sums(block, inward, outward, inner, like)
-        bound.append(BoundBlock(pre, inward, inner, outward, post, sums))
+        source = source_sums = None
+        if block.source is not None:
+            source = bind_linear(parts.source)
+            memory = like.new_empty(0, parts.source.weights[0].shape[1])
+            if not _fits(parts.source, memory) or sum(source.rows) != 2 * inner.shape[1]:
+                return None
+            if biases := parts.source.biases:
+                keys = like.new_empty(0, sum(source.rows))
+                source_sums = bind_column_sums(keys, keys, biases[0].dtype)
+        context = source, source_sums, block.is_biased
+        bound.append(BoundBlock(pre, inward, inner, outward, post, sums, *context))
     return bound
+
+
+def _fits(linear: Linear, input: Tensor, may_be_fp32: bool = False) -> bool:
+    if not isinstance(linear, Fp32Linear):
+        return linear.takes(input)
+    with without_autocast(input.device):
+        is_alone = len(linear.weights) == 1 and not linear.biases
+        return may_be_fp32 and is_alone and linear.takes(input.float())
 
 
 def _bias_sums(

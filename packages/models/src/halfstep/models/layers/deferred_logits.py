@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from halfstep.core.op import needs_torch_ops
+from halfstep.models.layers.block import Shared
 from halfstep.models.layers.deferred import deferred
 from halfstep.models.layers.parts import detached, tensors_of, with_tensors
 from halfstep.models.layers.stack import Encoded, encode_rest
@@ -38,7 +39,7 @@ def deferred_logits(
         rows, places = tensors[0], read
         if layers and needs_rest:
             embedded = tensors[depth + 1] if count > depth + 1 else None
-            hidden, places = encode_rest(layers, tensors[1 : depth + 1], embedded, batch)
+            hidden, places = encode_rest(layers, tensors[1 : depth + 1], embedded, batch, Shared())
             rows = torch.cat([rows, through(head, hidden).view(len(hidden), -1)])
         return places.put_back(through(tail, rows)).view(shape)
 

@@ -60,6 +60,7 @@ class Packing:
         counts: each sequence's rows.
         keys: how many of those are real tokens.
         read: on the CPU, the places of the rows that the last layer is needed on. None for all.
+        is_real: [sequences, length], on the CPU. It is needed only if real tokens are left out.
     """
 
     def __init__(
@@ -70,9 +71,10 @@ class Packing:
         counts: list[int],
         keys: list[int],
         read: Tensor | None,
+        is_real: Tensor | None = None,
     ) -> None:
         self.shape, self.device, self.counts, self.keys = shape, device, counts, keys
-        self._sources = sources
+        self._sources, self._is_real = sources, is_real
         self._starts = [*itertools.accumulate(counts, initial=0)]
         self.size, self.rows = shape[0] * shape[1], self._starts[-1]
         self.max_seqlen = max(counts)
@@ -127,7 +129,10 @@ class Packing:
         skipped = is_skipped.index_fill_(0, indices, False).nonzero()[:, 0]
         joined = torch.cat([indices, skipped])
         # The sort is stable, so each sequence's real tokens still come first.
-        order = (joined // length).argsort(stable=True)
+        order, keys = (joined // length).argsort(stable=True), self.keys
+        if with_padding and self._is_real is not None:
+            is_padding, keys = ~self._is_real.view(-1)[joined], self._is_real.sum(1).tolist()
+            order = (joined + (joined // length + is_padding) * length).argsort()
         read = torch.arange(self.rows, device="cpu") if self.reads_all else self._read_rows
         is_unread = torch.ones_like(order, dtype=torch.bool).index_fill_(0, read, False)
         sources, unread = joined[order], is_unread[order].nonzero()[:, 0]
@@ -138,7 +143,7 @@ class Packing:
             (skipped, self.size),
             (torch.cat([indices[read], sources[unread]]), self.size),
         ]
-        packing = Packing(self.shape, self.device, sources, counts, self.keys, sources[unread])
+        packing = Packing(self.shape, self.device, sources, counts, keys, sources[unread])
         selections, _ = _moved([_with_inverse(*pair) for pair in pairs], self.device)
         return Rest(packing, *selections)
 

@@ -9,6 +9,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from halfstep.core.tensors import without_autocast
+from halfstep.models.ops.linear import Linear
+
+
+class Fp32Linear(Linear):
+    """A linear layer that runs in fp32 whatever the others do, because its output may be large."""
+
+    def __call__(self, input: Tensor) -> Tensor:
+        with without_autocast(input.device):
+            return super().__call__(input.float())
+
 
 class Called(NamedTuple):
     """Row-wise modules that must be called, such as LoRA's. Their outputs are concatenated."""

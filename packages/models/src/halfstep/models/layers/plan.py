@@ -31,11 +31,17 @@ EVERYTHING = Reads(tokens=True, padding=True)
 
 
 def plan(
-    mask: Tensor | None, reads: Reads, shape: tuple[int, int], device: torch.device, multiple: int
+    mask: Tensor | None,
+    reads: Reads,
+    shape: tuple[int, int],
+    device: torch.device,
+    multiple: int,
+    causal: bool = False,
 ) -> Packing:
     """Plan a batch. Raises CannotFuse for a mask whose meaning depends on the library's version.
 
-    If there is enough unread padding, some is kept to make the row count a ``multiple``.
+    If there is enough unread padding, some is kept to make the row count a ``multiple``. If
+    attention is ``causal``, the tokens after a sequence's last read row are left out too.
     """
     size = shape[0] * shape[1]
     is_real, has_label = _on_host(mask, reads.labels, shape)
@@ -44,7 +50,7 @@ def plan(
         raise CannotFuse("a sequence has no real token")
     is_read = _read_rows(is_real, has_label, reads)
     read_count = int(is_read.count_nonzero())
-    is_computed = is_read | is_real
+    is_computed = is_read | (is_real & _is_seen(is_read, is_real) if causal else is_real)
     skipped = size - int(is_computed.count_nonzero())
     skips = not reads.padding_later or skipped >= _LEAST_SAVING * size
     if not skips:
@@ -54,7 +60,10 @@ def plan(
         columns, sequences = (~is_computed).T.nonzero()[:missing].T
         is_computed[sequences, columns], skipped = True, skipped - missing
 
-    sources = read = None
+    sources = read = all_real = None
+    if causal and skipped:
+        all_real, is_real = is_real, is_real & is_computed
+        keys = counts = _counts(is_real)
     if has_padding := size - skipped > sum(keys):
         counts = _counts(is_computed)
     if has_padding and (is_real[:, 1:] > is_real[:, :-1]).count_nonzero():
@@ -66,7 +75,13 @@ def plan(
     if size - skipped - read_count >= (1 if skips else _LEAST_SAVING * size):
         is_first = reads.first and read_count == shape[0]  # which needs no search
         read = torch.arange(0, size, shape[1], device="cpu") if is_first else _places(is_read)
-    return Packing(shape, device, sources, counts, keys, read)
+    return Packing(shape, device, sources, counts, keys, read, all_real)
+
+
+def _is_seen(is_read: Tensor, is_real: Tensor) -> Tensor:
+    """The columns up to each sequence's last read row, and at least up to its first real token."""
+    reads_so_far = is_read.cumsum(1)
+    return (reads_so_far < reads_so_far[:, -1:]) | (is_real.cumsum(1) <= 1)
 
 
 def _counts(flags: Tensor) -> list[int]:

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from halfstep.core.amp_modes import outside_modes
 from halfstep.core.backends import backend_state
-from halfstep.core.tensors import ORDINARY_TYPES, sum_dtype
-from halfstep.models.layers.block import Block, Layer, Seeds
+from halfstep.core.tensors import ORDINARY_TYPES, aligned, sum_dtype
+from halfstep.models.layers.block import Block, Layer, Seeds, Shared
 from halfstep.models.layers.node import Node, Pass
 from halfstep.models.layers.norm import Norm
 from halfstep.models.layers.packing import Batch, Selection
@@ -23,7 +23,7 @@ _Bound = tuple[Node, list[Any]]
 
 
 class Stack(NamedTuple):
-    layers: Sequence[Layer]
+    layers: Sequence[Layer]  # it may be empty, after LayerDrop
     final_norm: Norm | None = None
 
 
@@ -42,6 +42,12 @@ class Encoded(NamedTuple):
     final_norm: Norm | None
     kept: list[Kept]  # the last few layers
     embedded: Tensor | None  # the batch's rows before the first layer, if padding is deferred
+    shared: Shared
+
+    @property
+    def packed(self) -> Tensor:
+        """The output on all packed rows, as a decoder's memory. Those not read are zeros."""
+        return self.batch.packing.read_from_packed.put_back(self.read)
 
 
 def output_dtype(embedded: Tensor) -> torch.dtype:
@@ -57,6 +63,7 @@ def encode(
     batch: Batch,
     after_layer: Callable[[Tensor, Selection], Tensor] | None = None,
     *,
+    shared: Shared = Shared(),  # noqa: B008
     keeps_unread: bool = False,
     keeps_padding: bool = False,
 ) -> Encoded:
@@ -69,9 +76,11 @@ def encode(
     with outside_modes():
         runner, dtype = Runner(batch, product_dtype(embedded)), output_dtype(embedded)
         # A stream that no norm resets grows with depth, and would lose precision in 16 bits.
-        is_reset = layers[0].blocks[0].post_norm is not None
+        is_reset = bool(layers) and layers[0].blocks[0].post_norm is not None
         rows = embedded.to(runner.dtype if is_reset else dtype).flatten(0, 1)
         stream, all_seeds = packing.from_batch.take(rows), _seeds(layers, packing.device)
+        if shared.memory is not None:  # once, rather than in each layer
+            shared = Shared(aligned(shared.memory.to(runner.dtype)), shared.bias)
     can_checkpoint = torch.is_grad_enabled()
     for layer, seeds in zip(layers, all_seeds, strict=True):
         narrows = layer is layers[-1] and not packing.reads_all
@@ -83,16 +92,20 @@ def encode(
             if checkpoint and getattr(checkpoint, "keywords", {}).get("use_reentrant") is not False:
                 checkpoint = _checkpoint
         if narrows:  # backward starts with this layer, so a checkpoint of it would save nothing
-            stream = runner.run(layer, seeds, packing.read_from_packed, stacked, stream)
+            stream = runner.run(layer, seeds, packing.read_from_packed, stacked, stream, *shared)
         elif checkpoint:
-            stream = checkpoint(functools.partial(runner.run, layer, seeds, None, stacked), stream)
+            run = functools.partial(runner.run, layer, seeds, None, stacked)
+            stream = checkpoint(run, stream, *shared)
         else:
-            stream = runner.run(layer, seeds, None, stacked, stream)
+            stream = runner.run(layer, seeds, None, stacked, stream, *shared)
         if after_layer and layer is not layers[-1]:
             stream = after_layer(stream, packing.from_batch)
+    if not layers:
+        stream, keeps_padding = packing.read_from_packed.take(stream), keeps_padding or keeps_unread
     if stack.final_norm:
         stream = stack.final_norm(stream)
-    return Encoded(batch, stream, dtype, stack.final_norm, kept, rows if keeps_padding else None)
+    first_input = rows if keeps_padding else None
+    return Encoded(batch, stream, dtype, stack.final_norm, kept, first_input, shared)
 
 
 def encode_rest(
@@ -100,6 +113,7 @@ def encode_rest(
     inputs: Sequence[Tensor],
     embedded: Tensor | None,
     batch: Batch,
+    shared: Shared,
 ) -> tuple[Tensor, Selection]:
     """The last layer's output on the rows that ``encode`` did not read, from what it kept.
 
@@ -112,7 +126,7 @@ def encode_rest(
     all_seeds = _seeds(layers, batch.packing.device)
     for layer, seeds, input, rows in zip(layers, all_seeds, inputs, wanted, strict=True):
         whole = input if stream is None else rest.merged.take(torch.cat([input, stream]))
-        stream = runner.run(layer, seeds, rows, None, whole)
+        stream = runner.run(layer, seeds, rows, None, whole, *shared)
     assert stream is not None
     return stream, rest.from_batch
 
@@ -122,7 +136,7 @@ class Runner:
 
     def __init__(self, batch: Batch, dtype: torch.dtype) -> None:
         masks = masks_for(batch.packing.spans.new_empty(0, dtype=dtype))
-        self.batch, self.dtype = Batch(batch.packing, batch.rotary, masks), dtype
+        self.batch, self.dtype = Batch(batch.packing, batch.rotary, masks, batch.source), dtype
         self._by_kind: dict[tuple[object, ...], _Bound | None] = {}
 
     def run(
@@ -132,19 +146,26 @@ class Runner:
         rows: Selection | None,
         stacked: Sequence[Stacked] | None,
         stream: Tensor,
+        *shared: Any,
     ) -> Tensor:
-        """A layer's output, on ``rows`` if they are given. All rows take part in attention."""
+        """A layer's output, on ``rows`` if they are given. All rows take part in attention.
+
+        ``shared`` is the fields of a ``Shared``, because a checkpoint must see each tensor.
+        """
         with outside_modes():
             if bound := self._bound(layer, stream):
                 node, mixers = bound
-                return node(
-                    layer, stream, Pass(layer.blocks, self.batch, mixers, seeds, rows, stacked)
-                )
+                if node.memory_widths:
+                    _check_memory(shared[0], node.memory_widths, self.batch)
+                this = Pass(layer.blocks, self.batch, mixers, seeds, rows, stacked)
+                return node(layer, this, stream, shared)  # type: ignore[arg-type]
         if len(layer.blocks) == 1:
-            return layer.blocks[0].by_parts(stream, self.batch, seeds, rows or Selection())
+            rows = rows or Selection()
+            return layer.blocks[0].by_parts(stream, self.batch, seeds, rows, Shared(*shared))
         for index, block in enumerate(layer.single_blocks):
             own_rows = rows if index == layer.last_attention else None
-            stream = self.run(block, seeds[2 * index : 2 * index + 2], own_rows, None, stream)
+            own_seeds = seeds[2 * index : 2 * index + 2]
+            stream = self.run(block, own_seeds, own_rows, None, stream, *shared)
         return stream
 
     def copy_weights(
@@ -177,8 +198,18 @@ class Runner:
         return node  # type: ignore[no-any-return]
 
 
-def _checkpoint(function: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
-    return torch.utils.checkpoint.checkpoint(function, input, use_reentrant=False)  # type: ignore[no-any-return]
+def _check_memory(memory: Tensor, widths: set[int], batch: Batch) -> None:
+    """A kernel would misread a memory of another shape."""
+    rows, device = batch.source and batch.source.rows, batch.packing.device
+    if {(rows, width) for width in widths} != {memory.shape} or memory.device != device:
+        raise ValueError(
+            f"cross-attention takes {rows} rows of {min(widths)} features on {device}, but the "
+            f"encoder's output has shape {tuple(memory.shape)} on {memory.device}"
+        )
+
+
+def _checkpoint(function: Callable[..., Tensor], *inputs: Any) -> Tensor:
+    return torch.utils.checkpoint.checkpoint(function, *inputs, use_reentrant=False)  # type: ignore[no-any-return]
 
 
 def _seeds(layers: Sequence[Layer], device: torch.device) -> list[Seeds]:

@@ -4,12 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import float16, float32
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from halfstep.xentropy import _functional, _linear, linear_cross_entropy
+from halfstep.xentropy import _functional, _head, _linear, linear_cross_entropy
 from tests.support.backends import ON_CUDA_DEVICE
 from tests.support.compare import DTYPES, FP32_ERROR, assert_close
 from tests.support.layouts import LAYOUTS, leaves
@@ -21,6 +20,7 @@ from tests.xentropy.reference import exact_loss, targets
 def small_chunks(monkeypatch):
     for name in ("_CPU_CHUNK_LOGITS", "_CPU_LEAST_ROWS", "_ACCELERATOR_CHUNK_LOGITS"):
         monkeypatch.setattr(_linear, name, 16)
+    monkeypatch.setattr(_head, "_CPU_BLOCK_CLASSES", 400)
 
 
 def case(backend, dtype=float16, shape=(3, 17), ignored=0.3):
@@ -64,6 +64,24 @@ def test_matches_float64(backend, dtype, reduction, ignored):
     check(backend, layer, target, weight, reduction=reduction, label_smoothing=0.1)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_few_rows_match_float64(backend, dtype, reduction):
+    layer, target = case(backend, dtype, shape=(11,))
+    check(backend, layer, target, reduction=reduction, label_smoothing=0.1)
+
+
+def test_few_rows_keep_less_than_the_weight_s_gradient_and_allow_a_second_backward(backend):
+    (input, weight, _), target = case(backend, shape=(6,))
+    layer, kept = leaves(input, weight), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
+        loss = linear_cross_entropy(*layer, target)
+    assert sum(t.numel() for t in kept if t is not layer[1]) < 0.6 * weight.numel()
+    first = torch.autograd.grad(loss, layer, retain_graph=True)
+    assert all(map(torch.equal, first, torch.autograd.grad(loss, layer)))
+    backend.assert_ran("xentropy/backward")
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_any_layout_and_no_bias(backend, layout):
     (input, weight, _), target = case(backend)
@@ -76,24 +94,26 @@ def test_16_bit_input_with_fp32_weights_under_autocast(backend):
         check(backend, [input.half(), weight, bias], target)
 
 
-class WideProducts(TorchFunctionMode):
+class WideProducts(TorchDispatchMode):
     """`out_dtype=`, which torch has only on GPUs."""
 
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        kwargs = dict(kwargs or {})
-        if kwargs.get("out_dtype") and not args[0].is_cuda:
-            dtype = kwargs.pop("out_dtype")
-            args = [argument.to(dtype) for argument in args]
-        return function(*args, **kwargs)
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.__name__ in ("mm.dtype", "addmm.dtype_out") and not args[0].is_cuda:
+            *matrices, dtype = args
+            op, args = op.overloadpacket, [matrix.to(dtype) for matrix in matrices]
+        return op(*args, **(kwargs or {}))
 
 
 @pytest.mark.parametrize("product", [float16, float32])
-def test_the_loss_scale_comes_before_any_rounding(backend, product, monkeypatch):
+@pytest.mark.parametrize("rows", [400, 12])
+def test_the_loss_scale_comes_before_any_rounding(backend, product, rows, monkeypatch):
     for module in (_linear, _functional):
         monkeypatch.setattr(module, "product_dtype", lambda *layer: product)
-    (input, weight, _), target = case(backend, shape=(400,))
+    (input, weight, _), target = case(backend, shape=(rows,))
     with WideProducts():
-        input, *_ = check(backend, [input, weight * 1e-5, None], target, scale=16384.0)
+        input, *_ = check(
+            backend, [input, weight * (5e-6 * rows / 400), None], target, scale=16384.0
+        )
     # Unscaled, every one of these would have been zero in fp16.
     assert 0 < input.grad.float().abs().max() / 16384 < 2.0**-24
 
@@ -128,7 +148,8 @@ def test_an_aligned_weight_is_not_copied(backend):
 
 @pytest.mark.parametrize("backend", ["torch", "emulator"], indirect=True)
 def test_padding_the_vocabulary_changes_nothing(backend, monkeypatch):
-    monkeypatch.setattr(_linear, "aligned_classes", lambda classes, *_: classes + 7)
+    monkeypatch.setattr(_head, "aligned_classes", lambda classes, *_: classes + 7)
+    monkeypatch.setattr(_linear, "head_for", lambda input: _head.Head)
     layer, target = case(backend)
     check(backend, layer, target, backend.randn(1001).abs() + 0.1, label_smoothing=0.1)
 

@@ -24,13 +24,15 @@ HALFSTEP_LOOPS void differentiate(const Logit* logits, const float* weight, i64 
     return multiply_add(exponentials, broadcast(row.per_exponential),
                         weight ? uniform * lanes.load(weight) : uniform);
   };
+  // The target's element is worked out apart, so that it too is rounded only once. That comes
+  // first, because the gradient may overwrite the logits.
+  const FirstLanes target = {chosen, 1};
+  const Floats at_target = gradient(target) - row.at_target;
   for_each_vector(0, classes, [&](auto lanes) {
     prefetch(logits, lanes.at + kPrefetchDistance);
     lanes.store(grad, gradient(lanes));
   });
-  // The target's element is worked out again, so that it too is rounded only once.
-  const FirstLanes target = {chosen, 1};
-  target.store(grad, gradient(target) - row.at_target);
+  target.store(grad, at_target);
 }
 
 }  // namespace

@@ -87,13 +87,15 @@ class Op(Generic[Operands]):
     saved_count: int = 0  # how many tensors, or Nones, forward returns after the output
     # For the first-use check: all results of a backend, on a small input like these operands.
     probe: Callable[[Any, Operands], Tensors]
-    # The next three are a backend's function by name, or a function that takes the backend first.
+    # The next four are a backend's function by name, or a function that takes the backend first.
     # (operands) -> the output, then the tensors to save for backward.
     forward: str | Callable[..., Tensors] = "forward"
     # (operands, saved, grad, wanted) -> a gradient, or None, for each differentiable operand.
     backward: str | Callable[..., Tensors] = _backward
     # For calls that need no backward: a forward that may skip what it would save.
     infer: str | Callable[..., Tensors] | None = None
+    # For eager mode: a forward that may save other tensors than `empty_outputs` describes.
+    eager_forward: str | Callable[..., Tensors] | None = None
     # Restores the layout that the backends need, which a compiler may have changed.
     laid_out: Callable[[Operands], Operands] = contiguous
 
@@ -163,7 +165,7 @@ define_op = Op  # the name to call: making an Op also registers it
 def _autograd_function(op: Op[Any]) -> type[torch.autograd.Function]:
     def forward(ctx: Any, *arguments: Any) -> Any:
         operands, ctx.backend = arguments[-2:]
-        outputs = op.backends.run(ctx.backend, op.forward, operands)
+        outputs = op.backends.run(ctx.backend, op.eager_forward or op.forward, operands)
         op.save(ctx, operands, outputs[1:])
         return outputs[0]
 

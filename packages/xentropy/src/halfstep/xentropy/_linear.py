@@ -4,9 +4,11 @@ For a sum or mean, the upstream gradient is a scalar. So the gradients are compu
 while each chunk of logits exists, and kept in fp32 until backward scales them. That takes three
 matrix products, as the unfused ops do. Unreduced losses take a fourth, to compute the logits again.
 
-On a GPU, the products run on a vocabulary that zeros pad to a multiple of 16 bytes.
+With few rows, the weight's gradient is kept as its two factors, which are then smaller than it.
+Backward multiplies them, and so writes that gradient only once.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -14,10 +16,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halfstep.core.chunks import row_chunks
-from halfstep.core.cpu.cpu_matmul import add_matmul_, padded_size, prefers_onednn
-from halfstep.core.cuda.alignment import aligned_classes, padded_rows
+from halfstep.core.cpu.cpu_matmul import padded_size, prefers_onednn
 from halfstep.core.op import Tensors, contiguous, define_op, empty_like
 from halfstep.core.tensors import sum_dtype, without_autocast
+from halfstep.xentropy import _cuda
+from halfstep.xentropy._head import Head, head_for
 from halfstep.xentropy._operands import Labels
 from halfstep.xentropy.op import BACKENDS, Operands, composite, empty_loss, probe
 
@@ -50,14 +53,25 @@ class LinearOperands(NamedTuple):
         return Labels._make(self[5:])
 
 
+class _Gradients(NamedTuple):
+    """The layer's wanted gradients, in at least fp32."""
+
+    input: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+    # In place of `weight`, which is then `logits.T @ layer_input`.
+    logits: Tensor | None = None
+    layer_input: Tensor | None = None
+
+
 def product_dtype(input: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype:
     """The dtype of the matmuls: 16 bits only where their output can be fp32."""
     wide = sum_dtype(input, weight, bias)
-    if input.device.type != "cuda" or torch.version.cuda is None or wide == torch.float64:
+    if not input.is_cuda or torch.version.cuda is None or wide == torch.float64:
         return wide
     dtype = input.dtype if input.dtype == weight.dtype else wide
-    if torch.is_autocast_enabled("cuda"):
-        dtype = torch.get_autocast_dtype("cuda")
+    if torch.is_autocast_enabled(kind := input.device.type):
+        dtype = torch.get_autocast_dtype(kind)
     if dtype == torch.bfloat16 and torch.cuda.get_device_capability(input.device)[0] < 8:
         return wide
     return dtype
@@ -71,34 +85,48 @@ def _composite(operands: LinearOperands) -> Tensor:
         return composite(Operands(F.linear(input, operands.linear_weight.to(dtype), bias), *labels))
 
 
-def _forward(backend: Any, operands: LinearOperands) -> Tensors:
+def _forward(backend: Any, operands: LinearOperands, may_factor: bool = False) -> Tensors:
     """The loss, a factor, and the wanted gradients, which backward multiplies by that factor."""
-    ones = operands.input.new_ones(len(operands.input), dtype=sum_dtype(*operands[:3]))
-    scale = _gradient_scale(ones, operands)
-    losses, grads = _losses_and_grads(backend, operands, ones * scale)
+    scale = _gradient_scale(operands)
+    upstream = scale.expand(operands.input.shape[0])
+    losses, grads = _losses_and_grads(backend, operands, upstream, may_factor)
+    saved = grads if may_factor else grads[:3]
     if operands.reduction == "none":
-        return losses, scale.reciprocal(), *grads
+        return losses, scale.reciprocal(), *saved
     loss, share = backend.total(losses, operands.labels)
-    return loss, share / scale, *grads
+    return loss, share / scale, *saved
 
 
 def _backward(
     backend: Any, operands: LinearOperands, saved: Any, upstream: Tensor, wanted: list[bool]
 ) -> Tensors:
-    factor, *grads = saved
     if operands.reduction == "none":
-        scale = _gradient_scale(upstream, operands)
-        _, grads = _losses_and_grads(backend, operands._replace(wanted=wanted), upstream * scale)
+        scale = _gradient_scale(operands, upstream)
+        operands = operands._replace(wanted=wanted)
+        _, grads = _losses_and_grads(backend, operands, upstream * scale, may_factor=True)
         factor = scale.reciprocal()
     else:
-        factor = factor * upstream
-    # Scale each into its tensor's dtype, with no second fp32 copy on the way.
-    rounded = empty_like(operands, wanted)
-    for grad, out in zip(grads, rounded, strict=True):
-        if out is not None:
-            for rows in row_chunks(grad) if grad.dim() == 2 else [slice(None)]:
-                torch.mul(grad[rows], factor, out=out[rows])
-    return rounded
+        factor, grads = saved[0] * upstream, _Gradients(*saved[1:])
+    input, weight, bias = (
+        _scaled(grad, factor, like) if is_wanted and grad is not None and like is not None else None
+        for grad, like, is_wanted in zip(grads[:3], operands[:3], wanted, strict=True)
+    )
+    if wanted[1] and grads.logits is not None and grads.layer_input is not None:
+        with without_autocast(factor.device):
+            weight = head_for(grads.logits).scaled_weight_gradient(
+                grads.logits, grads.layer_input, factor, operands.linear_weight
+            )
+    return input, weight, bias
+
+
+def _scaled(grad: Tensor, factor: Tensor, like: Tensor) -> Tensor:
+    """``grad * factor`` in the dtype of ``like``, with no second fp32 copy on the way."""
+    out = like.new_empty(like.shape)
+    if not (grad.is_cpu and grad.dim() == 2):
+        return torch.mul(grad, factor, out=out)
+    for rows in row_chunks(grad):
+        torch.mul(grad[rows], factor, out=out[rows])
+    return out
 
 
 def _empty_outputs(operands: LinearOperands) -> Tensors:
@@ -106,112 +134,120 @@ def _empty_outputs(operands: LinearOperands) -> Tensors:
     return loss, loss.new_empty(()), *empty_like(operands, operands.wanted, loss.dtype)
 
 
-def _gradient_scale(upstream: Tensor, operands: LinearOperands) -> Tensor:
-    if operands.dtype != torch.float16 or not len(upstream):
-        return upstream.new_ones(())
-    bound = upstream.abs().max()
-    if operands.weight is not None:
-        bound = bound * operands.weight.abs().max()
-    return _SCALED_BOUND / bound.clamp(min=1e-30)
+def _gradient_scale(operands: LinearOperands, upstream: Tensor | None = None) -> Tensor:
+    """What to multiply the losses' gradients by. With no ``upstream``, those are ones."""
+    is_fp16 = operands.dtype == torch.float16
+    scale = operands.input.new_full(
+        (), _SCALED_BOUND if is_fp16 else 1, dtype=sum_dtype(*operands[:3])
+    )
+    bounds = [each for each in (upstream, operands.weight) if each is not None and each.numel()]
+    if not (is_fp16 and bounds):
+        return scale
+    bound = functools.reduce(torch.mul, (each.abs().max() for each in bounds))
+    return scale / bound.clamp(min=1e-30)
 
 
 def _losses_and_grads(
-    backend: Any, operands: LinearOperands, upstream: Tensor
-) -> tuple[Tensor, Tensors]:
-    """Each row's loss, and the wanted gradients of ``sum(upstream * losses)`` in at least fp32."""
+    backend: Any, operands: LinearOperands, upstream: Tensor, may_factor: bool
+) -> tuple[Tensor, _Gradients]:
+    """Each row's loss, and the gradients of ``sum(upstream * losses)``."""
     input = operands.input
-    if input.device.type != "cpu":
-        return _on_all_rows(backend, operands, upstream)
+    if not input.is_cpu:
+        return _on_all_rows(backend, operands, upstream, may_factor)
 
     # On a CPU, finding the rows that are not ignored needs no host sync.
     rows = operands.labels.counted.nonzero().squeeze(1)
-    padding = _padding_rows(len(rows), operands.linear_weight)
+    padding = _padding_rows(len(rows), operands)
     if len(rows) == len(input) and not padding:
-        return _on_all_rows(backend, operands, upstream)
+        return _on_all_rows(backend, operands, upstream, may_factor)
     picked = F.pad(rows, (0, padding))
     operands = operands._replace(input=input[picked], target=operands.target[picked])
     operands.target[len(rows) :] = operands.ignore_index
-    losses, grads = _on_all_rows(backend, operands, upstream[picked])
+    losses, grads = _on_all_rows(backend, operands, upstream[picked], may_factor)
 
     def spread(values: Tensor) -> Tensor:
         whole = values.new_zeros(len(input), *values.shape[1:])
         return whole.index_copy_(0, rows, values[: len(rows)])
 
-    return spread(losses), [None if grads[0] is None else spread(grads[0]), *grads[1:]]
+    return spread(losses), grads._replace(
+        input=None if grads.input is None else spread(grads.input)
+    )
 
 
 def _on_all_rows(
-    backend: Any, operands: LinearOperands, upstream: Tensor
-) -> tuple[Tensor, Tensors]:
-    losses, dtype, labels = torch.empty_like(upstream), operands.dtype, operands.labels
-    classes = len(operands.linear_weight)
-    width = aligned_classes(classes, dtype, losses.device)
-    weight = padded_rows(operands.linear_weight, width, dtype)
-    bias = None if operands.linear_bias is None else padded_rows(operands.linear_bias, width, dtype)
-    padded = operands._replace(linear_weight=weight, linear_bias=bias)
-    grad_input, grad_weight, grad_bias = empty_like(padded, operands.wanted, losses.dtype)
-    if grad_weight is not None and not len(losses):
-        grad_weight.zero_()
-    if grad_bias is not None:
-        grad_bias.zero_()
-
-    def compute_chunk(rows: slice) -> None:
-        chunk = labels._replace(target=labels.target[rows])
-        # NaN in an ignored row would otherwise reach the weight's gradient as 0 * NaN.
-        input = operands.input[rows].to(dtype).where(chunk.counted[:, None], 0)
-        logits = _logits(input, weight, bias)[:, :classes]
-        losses[rows], normalisers = backend.forward(logits, chunk)
-        if not any(operands.wanted):
-            return
-        grad = logits.new_empty(len(logits), width)
-        if width > classes:
-            grad[:, classes:].zero_()
-        backend.backward(logits, chunk, normalisers, upstream[rows], None, grad[:, :classes])
-        if grad_input is not None:
-            _multiply_into(grad_input[rows], grad, weight, add=False)
-        if grad_weight is not None:
-            _multiply_into(grad_weight, grad.t(), input, add=rows.start > 0)
-        if grad_bias is not None:
-            grad_bias.add_(grad.sum(0, dtype=grad_bias.dtype))
-
-    with without_autocast(losses.device):
-        for start in range(0, len(losses), step := _chunk_rows(weight)):
-            compute_chunk(slice(start, start + step))
+    backend: Any, operands: LinearOperands, upstream: Tensor, may_factor: bool
+) -> tuple[Tensor, _Gradients]:
+    input, weight, bias, dtype, (wants_input, wants_weight, wants_bias) = operands[:5]
+    if not input.shape[0]:
+        grads = empty_like(operands, operands.wanted, upstream.dtype)
+        zeros = [None if grad is None else grad.zero_() for grad in grads]
+        return upstream.new_empty(0), _Gradients(*zeros)
+    input, classes, step = input.to(dtype), weight.shape[0], _chunk_rows(operands)
+    head, labels = head_for(input)(weight, bias, dtype), operands.labels
+    chunks = [(input, labels.target, upstream)]
+    if input.shape[0] > step:
+        chunks = [*zip(*(whole.split(step) for whole in chunks[0]), strict=True)]
+    is_smaller = input.shape[0] * input.itemsize <= weight.shape[1] * upstream.itemsize
+    losses, grad_inputs = [], []
+    grad_weight = grad_bias = None
+    factors: tuple[Tensor, ...] = ()
+    with without_autocast(input.device):
+        for rows, target, own_upstream in chunks:
+            chunk = labels._replace(target=target)
+            # NaN in an ignored row would otherwise reach the weight's gradient as 0 * NaN.
+            rows = rows.where(chunk.counted[:, None], 0)
+            needed = own_upstream if any(operands.wanted) else None
+            own_losses, grad = _through_logits(backend, head, rows, chunk, classes, needed)
+            losses.append(own_losses)
+            if wants_input:
+                grad_inputs.append(head.input_gradient(grad))
+            if wants_weight and may_factor and is_smaller and len(chunks) == 1:
+                factors = grad, rows
+            elif wants_weight:
+                grad_weight = head.weight_gradient(grad, rows, grad_weight)
+            if wants_bias:
+                sums = grad.sum(0, dtype=upstream.dtype)
+                grad_bias = sums if grad_bias is None else grad_bias.add_(sums)
+            del grad  # the next chunk takes its memory
     unpadded = (None if grad is None else grad[:classes] for grad in (grad_weight, grad_bias))
-    return losses, [grad_input, *unpadded]
+    grad_input = _joined(grad_inputs) if wants_input else None
+    return _joined(losses), _Gradients(grad_input, *unpadded, *factors)
 
 
-def _logits(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if not input.is_cpu:
-        return F.linear(input, weight, bias)
-    logits = input.new_empty(len(input), len(weight))
-    if bias is not None:
-        logits.copy_(bias)
-    return add_matmul_(logits, input, weight.t(), beta=int(bias is not None))
+def _through_logits(
+    backend: Any, head: Head, input: Tensor, labels: Labels, classes: int, upstream: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """A chunk's losses, and the gradient of its padded logits. With no ``upstream``, the logits."""
+    padded = head.logits(input)
+    logits = padded[:, :classes]
+    losses, normalisers = backend.forward(logits, labels)
+    if upstream is None:
+        return losses, padded
+    # The CUDA kernel reads through the read-only cache, so it may not overwrite the logits.
+    grad = torch.empty_like(padded) if backend is _cuda else padded
+    if grad.shape[1] > classes:
+        grad[:, classes:].zero_()
+    backend.backward(logits, labels, normalisers, upstream, None, grad[:, :classes])
+    return losses, grad
 
 
-def _multiply_into(out: Tensor, left: Tensor, right: Tensor, add: bool) -> None:
-    if left.dtype == out.dtype:
-        add_matmul_(out, left, right, beta=int(add))
-    elif add:
-        torch.addmm(out, left, right, out_dtype=out.dtype, out=out)
-    else:
-        torch.mm(left, right, out_dtype=out.dtype, out=out)
+def _joined(pieces: list[Tensor]) -> Tensor:
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
 
-def _chunk_rows(weight: Tensor) -> int:
-    classes, features = weight.shape
-    if weight.device.type == "cpu":
-        return max(_CPU_LEAST_ROWS, _CPU_CHUNK_LOGITS // classes)
-    # With fewer rows than features, adding to the weight's gradient would rival the products.
+def _chunk_rows(operands: LinearOperands) -> int:
+    """With fewer rows than features, adding to the weight's gradient would rival the products."""
+    classes, features = operands.linear_weight.shape
+    if operands.input.is_cpu:
+        return max(_CPU_LEAST_ROWS, features * operands.wanted[1], _CPU_CHUNK_LOGITS // classes)
     return max(1, features, _ACCELERATOR_CHUNK_LOGITS // classes)
 
 
-def _padding_rows(rows: int, weight: Tensor) -> int:
+def _padding_rows(rows: int, operands: LinearOperands) -> int:
     """How many ignored rows to add to the last chunk, so that oneDNN sees few distinct shapes."""
-    most = _chunk_rows(weight)
+    most, shape = _chunk_rows(operands), operands.linear_weight.shape
     last = rows % most
-    return min(padded_size(last), most) - last if prefers_onednn(last, *weight.shape) else 0
+    return min(padded_size(last), most) - last if prefers_onednn(last, *shape) else 0
 
 
 LINEAR_CROSS_ENTROPY = define_op(
@@ -225,6 +261,7 @@ LINEAR_CROSS_ENTROPY = define_op(
     # The kernels read logits in the dtype of the products, which under autocast no operand has.
     probe=lambda backend, like: probe(backend, like.dtype, like.labels),
     forward=_forward,
+    eager_forward=functools.partial(_forward, may_factor=True),
     backward=_backward,
     laid_out=lambda o: LinearOperands._make((*o[:5], *contiguous(o.labels))),
 )

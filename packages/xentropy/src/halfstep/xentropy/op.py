@@ -7,7 +7,8 @@ Each backend has three functions. ``logits`` is rows by classes, and other float
   are kept apart because a large maximum would round the second away.
 - ``total`` returns the losses' sum or mean, and the ``share`` that each loss has in it.
 - ``backward`` returns the logits' gradient. ``upstream`` is a scalar, or one per row at any stride.
-  The gradient goes into ``out`` if that is given. Its rows may have gaps, except with SIMD.
+  The gradient goes into ``out`` if that is given. Its rows may have gaps, except with SIMD. It may
+  be ``logits`` itself, except with CUDA.
 """
 
 from typing import Any, NamedTuple

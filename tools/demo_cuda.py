@@ -53,9 +53,9 @@ class _KernelsTwin(NamedTuple):
     def forward(self, qkv: Tensor, seed: Tensor | None) -> tuple[Tensor, Tensor]:
         return attention_torch.forward(self.like._replace(qkv=qkv, seed=seed))
 
-    def backward(self, qkv: Tensor, seed: Tensor | None, log_sums: Tensor, grad: Tensor) -> Tensor:
+    def backward(self, qkv: Tensor, seed: Tensor | None, log_sums: Tensor, grad: Tensor) -> Any:
         operands = self.like._replace(qkv=qkv, seed=seed)
-        return attention_torch.backward(operands, [log_sums], grad, [True])[0]
+        return attention_torch.backward(operands, [log_sums], grad, [True, False])
 
 
 def _route_with_the_kernels_masks(
@@ -63,9 +63,8 @@ def _route_with_the_kernels_masks(
 ) -> KernelRoute:
     """torch's own attention would draw other masks, and the two runs could not be compared."""
     operands = settings.operands(like, packing, None)
-    return KernelRoute.bind(like, packing, settings) or KernelRoute(
-        _KernelsTwin(operands), operands
-    )
+    twin: Any = _KernelsTwin(operands)
+    return KernelRoute.bind(like, packing, settings) or KernelRoute(twin, operands)
 
 
 def fine_tune(mode: str, options: Sequence[str]) -> Losses:

@@ -20,30 +20,57 @@ struct __align__(16) Piece : Packed<Element, kPieceSize> {};
 using Head = Piece[kGroup + 1];
 using Weights = float[kMostKeys + 8];
 
+struct Keys {
+  Head k[kMostKeys], v[kMostKeys];
+  int positions[kMostKeys];
+};
+
 // One thread's sums for its piece of a head.
 using Sums = float[kPieceSize];
 
+// A row of `q` starts with a query, and a row of `kv` ends with a key and a value. For
+// self-attention they are one tensor, whose rows have three parts.
 struct Task {
   const Params& params;
-  int head, rows, keys, pieces;
+  int head, rows, key_rows, keys, pieces;
   int slot, lane;  // this thread's group, and its place in that
-  i64 first_row, width;
+  i64 first_row, first_key_row, width;
 
   __forceinline__ explicit Task(const Params& params) : params(params) {
-    const i64* span = params.spans + i64(blockIdx.x / params.heads) * 3;
-    first_row = span[0], rows = span[1], keys = span[2];
+    const i64 span = i64(blockIdx.x / params.heads) * 3;
+    first_row = params.spans[span], rows = params.spans[span + 1];
+    first_key_row = params.key_spans[span], key_rows = params.key_spans[span + 1];
+    keys = params.key_spans[span + 2];
     head = blockIdx.x % params.heads, width = i64(params.heads) * params.head_size;
     pieces = (params.head_size + kPieceSize - 1) / kPieceSize;
     slot = threadIdx.x / kGroup, lane = threadIdx.x % kGroup;
   }
 
-  // Where this head starts in one part of a row that has `parts` parts.
-  __forceinline__ i64 offset(int row, int part = 0, int parts = 1) const {
-    return ((first_row + row) * parts + part) * width + head * params.head_size;
+  // Where this head starts in a row of a tensor that is laid out like the output, `q` or `kv`.
+  __forceinline__ i64 output_at(int row) const {
+    return (first_row + row) * width + head * params.head_size;
   }
+  __forceinline__ i64 query_at(int row) const {
+    return (first_row + row) * params.q_parts * width + head * params.head_size;
+  }
+  __forceinline__ i64 key_at(int row) const {
+    return ((first_key_row + row + 1) * params.kv_parts - 2) * width + head * params.head_size;
+  }
+  __forceinline__ i64 value_at(int row) const { return key_at(row) + width; }
 
   // Both the mask and the log-sum-exps have an entry for each head of each row.
   __forceinline__ i64 entry(int row) const { return (first_row + row) * params.heads + head; }
+
+  __forceinline__ int position(int row) const { return params.positions[first_row + row]; }
+
+  __forceinline__ void fetch_keys(Keys& to) const {
+    fetch(to.k, params.kv + key_at(0), params.kv_parts, keys);
+    fetch(to.v, params.kv + value_at(0), params.kv_parts, keys);
+    static_assert(kThreads >= kMostKeys, "a thread copies one position");
+    if (params.positions && int(threadIdx.x) < keys) {
+      to.positions[threadIdx.x] = position(threadIdx.x);
+    }
+  }
 
   // The whole block copies heads to shared memory. A last piece is filled with zeros.
   __forceinline__ void fetch(Head* to, const Element* from, int parts, int count) const {
@@ -121,17 +148,19 @@ struct Task {
     write(to, sums, factor);
   }
 
-  // A bit for each of this thread's keys below `end`, set where the key is in the row's window.
-  __forceinline__ u32 find_visible(int row, int end) const {
-    if (!params.positions || !end) return ~0u;
-    const i64* positions = params.positions + first_row;
-    const int query = positions[row];
+  // Adds the row's scores for this thread's keys. Returns a bit for each, set if it is visible.
+  __forceinline__ u32 add_scores(float (&scores)[kOwnKeys], int row, const Head& query,
+                                 const Keys& shared) const {
+    add_dots(scores, query, params.scale, shared.k);
+    if (!params.positions) return ~0u;
+    const int from = position(row);
+    const i64 centre = i64(head) * params.bias_width + params.bias_width / 2;
     u32 visible = 0;
-#pragma unroll 1
-    for (int key = lane; key < end; key += kGroup) {
-      const int distance = int(positions[key]) - query;
-      visible |= u32(-params.before <= distance && distance <= params.after) << key / kGroup;
-    }
+    for_own_keys(keys, [&](int own, int key) {
+      const int distance = shared.positions[key] - from;
+      visible |= u32(-params.before <= distance && distance <= params.after) << own;
+      if (params.bias) scores[own] += params.bias[centre + distance];
+    });
     return visible;
   }
 

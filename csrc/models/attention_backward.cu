@@ -1,5 +1,6 @@
-// The gradients of Q, K and V. The weights are worked out again from the log-sum-exps. Each group
-// of threads also owns some keys, and sums their gradients over all queries in its registers.
+// The gradients of Q, K, V and the bias. The weights are worked out again from the log-sum-exps.
+// Each group of threads also owns some keys, and sums their gradients over all queries in its
+// registers. `grad_bias` is null, or [sequences, heads, bias_width]: each block's own sums.
 #include "models/attention.cuh"
 
 constexpr int kGroupKeys = kMostKeys / kTile;
@@ -17,37 +18,77 @@ __forceinline__ void add_to_keys(const Task& task, Sums (&sums)[kGroupKeys], con
   }
 }
 
+// Calls visit(sum, distance) for this thread's entries among the block's sums for the bias.
+template <class Visit>
+__forceinline__ void for_own_entries(const Params& params, Visit visit) {
+  float* sums = params.grad_bias + i64(blockIdx.x) * params.bias_width;
+#pragma unroll 1
+  for (int at = threadIdx.x; at < params.bias_width; at += kThreads) {
+    visit(sums[at], at - params.bias_width / 2);
+  }
+}
+
+// Each query has at most one key at an entry's distance. The keys' positions ascend.
+__forceinline__ void add_to_bias(const Task& task, const Weights* grad_scores,
+                                 const int* of_queries, int count, const int* of_keys) {
+  const int least = of_keys[0], most = of_keys[task.keys - 1];
+  for_own_entries(task.params, [&](float& sum, int distance) {
+    float added = 0.0f;
+#pragma unroll 1
+    for (int row = 0; row < count; ++row) {
+      const int wanted = of_queries[row] + distance;
+      if (wanted < least || wanted > most) continue;
+      int key = 0;
+#pragma unroll
+      for (int step = kMostKeys / 2; step > 0; step /= 2) {
+        if (key + step < task.keys && of_keys[key + step] <= wanted) key += step;
+      }
+      if (of_keys[key] == wanted) added += grad_scores[row][key];
+    }
+    if (added != 0.0f) sum += added;
+  });
+}
+
 extern "C" __global__ void __launch_bounds__(kThreads)
     attention_backward(const GRID_CONSTANT Params params) {
-  __shared__ Head k[kMostKeys], v[kMostKeys], q[kTile], grad[kTile];
+  __shared__ Keys shared;
+  __shared__ Head q[kTile], grad[kTile];
+  __shared__ int positions[kTile];
   __shared__ Weights exchanged[kTile];  // the weights, and then the scores' gradients
   const Task task(params);
-  task.fetch(k, params.qkv + task.offset(0, 1, 3), 3, task.keys);
-  task.fetch(v, params.qkv + task.offset(0, 2, 3), 3, task.keys);
+  task.fetch_keys(shared);
+  if (params.grad_bias) for_own_entries(params, [](float& sum, int) { sum = 0.0f; });
 
   Sums grad_k[kGroupKeys] = {}, grad_v[kGroupKeys] = {};
   for (int first = 0; first < task.rows; first += kTile) {
     const int count = min(kTile, task.rows - first);
-    task.fetch(q, params.qkv + task.offset(first, 0, 3), 3, count);
-    task.fetch(grad, params.grad + task.offset(first), 1, count);
+    task.fetch(q, params.q + task.query_at(first), params.q_parts, count);
+    task.fetch(grad, params.grad + task.output_at(first), 1, count);
+    if (params.grad_bias && int(threadIdx.x) < count) {
+      positions[threadIdx.x] = task.position(first + threadIdx.x);
+    }
     __syncthreads();
 
     const int row = first + task.slot, keys = row < task.rows ? task.keys : 0;
-    float weights[kOwnKeys] = {}, grad_weights[kOwnKeys] = {}, log_sum = 0.0f, mean = 0.0f;
+    float weights[kOwnKeys] = {}, grad_weights[kOwnKeys] = {}, log_sum = 0.0f, sums[2] = {};
+    u32 visible = 0;
     if (keys) {
       log_sum = params.log_sums[task.entry(row)];
-      task.add_dots(weights, q[task.slot], params.scale, k);
-      task.add_dots(grad_weights, grad[task.slot], 1.0f, v);
+      visible = task.add_scores(weights, row, q[task.slot], shared);
+      task.add_dots(grad_weights, grad[task.slot], 1.0f, shared.v);
     }
-    const u32 visible = task.find_visible(row, keys), kept = task.draw_kept(row, keys);
+    const u32 kept = task.draw_kept(row, keys);
     task.for_own_keys(keys, [&](int own, int key) {
       const float factor = kept >> own & 1 ? params.keep_scale : 0.0f;
       weights[own] = visible >> own & 1 ? exp_of(weights[own] - log_sum) : 0.0f;
       grad_weights[own] *= factor;
-      mean = fmaf(weights[own], grad_weights[own], mean);
+      sums[0] = fmaf(weights[own], grad_weights[own], sums[0]), sums[1] += weights[own];
       exchanged[task.slot][key] = weights[own] * factor;
     });
-    mean = reduce<kGroup>(mean, Add());
+    // The weights' sum differs from 1 by the rounding of the log-sum-exp, which for large scores
+    // would swamp the gradient of a weight near 1.
+    reduce<kGroup>(sums, Add());
+    const float mean = sums[0] / (sums[1] == 0.0f ? 1.0f : sums[1]);
     __syncthreads();
     add_to_keys(task, grad_v, exchanged, grad, count);
     __syncthreads();
@@ -58,9 +99,10 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     __syncthreads();
     add_to_keys(task, grad_k, exchanged, q, count);
     if (keys) {
-      Element* grad_q = params.grad_qkv + task.offset(row, 0, 3);
-      task.write_mixture(grad_q, exchanged[task.slot], k, params.scale);
+      Element* grad_q = params.grad_q + task.query_at(row);
+      task.write_mixture(grad_q, exchanged[task.slot], shared.k, params.scale);
     }
+    if (params.grad_bias) add_to_bias(task, exchanged, positions, count, shared.positions);
     __syncthreads();
   }
 
@@ -68,8 +110,14 @@ extern "C" __global__ void __launch_bounds__(kThreads)
 #pragma unroll
   for (int own = 0; own < kGroupKeys; ++own) {
     const int row = own * kTile + task.slot;
-    if (row >= task.rows) break;
-    task.write(params.grad_qkv + task.offset(row, 1, 3), grad_k[own], params.scale);
-    task.write(params.grad_qkv + task.offset(row, 2, 3), grad_v[own], 1.0f);
+    if (row >= task.key_rows) break;
+    task.write(params.grad_kv + task.key_at(row), grad_k[own], params.scale);
+    task.write(params.grad_kv + task.value_at(row), grad_v[own], 1.0f);
+  }
+#pragma unroll 1
+  for (int row = kMostKeys + task.slot; row < task.key_rows; row += kTile) {
+    const Sums zeros = {};
+    task.write(params.grad_kv + task.key_at(row), zeros, 1.0f);
+    task.write(params.grad_kv + task.value_at(row), zeros, 1.0f);
   }
 }

@@ -1,23 +1,22 @@
-// dropout(softmax(Q K^T * scale)) V, and the log-sum-exp of each query's scores.
+// dropout(softmax(Q K^T * scale + bias)) V, and the log-sum-exp of each query's scores.
 #include "models/attention.cuh"
 
 extern "C" __global__ void __launch_bounds__(kThreads)
     attention_forward(const GRID_CONSTANT Params params) {
-  __shared__ Head k[kMostKeys], v[kMostKeys], q[kTile];
+  __shared__ Keys shared;
+  __shared__ Head q[kTile];
   __shared__ Weights weights[kTile];
   const Task task(params);
-  task.fetch(k, params.qkv + task.offset(0, 1, 3), 3, task.keys);
-  task.fetch(v, params.qkv + task.offset(0, 2, 3), 3, task.keys);
+  task.fetch_keys(shared);
 
   for (int first = 0; first < task.rows; first += kTile) {
-    task.fetch(q, params.qkv + task.offset(first, 0, 3), 3, min(kTile, task.rows - first));
+    task.fetch(q, params.q + task.query_at(first), params.q_parts, min(kTile, task.rows - first));
     __syncthreads();
 
     // A group past the last row has no keys, and only keeps the others company.
     const int row = first + task.slot, keys = row < task.rows ? task.keys : 0;
     float scores[kOwnKeys] = {}, largest = -infinity(), sum = 0.0f;
-    if (keys) task.add_dots(scores, q[task.slot], params.scale, k);
-    const u32 visible = task.find_visible(row, keys);
+    const u32 visible = keys ? task.add_scores(scores, row, q[task.slot], shared) : 0;
     task.for_own_keys(keys, [&](int own, int) {
       if (visible >> own & 1) largest = fmaxf(largest, scores[own]);
     });
@@ -33,8 +32,8 @@ extern "C" __global__ void __launch_bounds__(kThreads)
 
     if (keys) {
       if (sum == 0.0f) largest = 0.0f, sum = 1.0f;  // no key is visible, so all weights are zero
-      Element* output = params.output + task.offset(row);
-      task.write_mixture(output, weights[task.slot], v, params.keep_scale / sum);
+      Element* output = params.output + task.output_at(row);
+      task.write_mixture(output, weights[task.slot], shared.v, params.keep_scale / sum);
       if (task.lane == 0) params.log_sums[task.entry(row)] = largest + logf(sum);
     }
   }

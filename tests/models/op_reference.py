@@ -17,62 +17,97 @@ from tests.support.layouts import leaves
 SEED = 0x7123456789ABCDEF
 
 
-def attention_operands(qkv, sequences, heads, p=0.0, scale=None, window=None):
-    """`sequences` has the rows and the keys of each. `window` is (positions, before, after)."""
-    lengths = [rows for rows, _ in sequences]
-    firsts = itertools.accumulate(lengths, initial=0)
+def spans_of(sequences, device):
+    firsts = itertools.accumulate((rows for rows, _ in sequences), initial=0)
     spans = [(first, *sequence) for first, sequence in zip(firsts, sequences, strict=False)]
-    spans = torch.tensor(spans, dtype=torch.int64, device=qkv.device).reshape(-1, 3)
+    return torch.tensor(spans, dtype=torch.int64, device=device).reshape(-1, 3)
+
+
+def attention_operands(
+    qkv, sequences, heads, p=0.0, scale=None, window=None, context=None, source=None
+):
+    """`sequences` has the rows and the keys of each, and `source` the same for cross-attention.
+
+    `window` is (positions, before, after). `context` is the source's keys and values, or a bias.
+    """
+    spans, longest = spans_of(sequences, qkv.device), max(sequences, default=[0])[0]
     seed = torch.tensor([SEED], device=qkv.device) if p else None
-    scale = scale or (qkv.shape[1] // (3 * heads)) ** -0.5
     window = (window[0].to(qkv.device), *window[1:]) if window else ()
-    return AttentionOperands(qkv, spans, seed, heads, max(lengths, default=0), p, scale, *window)
+    operands = AttentionOperands(qkv, context, spans, seed, heads, longest, p, 1.0, *window)
+    if source:
+        spans, most = spans_of(source, qkv.device), max(keys for _, keys in source)
+        operands = operands._replace(source_spans=spans, max_source_keys=most)
+    return operands._replace(scale=scale or operands.head_size**-0.5)
 
 
-def exact_attention(qkv, sequences, heads, p, scale=None, window=None, kept=None):
+def exact_attention(
+    qkv, sequences, heads, p, scale=None, window=None, kept=None, context=None, source=None
+):
     """`kept` is [rows, heads, keys], and by default the mask that the kernels draw from SEED."""
+    queries, pairs = (qkv, context) if source else qkv.tensor_split([qkv.shape[1] // 3], 1)
+    bias, source = None if source else context, source or sequences
     if kept is None:
-        kept = dropout.kept(torch.tensor([SEED]), p, slice(0, len(qkv) * heads), max(sequences)[0])
+        kept = dropout.kept(torch.tensor([SEED]), p, slice(0, len(qkv) * heads), max(source)[0])
     factors = kept.reshape(len(qkv), heads, -1).double() * dropout.keep_rule(p)[1]
     positions, before, after = window or (torch.zeros(len(qkv)), 0, 0)
-    lengths = [rows for rows, _ in sequences]
-    parts = (tensor.split(lengths) for tensor in (qkv, factors, positions))
+    parts = [t.split([rows for rows, _ in sequences]) for t in (queries, factors, positions)]
+    pairs = pairs.split([rows for rows, _ in source])
     outputs = []
-    for rows, factor, at, (_, keys) in zip(*parts, sequences, strict=True):
-        q, k, v = rows.unflatten(1, (3, heads, -1)).unbind(1)
-        scores = torch.einsum("qhd,khd->qhk", q, k[:keys]) * (scale or q.shape[-1] ** -0.5)
-        distance = at[:keys] - at[:, None, None]
-        visible = (-before <= distance) & (distance <= after)
+    for q, factor, at, kv, (_, keys) in zip(*parts, pairs, source, strict=True):
+        k, v = kv[:keys].unflatten(1, (2, heads, -1)).unbind(1)
+        scores = torch.einsum("qhd,khd->qhk", q.unflatten(1, k.shape[1:]), k)
+        scores = scores * (scale or k.shape[-1] ** -0.5)
+        distance = at[:keys] - at[:, None] if window else torch.zeros(1, 1)
+        if bias is not None:
+            scores = scores + bias[:, distance + bias.shape[1] // 2].transpose(0, 1)
+        visible = ((-before <= distance) & (distance <= after))[:, None]
         weights = scores.where(visible, -1e300).softmax(-1) * visible * factor[..., :keys]
-        outputs.append(torch.einsum("qhk,khd->qhd", weights, v[:keys]).flatten(1))
+        outputs.append(torch.einsum("qhk,khd->qhd", weights, v).flatten(1))
     return torch.cat(outputs)
 
 
-def check_attention(backend, sequences, heads, size, dtype, p=0.0, layout=lambda t: t, **options):
-    rows = sum(rows for rows, _ in sequences)
-    (qkv,) = leaves(layout(backend.randn(rows, 3 * heads * size, dtype=dtype)))
-    grad = layout(backend.randn(rows, heads * size, dtype=dtype))
-    output = ATTENTION(attention_operands(qkv, sequences, heads, p, **options))
+def check_attention(
+    backend, sequences, heads, size, dtype, p=0.0, layout=lambda t: t, bias=None, **options
+):
+    """The options are those of `attention_operands`."""
+    rows, width, source = sum(rows for rows, _ in sequences), heads * size, options.get("source")
+    shapes = (
+        [(rows, width), (sum(n for n, _ in source), 2 * width)] if source else [(rows, 3 * width)]
+    )
+    inputs = [layout(backend.randn(*shape, dtype=dtype)) for shape in shapes]
+    inputs = leaves(*inputs, *[] if bias is None else [layout(bias)])
+    exact = leaves(*inputs, dtype=torch.float64)
+    context, exact_context = (each[1] if each[1:] else None for each in (inputs, exact))
+    grad = layout(backend.randn(rows, width, dtype=dtype))
+    operands = attention_operands(inputs[0], sequences, heads, p, context=context, **options)
+    output = ATTENTION(operands)
     output.backward(grad)
 
-    (exact,) = leaves(qkv, dtype=torch.float64)
-    expected = exact_attention(exact, sequences, heads, p, **options)
+    expected = exact_attention(exact[0], sequences, heads, p, context=exact_context, **options)
     expected.backward(grad.cpu().double())
     assert output.dtype == dtype
     assert_close(output, expected)
-    assert_close(qkv.grad, exact.grad)
-    is_key = torch.cat([torch.arange(rows) < keys for rows, keys in sequences])
-    assert not qkv.grad.cpu()[~is_key, heads * size :].any()
+    for input, twin in zip(inputs, exact, strict=True):
+        assert_close(input.grad, twin.grad)
+    is_key = torch.cat([torch.arange(rows) < keys for rows, keys in source or sequences])
+    assert not (context if source else inputs[0]).grad.cpu()[~is_key, -2 * width :].any()
     sees_none = ~expected.any(1)
     assert not output.cpu()[sees_none].any()
-    assert not qkv.grad.cpu()[sees_none, : heads * size].any()
+    assert not inputs[0].grad.cpu()[sees_none, :width].any()
 
 
-def check_window(backend, masks, before, after, heads, size, dtype, p=0.0):
-    """Each of `masks` has a 1 for each real token of a sequence. All padding is computed."""
+def packed_by(masks):
+    """The sequences and the positions, where each one's real tokens come before its padding."""
     sequences = [(len(mask), sum(mask)) for mask in masks]
     positions = torch.cat([torch.tensor(m).argsort(descending=True, stable=True) for m in masks])
-    check_attention(backend, sequences, heads, size, dtype, p, window=(positions, before, after))
+    return sequences, positions
+
+
+def check_window(backend, masks, before, after, heads, size, dtype, p=0.0, biased=False, **options):
+    sequences, positions = packed_by(masks)
+    bias = backend.randn(heads, 2 * max(sequences)[0] - 1) if biased else None
+    window = positions, before, after
+    check_attention(backend, sequences, heads, size, dtype, p, bias=bias, window=window, **options)
 
 
 def exact_rotary(qkv, cos, sin, heads):

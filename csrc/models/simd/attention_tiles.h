@@ -128,7 +128,7 @@ struct Sizes {
 
 // result = left @ right, or result += left @ right.
 inline void multiply(Left left, Tail right, Tail result, Sizes sizes, bool adds = false) {
-  constexpr i64 kDepth = 64;  // so that a panel of `right` stays in the first cache
+  constexpr i64 kDepth = 96;  // so that a panel of `right` stays in the first cache
   constexpr decltype(&multiply_panel<1>) kPanels[] = {multiply_panel<1>, multiply_panel<2>,
                                                       multiply_panel<std::min(3, kTileVectors)>,
                                                       multiply_panel<kTileVectors>};

@@ -271,6 +271,10 @@ def test_attention(program):
     op_reference.check_attention(program, [(131, 70)], 1, 5, float32, p=0.1)
     op_reference.check_attention(program, [(3, 2)] * 30, 3, 41, float16)
     op_reference.check_window(program, [[0] * 9 + [1, 1, 0] * 40], 5, 3, 1, 5, float32, p=0.1)
+    masks = [[1] * 107, [0] * 9 + [1, 1, 0] * 7]
+    op_reference.check_window(program, masks, 107, 2, 2, 5, float32, p=0.1, biased=True)
+    source = [(110, 101), (3, 3)]
+    op_reference.check_attention(program, [(5, 5), (70, 70)], 2, 19, float16, 0.1, source=source)
     program.assert_ran("models/attention_forward", "models/attention_backward")
 
 

@@ -130,7 +130,8 @@ def test_rotary_and_windowed_attention(backend, size_for):
         row = torch.arange(len(qkv), device=qkv.device)
         spans = torch.nn.functional.pad(row[::length, None], (0, 2), value=length)
         rotated = ROTARY(RotaryOperands(qkv.requires_grad_(), *tables, row % length, 2 * heads))
-        operands = AttentionOperands(rotated, spans, None, heads, length, 0.0, 0.1, row % length, 3)
+        sizes = heads, length
+        operands = AttentionOperands(rotated, None, spans, None, *sizes, 0.0, 0.1, row % length, 3)
         output = ATTENTION(operands)
         (grad_qkv,) = torch.autograd.grad(output, qkv, grad)
         return torch.cat([output.detach()[-length:], grad_qkv[-length:]], 1)

@@ -19,19 +19,32 @@ from halfstep.models.ops.rows import take_rows
 __all__ = ["run"]
 
 _ROWS, _HEADS, _HEAD_SIZE = 9, 2, 16
+_WIDTH = _HEADS * _HEAD_SIZE
 
 
 def run(device: torch.device) -> Pairs:
     matrix = fp16_values(device, _ROWS, 200)
     sums: Any = column_sums(matrix)[0]
-    return [*_mixers(device), *_pre_norm(device), (sums, in_float64(matrix).sum(0))]
+    pairs = [*_mixers(device), *_cross_attention(device), *_biased_attention(device)]
+    return [*pairs, *_pre_norm(device), (sums, in_float64(matrix).sum(0))]
+
+
+def _operands(qkv: Tensor, context: Tensor | None) -> AttentionOperands:
+    spans = torch.tensor([[0, _ROWS, _ROWS]], device=qkv.device)
+    return AttentionOperands(qkv, context, spans, None, _HEADS, _ROWS, 0.0, _HEAD_SIZE**-0.5)
+
+
+def _attend(*matrices: Tensor, mask: Tensor | None = None) -> Tensor:
+    """torch's attention. The matrices' columns are the queries, the keys and the values."""
+    parts = [part for matrix in matrices for part in matrix.split(_WIDTH, 1)]
+    q, k, v = (part.unflatten(1, (_HEADS, _HEAD_SIZE)).transpose(0, 1) for part in parts)
+    return F.scaled_dot_product_attention(q, k, v, mask).transpose(0, 1).flatten(1)
 
 
 def _mixers(device: torch.device) -> Pairs:
     seed = torch.ones(1, dtype=torch.int64, device=device)
-    spans = torch.tensor([[0, _ROWS, _ROWS]], device=device)
     backwards = torch.arange(_ROWS, device=device).flip(0)
-    width = 3 * _HEADS * _HEAD_SIZE
+    width = 3 * _WIDTH
     # Turning all queries and keys by one angle changes no score.
     angles = torch.ones(_ROWS, _HEAD_SIZE, device=device)
 
@@ -40,14 +53,41 @@ def _mixers(device: torch.device) -> Pairs:
         qkv = dropout_add(Activation("gelu")(input), residual, seed, 1e-9)
         qkv = take_rows(qkv, backwards, backwards)
         qkv = ROTARY(RotaryOperands(qkv, angles.cos(), angles.sin(), backwards, 2 * _HEADS))
-        return ATTENTION(AttentionOperands(qkv, spans, None, _HEADS, _ROWS, 0.0, _HEAD_SIZE**-0.5))
+        return ATTENTION(_operands(qkv, None))
 
     def plain(input: Tensor, residual: Tensor) -> Tensor:
-        qkv = (F.gelu(input) + residual).flip(0).view(_ROWS, 3, _HEADS, _HEAD_SIZE)
-        return F.scaled_dot_product_attention(*qkv.permute(1, 2, 0, 3)).transpose(0, 1).flatten(1)
+        return _attend((F.gelu(input) + residual).flip(0))
 
     inputs = [fp16_values(device, _ROWS, width), fp16_values(device, _ROWS, width, seed=1)]
     return both_passes(fused, plain, inputs)
+
+
+def _cross_attention(device: torch.device) -> Pairs:
+    keys = 13
+    spans = torch.tensor([[0, keys, keys]], device=device)
+
+    def fused(q: Tensor, kv: Tensor) -> Tensor:
+        return ATTENTION(_operands(q, kv)._replace(source_spans=spans, max_source_keys=keys))
+
+    inputs = [fp16_values(device, _ROWS, _WIDTH), fp16_values(device, keys, 2 * _WIDTH, seed=1)]
+    return both_passes(fused, _attend, inputs)
+
+
+def _biased_attention(device: torch.device) -> Pairs:
+    """Causal, with a relative-position bias."""
+
+    def fused(qkv: Tensor, table: Tensor) -> Tensor:
+        positions = torch.arange(_ROWS, device=device)
+        return ATTENTION(_operands(qkv, table.float())._replace(positions=positions, before=_ROWS))
+
+    def plain(qkv: Tensor, table: Tensor) -> Tensor:
+        positions = torch.arange(_ROWS, device=qkv.device)
+        distance = positions - positions[:, None]
+        bias = table[:, distance + _ROWS - 1]
+        return _attend(qkv, mask=bias.masked_fill(distance > 0, -torch.inf))
+
+    table = fp16_values(device, _HEADS, 2 * _ROWS - 1, seed=1)
+    return both_passes(fused, plain, [fp16_values(device, _ROWS, 3 * _WIDTH), table])
 
 
 def _pre_norm(device: torch.device) -> Pairs:

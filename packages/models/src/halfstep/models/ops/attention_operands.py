@@ -1,6 +1,6 @@
 """What every backend of attention takes and returns."""
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -8,9 +8,16 @@ from halfstep.core.tensors import sum_dtype
 
 
 class AttentionOperands(NamedTuple):
-    """Packed sequences. Each row is a query, and a sequence's first rows are its keys."""
+    """Packed sequences. Each row is a query, and a sequence's first rows are its keys.
+
+    With ``source_spans`` it is cross-attention: ``qkv`` has only the queries, and ``context`` is
+    [source rows, 2 * width], each row a key and a value. It takes no positions.
+    Without them a ``context`` is a bias [heads, 2 * length - 1] in the dtype of sums, whose middle
+    entry is for a key at the query's own position. It needs positions, all below ``length``.
+    """
 
     qkv: Tensor  # [rows, 3 * width]: a query, a key and a value, each of `heads` heads
+    context: Tensor | None
     spans: Tensor  # int64 [sequences, 3]: the first row, the rows, and the keys (at least 1)
     seed: Tensor | None  # None without dropout
     heads: int
@@ -21,25 +28,25 @@ class AttentionOperands(NamedTuple):
     positions: Tensor | None = None  # int64 [rows], ascending over a sequence's keys. None: all are
     before: int = 0
     after: int = 0
+    source_spans: Tensor | None = None
+    max_source_keys: int = 0
 
     @property
     def head_size(self) -> int:
-        return self.qkv.shape[1] // (3 * self.heads)
+        return self.qkv.shape[1] // ((3 if self.source_spans is None else 1) * self.heads)
 
+    @property
+    def max_keys(self) -> int:
+        """No sequence has more keys."""
+        return self.max_seqlen if self.source_spans is None else self.max_source_keys
 
-class BoundKernels(Protocol):
-    """A backend's kernels, with all operands fixed but ``qkv`` and ``seed``."""
-
-    def forward(self, qkv: Tensor, seed: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The output, and the log-sum-exps."""
-
-    def backward(self, qkv: Tensor, seed: Tensor | None, log_sums: Tensor, grad: Tensor) -> Tensor:
-        """The gradient of ``qkv``."""
+    @property
+    def bias(self) -> Tensor | None:
+        return self.context if self.source_spans is None else None
 
 
 def empty_outputs(operands: AttentionOperands) -> tuple[Tensor, Tensor]:
     """The output, and the log-sum-exp of each row's scores in each head: 0 if it has none."""
-    qkv = operands.qkv
-    rows, columns = qkv.shape
-    output = qkv.new_empty(rows, columns // 3)
-    return output, qkv.new_empty(rows, operands.heads, dtype=sum_dtype(qkv))
+    qkv, heads = operands.qkv, operands.heads
+    output = qkv.new_empty(qkv.shape[0], heads * operands.head_size)
+    return output, qkv.new_empty(qkv.shape[0], heads, dtype=sum_dtype(qkv))

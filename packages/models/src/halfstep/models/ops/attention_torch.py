@@ -14,43 +14,61 @@ from halfstep.core.tensors import widened, without_autocast
 from halfstep.models.ops.attention_operands import AttentionOperands
 
 
-class _Padded:
-    """The operands as [sequences, heads, longest, ...]. Padding repeats the last row or key."""
+class _Layout:
+    """Between packed rows and [sequences, heads, longest, ...], for each one's first ``counts``."""
 
-    def __init__(self, operands: AttentionOperands) -> None:
-        qkv, spans, seed, heads, max_seqlen, p, self.scale, positions, before, after = operands
-        rows, device = qkv.shape[0], qkv.device
-        first, length, keys = spans[:, :, None].unbind(1)
-        position = torch.arange(max_seqlen, device=device)
-        self.is_padding = (position >= length)[:, None, :, None]
-        self.is_no_key = (position >= keys)[:, None, :, None]
-        self._query_rows = first + position.minimum(length - 1)
-        key_rows = first + position.minimum(keys - 1)
-
-        row = torch.arange(rows, device=device)
-        self._sequence = (row >= first + length).sum(0)
-        self._position = row - spans[:, 0][self._sequence]
-
-        q, k, v = widened(qkv).unflatten(1, (3, heads, operands.head_size)).unbind(1)
-        self.q = self.pad(q)
-        self.k, self.v = k[key_rows].transpose(1, 2), v[key_rows].transpose(1, 2)
-        hidden = self.is_no_key.mT
-        if positions is not None:
-            distance = positions[key_rows][:, None] - positions[self._query_rows][:, :, None]
-            hidden = hidden | ((distance < -before) | (distance > after))[:, None]
-        self._sees_none: Tensor = hidden.all(-1, keepdim=True)
-        scores = (self.q @ self.k.mT * self.scale).masked_fill(hidden, -torch.inf)
-        self._scores: Tensor = scores.masked_fill(self._sees_none, 0)
-        self._factors = None
-        if seed is not None:
-            mask = kept(seed, p, slice(0, rows * heads), max_seqlen).unflatten(0, (rows, heads))
-            self._factors = self.pad(mask).to(q.dtype) * keep_rule(p)[1]
+    def __init__(self, spans: Tensor, counts: Tensor, rows: int, longest: int) -> None:
+        self._spans, self._counts, self._rows = spans, counts, rows
+        slot = torch.arange(longest, device=spans.device)
+        self.is_padding = slot >= counts[:, None]
+        self.indices = (spans[:, :1] + slot).masked_fill(self.is_padding, 0)
 
     def pad(self, rows: Tensor) -> Tensor:
-        return rows[self._query_rows].transpose(1, 2)
+        """From [rows, heads, size], with zeros for padding."""
+        return rows[self.indices].masked_fill(self.is_padding[..., None, None], 0).transpose(1, 2)
 
     def pack(self, padded: Tensor) -> Tensor:
-        return padded.transpose(1, 2)[self._sequence, self._position]
+        """To [rows, heads * size], with zeros for the rows that ``pad`` leaves out."""
+        row, first = torch.arange(self._rows, device=padded.device), self._spans[:, 0]
+        sequence = (row >= (first + self._spans[:, 1])[:, None]).sum(0)
+        slot = row - first[sequence]
+        is_left_out = slot >= self._counts[sequence]
+        rows = padded.transpose(1, 2)[sequence, slot.masked_fill(is_left_out, 0)]
+        return rows.flatten(1).masked_fill(is_left_out[:, None], 0)
+
+
+class _Padded:
+    """The operands as [sequences, heads, queries or keys, ...], and their scores."""
+
+    def __init__(self, operands: AttentionOperands) -> None:
+        qkv, context, spans, seed, heads, max_seqlen, p, scale, positions = operands[:9]
+        kv, key_spans, rows = qkv, spans, qkv.shape[0]
+        if context is not None and operands.source_spans is not None:
+            kv, key_spans = context, operands.source_spans
+        self.queries = _Layout(spans, spans[:, 1], rows, max_seqlen)
+        self.keys = _Layout(key_spans, key_spans[:, 2], kv.shape[0], operands.max_keys)
+        width, by_head = heads * operands.head_size, (heads, operands.head_size)
+        self.q = self.queries.pad(widened(qkv[:, :width]).unflatten(1, by_head))
+        pairs = widened(kv[:, -2 * width :]).unflatten(1, (2, *by_head))
+        self.k, self.v = map(self.keys.pad, pairs.unbind(1))
+
+        scores = self.q @ self.k.mT * scale
+        hidden = self.queries.is_padding[:, :, None] | self.keys.is_padding[:, None]
+        if positions is not None:
+            of_keys, of_queries = positions[self.keys.indices], positions[self.queries.indices]
+            self._distance = of_keys[:, None] - of_queries[:, :, None]
+            hidden = hidden | (self._distance < -operands.before)
+            hidden = hidden | (self._distance > operands.after)
+        if (bias := operands.bias) is not None:
+            scores = scores + bias[:, self._distance + bias.shape[1] // 2].transpose(0, 1)
+        self._hidden = hidden[:, None]
+        self._sees_none = self._hidden.all(-1, keepdim=True)
+        self._scores = scores.masked_fill(self._hidden, -torch.inf).masked_fill(self._sees_none, 0)
+        self._factors = None
+        if seed is not None:
+            mask = kept(seed, p, slice(0, rows * heads), operands.max_keys)
+            mask = self.queries.pad(mask.unflatten(0, (rows, heads)))
+            self._factors = mask.to(scores.dtype) * keep_rule(p)[1]
 
     def drop(self, weights: Tensor) -> Tensor:
         return weights if self._factors is None else weights * self._factors
@@ -59,10 +77,17 @@ class _Padded:
         return self._scores.softmax(-1).masked_fill(self._sees_none, 0)
 
     def log_sums(self) -> Tensor:
-        return self.pack(self._scores.logsumexp(-1).masked_fill(self._sees_none[..., 0], 0))
+        log_sums = self._scores.logsumexp(-1, keepdim=True)
+        return self.queries.pack(log_sums.masked_fill(self._sees_none, 0))
 
     def output(self) -> Tensor:
-        return self.pack(self.drop(self.weights()) @ self.v).flatten(1)
+        return self.queries.pack(self.drop(self.weights()) @ self.v)
+
+    def sums_by_distance(self, grad_scores: Tensor, width: int) -> Tensor:
+        """The bias's gradient. No two keys of a query share an entry, so it needs no atomics."""
+        entry = (self._distance + width // 2)[:, None].masked_fill(self._hidden, width)
+        spread = grad_scores.new_zeros(*grad_scores.shape[:3], width + 1)
+        return spread.scatter_(3, entry.expand_as(grad_scores), grad_scores)[..., :-1].sum((0, 2))
 
 
 def composite(operands: AttentionOperands) -> Tensor:
@@ -79,16 +104,20 @@ def forward(operands: AttentionOperands) -> tuple[Tensor, Tensor]:
 
 def backward(
     operands: AttentionOperands, saved: Any, grad: Tensor, wanted: Sequence[bool]
-) -> list[Tensor]:
+) -> tuple[Tensor, Tensor | None]:
+    dtype, bias = operands.qkv.dtype, operands.bias
     with without_autocast(grad.device):
         padded = _Padded(operands)
-        grad = padded.pad(widened(grad).unflatten(1, (operands.heads, operands.head_size)))
-        grad = grad.masked_fill(padded.is_padding, 0)
+        grad = padded.queries.pad(widened(grad).unflatten(1, (operands.heads, operands.head_size)))
         weights = padded.weights()
         grad_weights = padded.drop(grad @ padded.v.mT)
-        mean = (weights * grad_weights).sum(-1, keepdim=True)
-        grad_scores = weights * (grad_weights - mean) * padded.scale
-        grad_k = (grad_scores.mT @ padded.q).masked_fill(padded.is_no_key, 0)
-        grad_v = (padded.drop(weights).mT @ grad).masked_fill(padded.is_no_key, 0)
-        grads = [padded.pack(part) for part in (grad_scores @ padded.k, grad_k, grad_v)]
-    return [torch.stack(grads, 1).flatten(1).to(operands.qkv.dtype).contiguous()]
+        grad_scores = weights * (grad_weights - (weights * grad_weights).sum(-1, keepdim=True))
+        grad_q = padded.queries.pack(grad_scores @ padded.k * operands.scale)
+        grad_k = padded.keys.pack(grad_scores.mT @ padded.q * operands.scale)
+        grad_v = padded.keys.pack(padded.drop(weights).mT @ grad)
+        if operands.source_spans is not None:
+            return grad_q.to(dtype).contiguous(), torch.cat([grad_k, grad_v], 1).to(dtype)
+        grad_qkv = torch.cat([grad_q, grad_k, grad_v], 1).to(dtype)
+        if bias is None or not wanted[1]:
+            return grad_qkv, None
+        return grad_qkv, padded.sums_by_distance(grad_scores, bias.shape[1])

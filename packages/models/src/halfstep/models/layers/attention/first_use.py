@@ -51,7 +51,7 @@ def _probe(
     if route is None:
         operands = plain.operands(qkv.double(), packing, None)
         output, _ = attention_torch.forward(operands)
-        (grad_qkv,) = attention_torch.backward(operands, (), grad.double(), [True])
+        grad_qkv, _ = attention_torch.backward(operands, (), grad.double(), [True, False])
         return [output.to(dtype), grad_qkv.to(dtype), grad.new_ones((), dtype=torch.bfloat16)]
 
     rng_state = torch.cuda.get_rng_state(device)

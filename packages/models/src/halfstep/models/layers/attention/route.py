@@ -28,11 +28,18 @@ class Settings(NamedTuple):
         """Whether the window hides the later keys, and no others."""
         return self.window == (farthest(packing), 0)
 
-    def operands(self, qkv: Tensor, packing: Packing, seed: Tensor | None) -> AttentionOperands:
+    def operands(
+        self, qkv: Tensor, packing: Packing, seed: Tensor | None, context: Tensor | None = None
+    ) -> AttentionOperands:
         """The same attention, for the op."""
-        window = (packing.positions, *self.window) if self.window else (None, 0, 0)
         sizes = self.heads, packing.max_seqlen
-        return AttentionOperands(qkv, packing.spans, seed, *sizes, self.p, self.scale, *window)
+        first = qkv, context, packing.spans, seed, *sizes, self.p, self.scale
+        if self.source:
+            return AttentionOperands(*first, None, 0, 0, self.source.spans, max(self.source.keys))
+        if self.window or self.biased:
+            window = self.window or (packing.shape[1], packing.shape[1])
+            return AttentionOperands(*first, packing.positions, *window)
+        return AttentionOperands(*first)
 
 
 def farthest(packing: Packing) -> int:

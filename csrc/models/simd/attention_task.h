@@ -1,0 +1,108 @@
+// Attention's work is shared out in tasks, each one head of one sequence.
+#pragma once
+
+#include <atomic>
+#include <deque>
+
+#include "common/simd/team.h"
+#include "models/simd/attention_positions.h"
+
+namespace halfstep::models::attention {
+
+// Some columns of a tensor, from some row on.
+struct Rows {
+  Array array;
+  i64 offset, stride;
+
+  Rows from(i64 row) const { return {array, offset + row * stride, stride}; }
+
+  void widen(i64 rows, i64 width, float factor, const Matrix& to) const {
+    with_type(array.dtype, [&](auto type) {
+      widen_rows(array.as<decltype(type)>() + offset, stride, rows, width, factor, to);
+    });
+  }
+
+  void assign(const Matrix& from, i64 rows, i64 width, const float* factors, i64 step) const {
+    with_type(array.dtype, [&](auto type) {
+      round_rows(from, rows, width, factors, step, array.as<decltype(type)>() + offset, stride);
+    });
+  }
+
+  void assign(const Matrix& from, i64 rows, i64 width, float factor = 1) const {
+    assign(from, rows, width, &factor, 0);
+  }
+};
+
+// A row of `q` starts with a query, and a row of `kv` ends with a key and a value. For
+// self-attention they are one tensor, whose rows have three parts.
+struct Operands {
+  Array q, kv, bias, spans, key_spans, positions;
+  i64 heads, size, q_parts, kv_parts, bias_width;
+  float scale;
+  int before, after;
+};
+
+struct Task : Operands {
+  i64 head, first_row, rows, first_key_row, key_rows, keys;
+  i64 number;
+  Window window;
+
+  Task(const Operands& operands, i64 number) : Operands(operands), number(number) {
+    const i64* span = spans.row<i64>(number / heads, 3);
+    const i64* key_span = key_spans.row<i64>(number / heads, 3);
+    head = number % heads, first_row = span[0], rows = span[1];
+    first_key_row = key_span[0], key_rows = key_span[1], keys = key_span[2];
+    window = {positions.row<i64>(first_row, 1), before, after};
+  }
+
+  // This head in a tensor that is laid out like the output, like `q`, or like `kv`.
+  Rows outputs_in(Array array) const { return in(array, first_row, 0, 1); }
+  Rows queries_in(Array array) const { return in(array, first_row, 0, q_parts); }
+  Rows keys_in(Array array) const { return in(array, first_key_row, kv_parts - 2, kv_parts); }
+  Rows values_in(Array array) const { return in(array, first_key_row, kv_parts - 1, kv_parts); }
+
+  // Both the mask and the log-sum-exps have an entry for each head of each row.
+  i64 entry(i64 row) const { return (first_row + row) * heads + head; }
+
+  // The queries from this row on, with the keys that they can see, or else one key.
+  Block block(i64 row) const {
+    const i64 queries = std::min(kBlockQueries, rows - row);
+    i64 begin = 0, end = keys;
+    if (const i64* at = window.positions) {  // the keys' positions ascend
+      const auto [least, most] = std::minmax_element(at + row, at + row + queries);
+      begin = (std::lower_bound(at, at + keys - 1, *least - window.before) - at) / 8 * 8;
+      end = std::upper_bound(at + begin + 1, at + keys, *most + window.after) - at;
+    }
+    return {row, queries, begin, end - begin, entry(row), heads};
+  }
+
+ private:
+  Rows in(Array array, i64 row, i64 part, i64 parts) const {
+    return {array, ((row * parts + part) * heads + head) * size, parts * heads * size};
+  }
+};
+
+// Calls work(task, workspace) for each head of each sequence. Each thread has a workspace.
+template <class Workspace, class Work>
+void for_each_task(Team team, const Operands& operands, Work work) {
+  const i64 sequences = operands.spans.size / 3, tasks = sequences * operands.heads;
+  i64 longest = 0;
+  for (i64 at = 0; at < sequences; ++at) {
+    longest = std::max(longest, operands.key_spans.row<i64>(at, 3)[1]);
+  }
+
+  // Unlikely keys have subnormal weights, which are far too small to matter.
+  team = team.sized_for(std::max(operands.q.size, operands.kv.size)).flushing_subnormals(true);
+  std::deque<Workspace> spaces;
+  while (i64(spaces.size()) < std::min<i64>(team.threads(), tasks)) {
+    spaces.emplace_back(operands, longest);
+  }
+  std::atomic<i64> next{0};
+  team.run(spaces.size(), [&](i64 part) {
+    for (i64 task; (task = next.fetch_add(1, std::memory_order_relaxed)) < tasks;) {
+      work(Task(operands, task), spaces[part]);
+    }
+  });
+}
+
+}  // namespace halfstep::models::attention

@@ -93,6 +93,29 @@ def test_the_floor_has_only_the_products_that_are_needed(name):
     assert total == MULTIPLICATIONS[name]((batch["labels"] != -100).sum())
 
 
+SOURCE, TARGET, CLIP, BINS = 30, 12, 10, 5
+# Of cross-attention, the keys and values are on the source, and the rest is on the target.
+LINEARS = QKV + REST
+SEQ2SEQ = {
+    "BART": 2 * (SOURCE + TARGET) * (LINEARS + 2 * WIDTH**2),
+    "FLAN_T5": 2 * (SOURCE + TARGET) * (LINEARS + 2 * WIDTH**2 + WIDTH * INNER),
+    # Three clips make 30 rows too. The first convolution takes two products, on twice as many.
+    "WHISPER": 2 * (SOURCE + TARGET) * (LINEARS + 2 * WIDTH**2 + 2 * CLIP * WIDTH)
+    + SOURCE * (3 * WIDTH**2 + 4 * BINS * WIDTH),
+}
+
+
+@pytest.mark.parametrize("name", SEQ2SEQ)
+def test_an_encoder_decoder_s_floor_has_each_side_s_real_rows(name):
+    sizes = dict(width=WIDTH, inner=INNER, words=WORDS, audio_positions=CLIP, audio_bins=BINS)
+    kind = getattr(models, name).resized(**sizes, layers=2)
+    lengths = torch.tensor([[17, 2], [4, 7], [9, 3]])
+    model, batch = kind.build(), batch_of(lengths, kind.configuration(), kind.head)
+    rows = count_rows(batch, model.config)
+    total = sum(rows[p.rows] * p.inputs * p.outputs for p in needed_products(model, batch))
+    assert total == 3 * (SEQ2SEQ[name] + TARGET * WIDTH * WORDS)
+
+
 def test_the_launch_plans_are_counted(run, tmp_path):
     run("--plans")
     rows = {row["name"]: row for row in json.loads((tmp_path / "plans.json").read_text())["rows"]}

@@ -1,4 +1,4 @@
-"""What a BERT step asks of the host. Counts only: nothing here depends on a clock."""
+"""What a step asks of the host. Counts only: nothing here depends on a clock."""
 
 import json
 import sys
@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from tools.benchmark import host_step
+from tools.benchmark import host_step, host_timing
 from tools.benchmark.__main__ import main
 
 
@@ -15,8 +15,9 @@ def test_the_benchmark_reports_each_route_beside_stock(monkeypatch, tmp_path, ca
     arguments = ["host time", "--rounds=1", "--device=cpu", f"--output={tmp_path}"]
     monkeypatch.setattr(sys, "argv", ["benchmark.py", *arguments])
     main()
-    stock, *ours = json.loads((tmp_path / "host_step.json").read_text())["rows"]
-    assert [row["name"] for row in ours] == list(host_step.ROUTES)
+    rows = json.loads((tmp_path / "host_step.json").read_text())["rows"]
+    assert [row["name"] for row in rows if row["own_launches"]] == list(host_step.ROUTES)
+    stock, *ours = (row for row in rows if row["name"].startswith("BERT"))
     # Each of a layer's six linear modules takes three products. Ours joins three of them.
     assert (stock["own_launches"], stock["products"]) == (0, 3 * (12 * 6 + 2))
     assert all(row["own_launches"] > 100 and row["products"] == 3 * (12 * 4 + 2) for row in ours)
@@ -24,9 +25,9 @@ def test_the_benchmark_reports_each_route_beside_stock(monkeypatch, tmp_path, ca
     assert torch.ones(1).is_cpu and "is_cuda" not in vars(torch.Tensor)
 
 
-@pytest.mark.parametrize("route", host_step.ROUTES)
-def test_a_step_makes_at_most_10_000_calls(route):
+@pytest.mark.parametrize("route", [name for name in host_step.ROUTES if "BERT" in name])
+def test_a_bert_step_makes_at_most_10_000_calls(route):
     with host_step.contenders([route], torch.float16) as made:
-        work = host_step.count_work(made[route])
+        work = host_timing.count_work(made[route])
     assert work["own_launches"] > 100 and work["products"] == 150
     assert work["calls"] <= 10_000

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 Batch = dict[str, Tensor]
-Lengths = Sequence[Tensor]  # for each batch, the length of each sequence
+# For each batch, the length of each sequence, or a row with its source's and its target's.
+Lengths = Sequence[Tensor]
 
 IGNORED = -100
 _SIGMA = 0.45
@@ -28,9 +29,15 @@ def cola(rows: int) -> Lengths:
     return _typical(lengths[order[: _DRAWN_BATCHES * rows]].view(-1, rows))
 
 
-def log_normal(rows: int, median: int) -> Lengths:
-    noise = torch.randn(_DRAWN_BATCHES, rows, generator=torch.Generator().manual_seed(0))
+def log_normal(rows: int, median: int, seed: int = 0) -> Lengths:
+    noise = torch.randn(_DRAWN_BATCHES, rows, generator=torch.Generator().manual_seed(seed))
     return _typical((median * (_SIGMA * noise).exp()).round().clamp(min=2).long())
+
+
+def pairs(rows: int, source: int, target: int) -> Lengths:
+    """Sources and targets with these median lengths, each log-normal."""
+    sides = zip(log_normal(rows, source), log_normal(rows, target, seed=1), strict=True)
+    return [torch.stack(both, 1) for both in sides]
 
 
 def unpadded(rows: int, length: int) -> Lengths:
@@ -46,9 +53,22 @@ def _typical(drawn: Tensor) -> Lengths:
 def batch_of(lengths: Tensor, config: Any, head: str) -> Batch:
     """A batch that is padded to its longest sequence, with labels for this class of model."""
     generator = torch.Generator().manual_seed(0)
-    mask = torch.arange(int(lengths.max())) < lengths[:, None]
-    tokens = torch.randint(3, config.vocab_size, mask.shape, generator=generator)
-    if head.endswith("MaskedLM"):
+
+    def draw(lengths: Tensor) -> tuple[Tensor, Tensor]:
+        mask = torch.arange(int(lengths.max())) < lengths[:, None]
+        return torch.randint(3, config.vocab_size, mask.shape, generator=generator), mask
+
+    sides = lengths.view(len(lengths), -1).T
+    if head.startswith("Whisper"):  # every clip is padded to 30 seconds, and none of it is masked
+        shape = len(lengths), config.num_mel_bins, 2 * config.max_source_positions
+        features = torch.randn(shape, generator=generator) / 2
+        tokens, mask = draw(sides[-1])
+        return {"input_features": features, "labels": tokens.where(mask, IGNORED)}
+    tokens, mask = draw(sides[0])
+    if config.is_encoder_decoder:
+        targets, is_real = draw(sides[1])
+        labels = targets.where(is_real, IGNORED)
+    elif head.endswith("MaskedLM"):
         labels = tokens.where(mask & (torch.rand(mask.shape, generator=generator) < 0.15), IGNORED)
     elif head.endswith("TokenClassification"):
         labels = (tokens % 2).where(mask, IGNORED)

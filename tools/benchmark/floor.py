@@ -1,7 +1,8 @@
 """The product floor: the matrix products that a step needs on real tokens, at their best speed.
 
 They are found by watching the unfused model's linear layers. Attention's own products are left out,
-which can only lower the floor.
+which can only lower the floor. Only on audio are they too large for that: there attention over the
+clip and the convolutions count, as linear layers of as many multiplications.
 """
 
 import functools
@@ -39,35 +40,63 @@ class _Watcher(TorchFunctionMode):
         # Layers that read one input are joined: their outputs, by input and whether they train.
         self.outputs: Counter[tuple[Tensor, bool]] = Counter()
         self.before_attention: set[tuple[Tensor, bool]] = set()
+        self.attention: list[tuple[Tensor, Tensor]] = []  # queries and keys
+        self.convolutions: list[tuple[Tensor, Tensor, Tensor]] = []  # input, weight and output
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
         if function is F.linear:
             self.outputs[args[0], args[1].requires_grad] += len(args[1])
         elif function is F.scaled_dot_product_attention:
             self.before_attention.update(self.outputs)
-        return function(*args, **(kwargs or {}))
+            self.attention.append(args[:2])
+        elif function is F.conv1d:
+            self.convolutions.append((args[0], args[1], result))
+        return result
 
 
 def needed_products(model: Any, batch: Batch) -> list[Product]:
     """Frozen weights get no gradient. After the last attention, only rows that are read count."""
+    probe, is_seq2seq = (
+        {name: each[:1] for name, each in batch.items()},
+        model.config.is_encoder_decoder,
+    )
+    if is_seq2seq:
+        probe["labels"] = probe["labels"][:, :1]  # its length tells the decoder's rows apart
     with _Watcher() as watcher:
-        model(**{name: tensor[:1] for name, tensor in batch.items()})
+        model(**probe)
     if not watcher.before_attention:
         raise ValueError(f"{type(model).__name__} does not call scaled_dot_product_attention")
-    products = []
+    products: list[Product] = []
+
+    def add(rows: str, inputs: int, outputs: int, passes_back: bool, trains: bool) -> None:
+        needs = {"output": True, "input gradient": passes_back, "weight gradient": trains}
+        products.extend(Product(each, rows, inputs, outputs) for each in needs if needs[each])
+
     for (input, trains), outputs in watcher.outputs.items():
-        rows = "real" if (input, trains) in watcher.before_attention else "read"
-        rows = "sequences" if input.dim() == 2 else rows
-        needs = {"output": True, "input gradient": input.requires_grad, "weight gradient": trains}
-        products += [Product(each, rows, input.shape[-1], outputs) for each in needs if needs[each]]
+        is_real = input.shape[1] > 1 if is_seq2seq else (input, trains) in watcher.before_attention
+        rows = "sequences" if input.dim() == 2 else "real" if is_real else "read"
+        add(rows, input.shape[-1], outputs, input.requires_grad, trains)
+    for input, weight, output in watcher.convolutions:
+        rows = "frames" if output.shape[-1] == input.shape[-1] else "real"
+        add(rows, weight[0].numel(), len(weight), input.requires_grad, weight.requires_grad)
+    for query, key in watcher.attention if "input_features" in batch else ():
+        (_, heads, queries, size), keys = query.shape, key.shape[2]
+        if keys > 1:  # the scores, and then the weighted sum of the values
+            rows = "real" if queries > 1 else "read"
+            add(rows, heads * size, keys, query.requires_grad, key.requires_grad)
+            add(rows, keys, heads * size, query.requires_grad, key.requires_grad)
     return products
 
 
 def count_rows(batch: Batch, config: Any) -> dict[str, int]:
-    labels, real = batch["labels"], int(batch["attention_mask"].sum())
+    """An encoder-decoder's source has the "real" rows, and its target the "read" ones."""
+    labels = batch["labels"]
+    frames = batch["input_features"][:, 0].numel() if "input_features" in batch else 0
+    real = frames // 2 if frames else int(batch["attention_mask"].sum())
     pools_all = labels.dim() == 1 and getattr(config, "classifier_pooling", None) == "mean"
     read = real if pools_all else int((labels != IGNORED).sum())
-    return {"real": real, "read": read, "sequences": len(labels)}
+    return {"real": real, "read": read, "sequences": len(labels), "frames": frames}
 
 
 def floor_of(model: Any, batches: Sequence[Batch], setup: Setup) -> Contender:

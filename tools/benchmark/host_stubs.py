@@ -12,6 +12,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from halfstep.amp.forward import wrap
@@ -64,6 +65,17 @@ class NullGpu(Gpu):
 def torch_as_on_a_gpu() -> Iterator[None]:
     """For both contenders: takes out host work that only the CPU's ops do."""
     foreach_norm, torch_mm = torch._foreach_norm, torch.mm
+    torch_attention = F.scaled_dot_product_attention
+
+    def attention(
+        query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, **options: Any
+    ) -> Tensor:
+        """A GPU makes one call. A CPU spells it out in many for dropout or a mask's gradient."""
+        mask = (
+            attn_mask.detach() if attn_mask is not None and attn_mask.requires_grad else attn_mask
+        )
+        options["dropout_p"] = 0.0
+        return torch_attention(query, key, value, mask, **options)
 
     def norms(tensors: list[Tensor], *args: Any) -> tuple[Tensor, ...]:
         return foreach_norm(tensors[:1], *args)[0].expand(len(tensors)).unbind()
@@ -85,6 +97,7 @@ def torch_as_on_a_gpu() -> Iterator[None]:
         stack.callback(torch._C._set_mkldnn_enabled, torch._C._get_mkldnn_enabled())
         torch._C._set_mkldnn_enabled(False)  # oneDNN sets up each product anew
         stack.enter_context(mock.patch.object(torch, "mm", mm))
+        stack.enter_context(mock.patch.object(F, "scaled_dot_product_attention", attention))
         yield
 
 

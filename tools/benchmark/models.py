@@ -9,7 +9,23 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
-from tools.benchmark.batches import Lengths, cola, log_normal, unpadded
+from tools.benchmark.batches import Lengths, cola, log_normal, pairs, unpadded
+
+# What the families' configurations call each size.
+_NAMES = {
+    "width": ("hidden_size", "d_model", "d_kv"),
+    "inner": ("intermediate_size", "d_ff", "encoder_ffn_dim", "decoder_ffn_dim"),
+    "heads": (
+        "num_attention_heads", "num_heads", "encoder_attention_heads", "decoder_attention_heads",
+    ),
+    "layers": (
+        "num_hidden_layers", "num_layers", "num_decoder_layers", "encoder_layers", "decoder_layers",
+    ),
+    "words": ("vocab_size",),
+    "positions": ("max_position_embeddings", "max_target_positions"),
+    "audio_positions": ("max_source_positions",),
+    "audio_bins": ("num_mel_bins",),
+}  # fmt: skip
 
 
 class Model(NamedTuple):
@@ -21,12 +37,23 @@ class Model(NamedTuple):
     def with_config(self, **changes: Any) -> "Model":
         return self._replace(config={**self.config, **changes})
 
+    def resized(self, **sizes: int) -> "Model":
+        """Change sizes by their keys in ``_NAMES``. A width is for one head."""
+        known = self.configuration().to_dict()
+        sizes |= {"heads": 1} if "width" in sizes else {}
+        changes = {name: size for key, size in sizes.items() for name in _NAMES[key]}
+        if "words" in sizes:
+            changes |= {name: 0 for name in known if name.endswith("_token_id")}
+        return self.with_config(**{name: changes[name] for name in changes.keys() & known})
+
     def configuration(self) -> Any:
         return getattr(transformers, self.head).config_class(**self.config)
 
     def build(self) -> Any:
         """A new model in training mode. Its random weights are the same each time."""
-        return copy.deepcopy(_initialised(self.head, json.dumps(self.config), self.lora))
+        return copy.deepcopy(
+            _initialised(self.head, json.dumps(self.config, sort_keys=True), self.lora)
+        )
 
 
 @functools.lru_cache(1)  # copying the weights is much quicker than drawing them
@@ -34,6 +61,10 @@ def _initialised(head: str, config: str, lora: tuple[str, ...]) -> Any:
     torch.manual_seed(0)
     kind = getattr(transformers, head)
     model = kind(kind.config_class(**json.loads(config)))
+    if json.loads(config).get("tie_word_embeddings") is False:
+        # transformers 5 ties a new T5's head whatever this says, but not one that it loads.
+        head_weight = torch.randn_like(model.lm_head.weight) / model.lm_head.in_features**0.5
+        model.lm_head.weight = torch.nn.Parameter(head_weight)
     if lora:
         import peft
 
@@ -57,6 +88,20 @@ XLM_R = Model("XLM-R base", "XLMRobertaForSequenceClassification", {"vocab_size"
 MODERNBERT = Model(
     "ModernBERT-base", "ModernBertForSequenceClassification", {"classifier_pooling": "mean"}
 )
+FLAN_T5 = Model(
+    "flan-t5-small",
+    "T5ForConditionalGeneration",
+    dict(num_layers=8, num_heads=6, d_ff=1024, feed_forward_proj="gated-gelu")
+    | dict(tie_word_embeddings=False, decoder_start_token_id=0),
+)
+BART = Model(
+    "BART-base",
+    "BartForConditionalGeneration",
+    dict(d_model=768, attention_dropout=0.1, activation_dropout=0.1)
+    | dict(encoder_layers=6, encoder_attention_heads=12, encoder_ffn_dim=3072)
+    | dict(decoder_layers=6, decoder_attention_heads=12, decoder_ffn_dim=3072),
+)
+WHISPER = Model("whisper-tiny", "WhisperForConditionalGeneration", {})
 
 STEPS = [
     Step(BERT, "CoLA, 32", cola(32)),
@@ -66,6 +111,9 @@ STEPS = [
     Step(MODERNBERT, "32 x 16", log_normal(32, 16)),
     Step(BERT, "32 x 18, no padding", unpadded(32, 18)),
     Step(BERT_MLM, "8 x 128, no padding", unpadded(8, 128)),
+    Step(FLAN_T5, "16 x 32, to 24", pairs(16, 32, 24)),
+    Step(BART, "16 x 32, to 24", pairs(16, 32, 24)),
+    Step(WHISPER, "4 clips, to 24", log_normal(4, 24)[:1]),  # the clips decide its time
     Step(BERT, "32 x 128, no padding", unpadded(32, 128), gpu_only=True),
     Step(MODERNBERT, "32 x 128", log_normal(32, 128), gpu_only=True),
 ]

@@ -26,9 +26,7 @@ from tools.benchmark.models import BERT, MODERNBERT, STEPS, Model
 _LR = 1e-5
 _LOSS_SCALE = 1024.0  # static, so that no timed step is a skipped one
 _CPU_STEPS = 5  # that are timed at least, which is two rounds of three batches
-_SPECIAL_TOKENS = {f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "cls", "sep")}
-_FEW_WORDS = dict(_SPECIAL_TOKENS, vocab_size=101)
-_QUICK = dict(_FEW_WORDS, hidden_size=64, intermediate_size=128, num_attention_heads=1)
+_FEW_WORDS = 101
 
 
 def cases(setup: Setup) -> Iterator[Case]:
@@ -47,7 +45,7 @@ def scaling_cases(setup: Setup) -> Iterator[Case]:
 
     def growing(name: str, model: Model, sizes: dict[str, Tensor]) -> Iterator[Case]:
         model = model._replace(head=model.head.replace("Sequence", "Token"))
-        model = model.with_config(num_hidden_layers=1, **_FEW_WORDS)
+        model = model.with_config(num_hidden_layers=1).resized(words=_FEW_WORDS)
         for size, lengths in sizes.items():
             work = Work(setup, model, [lengths], trains=False)
             contenders = dict.fromkeys(OURS, work.ours)
@@ -75,7 +73,8 @@ class Work:
     def __post_init__(self) -> None:
         if self.setup.quick:
             layers = self.model.config.get("num_hidden_layers", 2)
-            self.model = self.model.with_config(**_QUICK, num_hidden_layers=layers)
+            sizes = dict(width=64, inner=128, words=_FEW_WORDS, audio_positions=20)
+            self.model = self.model.resized(**sizes, layers=layers)
             self.lengths = [_shrunk(lengths) for lengths in self.lengths]
         config = self.model.configuration()
         self.batches = [batch_of(lengths, config, self.model.head) for lengths in self.lengths]
@@ -125,7 +124,8 @@ class Work:
         def forward(batch: Batch) -> Any:
             if compiled and len(self.batches) > 1:  # or the second length would be compiled anew
                 batch = {name: tensor.clone() for name, tensor in batch.items()}
-                for name in ("input_ids", "attention_mask"):
+                is_seq2seq = model.config.is_encoder_decoder
+                for name in batch if is_seq2seq else ("input_ids", "attention_mask"):
                     torch._dynamo.maybe_mark_dynamic(batch[name], 1)
             products = _ProductsInFp32() if is_slow else contextlib.nullcontext()  # type: ignore[no-untyped-call]
             with torch.autocast(kind, dtype, enabled=autocast), products:
@@ -176,8 +176,13 @@ class _ProductsInFp32(TorchDispatchMode):
     """Makes a CPU's 16-bit products quick. Autograd, above it, saves the same tensors."""
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op.overloadpacket.__name__ in ("mm", "addmm", "bmm"):
+        name = op.overloadpacket.__name__
+        if name in ("mm", "addmm", "bmm", "convolution"):
             return op(*map(widened, args), **(kwargs or {})).to(args[0].dtype)
+        if name == "_scaled_dot_product_flash_attention_for_cpu":
+            options = {key: widened(value) for key, value in (kwargs or {}).items()}
+            output, log_sum_exp = op(*map(widened, args), **options)
+            return output.to(args[0].dtype), log_sum_exp
         return op(*args, **(kwargs or {}))
 
 

@@ -282,10 +282,11 @@ def test_the_fused_attention_kernels_take_these_arguments():
     grads = private.flash_backward(q, q, q, q, output, log_sums, *sizes, *rng, **options)
     assert [each.shape for each in (output, *grads)] == [q.shape] * 4
 
-    q, wanted = q[None], [True, True, True, False]
-    results = private.efficient_forward(q, q, q, None, True, 0.1, scale=1.0)
-    grads = private.efficient_backward(q, q, q, q, None, *results, 0.1, wanted, scale=1.0)
-    assert [each.shape for each in (results[0], *grads[:3])] == [q.shape] * 4
+    q, wanted = q[None], [True] * 4
+    bias = q.new_empty(1, 1, 2, 2).expand(-1, 9, -1, -1)
+    results = private.efficient_forward(q, q, q, bias, True, 0.1, False, scale=1.0)
+    grads = private.efficient_backward(q, q, q, q, bias, *results, 0.1, wanted, False, scale=1.0)
+    assert [each.shape for each in (results[0], *grads)] == [q.shape] * 4 + [bias.shape]
 
 
 def test_listing_call_hooks():

@@ -17,6 +17,7 @@ _LIBRARY = torch.library.Library("aten", "IMPL")
 _HALF_DTYPES = (torch.float16, torch.bfloat16)
 _MOST_GRID_Y = 2**16 - 1
 _BLOCK_QUERIES = 256
+_TILE = 64  # the efficient kernels' smallest
 
 
 def _require(condition: object, message: str) -> None:
@@ -45,7 +46,7 @@ class _Softmax(NamedTuple):
         kept, means = self._kept(weights), (grad * output).sum(-1, keepdim=True)
         grad_scores = self._rounded(weights * (grad @ v.mT * kept / (1 - self.p) - means))
         grad_v = self._rounded(weights * kept).mT @ grad / (1 - self.p)
-        return [grad_scores @ k * self.scale, grad_scores.mT @ q * self.scale, grad_v]
+        return [grad_scores @ k * self.scale, grad_scores.mT @ q * self.scale, grad_v, grad_scores]
 
     def _kept(self, weights: Tensor) -> Any:
         if not (self.p and weights.numel()):
@@ -178,7 +179,7 @@ def _flash_backward(
     for rows, keys, bias in blocks:
         others = output[:, rows], log_sums[:, rows], grad[:, rows]
         parts = softmax.backward((q[:, rows], k[:, keys], v[:, keys]), bias, *others)
-        for result, where, part in zip(grads, (rows, keys, keys), parts, strict=True):
+        for result, where, part in zip(grads, (rows, keys, keys), parts[:3], strict=True):
             result[:, where] += part
     return tuple(_on_device(each.transpose(0, 1), query) for each in grads)
 
@@ -191,13 +192,16 @@ def _efficient_operands(
     has_bf16 = torch.cuda.get_device_capability(query.device) >= (8, 0)
     dtypes = torch.float16, torch.float32, *[torch.bfloat16] * has_bf16
     _require(query.dtype in dtypes, "cutlassF: no kernel found to launch!")
-    _require(not is_causal and len(query) <= _MOST_GRID_Y, "this call is not simulated")
+    _require(len(query) <= _MOST_GRID_Y, "this call is not simulated")
     _require(query.dim() == 4 and key.shape == value.shape, "operands have the wrong shapes")
     _require(key.shape[:2] == query.shape[:2], "operands have the wrong shapes")
     _check_operands(*inputs, *[] if bias is None else [bias], alignment=16 // query.itemsize)
     if bias is not None:
         _require(bias.shape == (*query.shape[:3], key.shape[2]), "attn_bias: wrong shape")
-    return [*map(_on_host, inputs)], 0.0 if bias is None else _on_host(bias)
+    host_bias = 0.0 if bias is None else _on_host(bias)
+    if is_causal:  # unlike flash's, aligned to the first query and the first key
+        host_bias += torch.full((query.shape[2], key.shape[2]), -math.inf).triu_(1)
+    return [*map(_on_host, inputs)], host_bias
 
 
 def _efficient_forward(
@@ -223,13 +227,24 @@ def _efficient_forward(
 def _efficient_backward(grad: Tensor, *args: Any, scale: float | None = None) -> tuple[Any, ...]:
     query, (bias, output, log_sums, seed, _, p, wanted, *is_causal) = args[0], args[3:]
     inputs, host_bias = _efficient_operands(args[:3], bias, any(is_causal))
-    _require(not wanted[3], "the bias's gradient is not simulated")
+    _require(bias is not None or not wanted[3], "bias_requires_grad needs a bias")
     _require(output.transpose(1, 2).is_contiguous(), "out must have forward's strides")
     _require(seed.is_cpu, "the seed must be forward's")
     _check_operands(query, output, grad.contiguous(), alignment=16 // query.itemsize)
     others = map(_on_host, (output, log_sums[..., : query.shape[2]], grad))
-    grads = _softmax(query, scale, p, seed).backward(inputs, host_bias, *others)
-    return *(_on_device(each.transpose(1, 2), query).transpose(1, 2) for each in grads), None
+    *grads, grad_scores = _softmax(query, scale, p, seed).backward(inputs, host_bias, *others)
+    grads = [_on_device(each.transpose(1, 2), query).transpose(1, 2) for each in grads]
+    return *grads, _bias_gradient(grad_scores, bias, any(is_causal)) if wanted[3] else None
+
+
+def _bias_gradient(grad_scores: Tensor, bias: Tensor, is_causal: bool) -> Tensor:
+    """It is dense even if the bias is expanded, and its rows are padded to 16 elements."""
+    queries, keys = grad_scores.shape[2:]
+    if is_causal:  # the tiles that the kernel skips are never written
+        is_skipped = torch.arange(keys) // _TILE > torch.arange(queries)[:, None] // _TILE
+        grad_scores = grad_scores.masked_fill(is_skipped, math.nan)
+    padded = torch.nn.functional.pad(grad_scores, (0, -keys % 16), value=math.nan)
+    return _on_device(padded, bias)[..., :keys]
 
 
 def _with_plain_host_ops(kernel: Any, *args: Any, **kwargs: Any) -> Any:

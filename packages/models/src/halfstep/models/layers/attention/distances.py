@@ -1,6 +1,6 @@
 """A bias that depends on the distance alone: from its table to a matrix, and back."""
 
-import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -17,5 +17,8 @@ def spread(entries: Tensor, keys: int) -> Tensor:
 
 def sum_diagonals(grad: Tensor) -> Tensor:
     """The backward of ``spread``. Each sum has a fixed order, also on a GPU."""
-    heads, queries, keys = grad.shape
-    return torch.ops.aten.unfold_backward(grad.flip(1), (heads, queries + keys - 1), 1, keys, 1)  # type: ignore[no-any-return]
+    _, queries, keys = grad.shape
+    width = queries + keys - 1
+    # Each row is read from one place further on, so a diagonal becomes a column.
+    padded = F.pad(grad, (queries - 1, 0, 0, 1)).reshape(-1, (queries + 1) * width)
+    return padded.unfold(1, width, width + 1).sum(1)

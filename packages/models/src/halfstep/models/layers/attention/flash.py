@@ -3,6 +3,9 @@
 Their dropout draws from the device's generator, and not from the seed.
 """
 
+import itertools
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -19,13 +22,14 @@ _MOST_HEAD_SIZE = 192
 
 class FlashRoute(Route):
     def __init__(self, like: Tensor, packing: Packing, settings: Settings) -> None:
-        if packing.counts == packing.keys:
-            of_queries = of_keys = packing.cu_seqlens
+        source = settings.source or packing
+        if source.counts == source.keys:
+            starts: Sequence[Tensor] = packing.cu_seqlens, source.cu_seqlens
         else:
-            of_queries, of_keys = _cu_seqlens_with_padding(packing)
-        longest, is_causal = packing.max_seqlen, False
-        self._arguments = of_queries, of_keys, longest, longest, settings.p, is_causal
-        before, after = settings.window or (None, None)
+            starts = _cu_seqlens_with_padding(packing, source)
+        is_causal = settings.is_causal(packing)
+        self._arguments = *starts, packing.max_seqlen, source.max_seqlen, settings.p, is_causal
+        before, after = (None, None) if is_causal else settings.window or (None, None)
         self._options = dict(scale=settings.scale, window_size_left=before, window_size_right=after)
         self._heads = settings.heads, settings.head_size
 
@@ -41,43 +45,55 @@ class FlashRoute(Route):
             and settings.head_size % 8 == 0
             and settings.head_size <= _MOST_HEAD_SIZE
             and settings.p < 1
+            and not settings.biased
             and 2 * len(packing.counts) <= first_use.MOST_SEQUENCES
-            # Flash measures a window in rows.
-            and (settings.window is None or packing.is_gapless)
+            # Flash measures a window in rows, and back from the last query and the last key.
+            and (settings.window is None or settings.is_triangular(packing) or packing.is_gapless)
             and first_use.passes_check(
-                "flash attention", FlashRoute, like, settings, needs_gapless=True
+                "flash attention", FlashRoute, like, packing, settings, masks_padding=False
             )
         )
 
     def forward(self, qkv: Tensor, seed: Tensor | None, *context: Tensor) -> tuple[Tensor, Saved]:
-        inputs = qkv.view(-1, 3, *self._heads).unbind(1)
         output, log_sums, rng_state, unused, _ = torch_private.flash_forward(
-            *inputs, *self._arguments, False, **self._options
+            *self._split(qkv, *context), *self._arguments, False, **self._options
         )
-        return output.flatten(1), (qkv, output, log_sums, rng_state, unused)
+        return output.flatten(1), (qkv, output, log_sums, rng_state, unused, *context)
 
     def backward(
         self, saved: Saved, seed: Tensor | None, grad: Tensor, wants_output: bool
     ) -> Gradients:
-        qkv, output, log_sums, *rng = saved
-        tensors = grad.view_as(output), *qkv.view(-1, 3, *self._heads).unbind(1), output, log_sums
-        grads = torch_private.flash_backward(*tensors, *self._arguments, *rng, **self._options)
+        qkv, output, log_sums, rng_state, unused, *context = saved
+        tensors = grad.view_as(output), *self._split(qkv, *context), output, log_sums
+        grads = torch_private.flash_backward(
+            *tensors, *self._arguments, rng_state, unused, **self._options
+        )
+        if context:
+            return grads[0].reshape_as(qkv), None, torch.cat(grads[1:], 1).view_as(context[0])
         return torch.cat(grads, 1).view_as(qkv), None
 
     def replay(self, qkv: Tensor, saved: Saved, seed: Tensor | None, *context: Tensor) -> Tensor:
-        def gradients(grad: Tensor, qkv: Tensor) -> tuple[Tensor]:
-            return self.backward((qkv, *saved[1:]), seed, grad.contiguous(), False)[:1]
+        def gradients(grad: Tensor, qkv: Tensor, *context: Tensor) -> Sequence[Tensor]:
+            return self.backward((qkv, *saved[1:5], *context), seed, grad.contiguous(), False)[::2]
 
-        return Replayed.apply(saved[1].flatten(1), gradients, qkv)  # type: ignore[no-any-return,no-untyped-call]
+        return Replayed.apply(saved[1].flatten(1), gradients, qkv, *context)  # type: ignore[no-any-return,no-untyped-call]
+
+    def _split(self, qkv: Tensor, source: Tensor | None = None) -> Sequence[Tensor]:
+        """Queries, keys and values, each [rows, heads, head size]."""
+        if source is None:
+            return qkv.view(-1, 3, *self._heads).unbind(1)
+        return qkv.view(-1, *self._heads), *source.view(-1, 2, *self._heads).unbind(1)
 
 
-def _cu_seqlens_with_padding(packing: Packing) -> tuple[Tensor, ...]:
-    """Where the queries and the keys start, if some rows are queries but no keys.
+def _cu_seqlens_with_padding(packing: Packing, source: Packing) -> tuple[Tensor, ...]:
+    """Where the queries and the keys start, if some of the source's rows are no keys.
 
     Flash must be given every row as a key. So after each sequence comes one that has its padding
     as keys, and no queries: the kernel writes zeros for their gradients.
     """
-    counts, keys = torch.tensor([packing.counts, packing.keys], device="cpu")
-    ends, starts = counts.cumsum(0), counts.new_zeros((2, 2 * len(counts) + 1), dtype=torch.int32)
-    starts[:, 2::2], starts[0, 1::2], starts[1, 1::2] = ends, ends, ends - counts + keys
-    return moved(starts, packing.device).unbind()
+    queries = itertools.chain(*((count, 0) for count in packing.counts))
+    keys = itertools.chain(
+        *((n, count - n) for n, count in zip(source.keys, source.counts, strict=True))
+    )
+    starts = [[*itertools.accumulate(sizes, initial=0)] for sizes in (queries, keys)]
+    return moved(torch.tensor(starts, dtype=torch.int32, device="cpu"), packing.device).unbind()

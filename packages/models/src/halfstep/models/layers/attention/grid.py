@@ -1,5 +1,6 @@
 """Lays packed rows out as padded sequences, for the routes that run on torch's ops."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -63,24 +64,24 @@ class Grid:
         row = torch.arange(packing.rows, device=device)
         column = packing.positions if is_by_position else row - first
         slots = start + column
+        self._take_rows = bind_take_rows(like, slots)
         row_is_key, taken = row - first < keys, slots
         if only_keys:  # the others go to one slot past the end
             slots, taken = slots.where(row_is_key, size), slots.where(row_is_key, -1)
         if len(members) > 1 or size != packing.rows or is_by_position or only_keys:
             inverse = slots.new_full((size + 1,), -1).scatter_(0, slots, row)[:size]
             self.inputs = self.outputs = Selection(taken, inverse)
-            self._take_rows = bind_take_rows(like, slots)
         is_key = slots.new_zeros(size + 1, dtype=torch.bool).scatter_(0, slots, row_is_key)[:size]
         for index, part in enumerate(self._per_group(is_key)):
             if min(packing.keys[each] for each in members[index][1]) < part.shape[1]:
                 self.groups[index] = self.groups[index]._replace(is_key=part)
 
-        if window and packing.counts != packing.keys:
+        if window and packing.counts != packing.keys and not _always_sees_a_key(packing, window):
             keys_before = F.pad(is_key.cumsum(0), (1, 0))
             begin = start + (column - window[0]).clamp(min=0)
             end = start + (column + window[1] + 1).minimum(extent)
             sees_none = keys_before[begin] == keys_before[end]
-            inverse = inverse.scatter(0, slots, row.masked_fill(sees_none, -1))
+            inverse = slots.new_full((size,), -1).scatter_(0, slots, row.masked_fill(sees_none, -1))
             self.outputs = Selection(slots.masked_fill(sees_none, -1), inverse)
 
     def split(self, rows: Tensor, selection: Selection) -> list[Tensor]:
@@ -123,4 +124,15 @@ def band(queries: range, keys: range, window: Window, device: torch.device) -> T
 
 
 def _is_by_position(packing: Packing, settings: Settings | None) -> bool:
-    return bool(settings and (settings.window or settings.biased)) and not packing.is_gapless
+    if settings is None or packing.from_batch.taken is None:  # where the rows lie by position
+        return False
+    needs_distances = settings.biased or (settings.window and not settings.is_triangular(packing))
+    return bool(needs_distances) and not packing.is_gapless
+
+
+def _always_sees_a_key(packing: Packing, window: Window) -> bool:
+    """True if each window reaches back to the first column, and that is a key in every sequence."""
+    if window[0] < packing.shape[1] - 1:
+        return False
+    firsts = [*itertools.accumulate(packing.counts[:-1], initial=0)]
+    return packing.host_indices[firsts].tolist() == [*range(0, packing.size, packing.shape[1])]

@@ -56,10 +56,13 @@ class Attention(NamedTuple):
         with outside_modes():
             settings, rotation, route = self._plan(inner, batch)
             _check_context(context, inner, batch.packing, settings)
-            qkv = rotation(inner) if rotation else aligned(inner)
+            qkv, context = (
+                rotation(inner) if rotation else aligned(inner),
+                (*map(aligned, context),),
+            )
             if isinstance(route, Tiles):
-                return attend(qkv, route, settings, self.is_eager)
-            return _ByRoute.apply(seed, route, qkv, *map(aligned, context))  # type: ignore[no-any-return,no-untyped-call]
+                return attend(route, settings, self.is_eager, qkv, *context)
+            return _ByRoute.apply(seed, route, qkv, *context)  # type: ignore[no-any-return,no-untyped-call]
 
     def bind(self, like: Tensor, batch: Batch) -> Route | None:
         _, rotation, route = self._plan(like, batch)
@@ -150,8 +153,6 @@ def choose_route(
     # torch's fused kernels have no second derivative.
     takes_torchs = not is_eager and backend_for(like) == "cuda"
     is_large = packing.rows * (settings.source or packing).max_seqlen > _MOST_KERNEL_SCORES
-    if settings.source or settings.biased:
-        return KernelRoute.bind(*case) or CpuRoute(*case)
     if not is_large and (route := KernelRoute.bind(*case)):
         return route
     if takes_torchs and FlashRoute.is_usable(*case):

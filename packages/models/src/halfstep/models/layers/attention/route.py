@@ -26,7 +26,11 @@ class Settings(NamedTuple):
 
     def is_causal(self, packing: Packing) -> bool:
         """Whether the window hides the later keys, and no others."""
-        return self.window == (farthest(packing), 0)
+        return self.window is not None and self.window == (farthest(packing), 0)
+
+    def is_triangular(self, packing: Packing) -> bool:
+        """Whether each row sees itself and the rows before it, whatever their positions."""
+        return packing.counts == packing.keys and self.is_causal(packing)
 
     def operands(
         self, qkv: Tensor, packing: Packing, seed: Tensor | None, context: Tensor | None = None

@@ -6,8 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from halfstep.models.layers.attention import distances
 from halfstep.models.layers.attention.grid import Grid, band, extents
-from halfstep.models.layers.attention.route import Settings
+from halfstep.models.layers.attention.route import Settings, Window
 from halfstep.models.layers.packing import Packing
 
 _STEP = 64  # the kernels work on this many queries at once
@@ -26,40 +27,35 @@ class Tiles:
     the keys around them, so that the cost is linear in the length.
 
     Attributes:
-        bias: what to add to the scores, [tiles, heads, queries, keys]. None if it hides nothing.
+        mask: what to add to the scores, [tiles, heads, queries, keys]. None if it would hide
+            nothing, or no more than ``is_causal`` does.
+        is_causal: whether a kernel may skip the keys after a query. Never with a bias, whose
+            gradient the kernel would leave unwritten there.
     """
 
     def __init__(self, like: Tensor, packing: Packing, settings: Settings) -> None:
-        self._heads, window = settings.heads, settings.window
+        self._heads, window, source = settings.heads, settings.window, settings.source
         length = self._queries = padded_length(max(extents(packing, settings)))
         self._margins = 0, 0  # the keys of a tile before its first query, and after its last
-        if window:
+        if window and not settings.is_causal(packing):
             before, after = (_round_up(side, _ALIGNMENT) for side in window)
             queries = _round_up((before + after) // 2 or 1, _STEP)
             if before + queries + after < length:
                 self._queries, self._margins = queries, (before, after)
-        self._length, self._keys = (
-            _round_up(length, self._queries),
-            self._queries + sum(self._margins),
-        )
-        sequences = len(packing.counts)
+        self._length = _round_up(length, self._queries)
+        self._keys = self._queries + sum(self._margins)
+        sequences = [*range(len(packing.counts))]
         self._has_blocks = self._queries < length
-        self._count = sequences * self._length // self._queries
-        self._grid = Grid(like, packing, [(self._length, [*range(sequences)])], settings)
-
-        self.bias, visible = None, self._grid.groups[0].is_key
-        if window:
-            if visible is None:
-                visible = like.new_ones((sequences, self._length), dtype=torch.bool)
-            keys = range(-self._margins[0], self._queries + self._margins[1])
-            visible = self._with_margins(visible[..., None]).mT
-            visible = visible & band(range(self._queries), keys, window, like.device)
-            # Kernels differ on a query with no key. This one's output is never read.
-            visible |= ~visible.any(-1, keepdim=True)
-        if visible is not None:
-            visible = visible.view(self._count, 1, -1, self._keys)
-            bias = like.new_full(visible.shape, -torch.inf).masked_fill_(visible, 0)
-            self.bias = bias.expand(-1, self._heads, self._queries, -1)
+        self._count = len(sequences) * self._length // self._queries
+        self._grid = self._key_grid = Grid(like, packing, [(self._length, sequences)], settings)
+        if source:
+            self._keys = padded_length(max(source.keys))
+            self._key_grid = Grid(like, source, [(self._keys, sequences)], only_keys=True)
+        # How many distances a tile has beyond a bias table's, on each side. Negative for fewer.
+        self._beyond = [self._queries + margin - packing.shape[1] for margin in self._margins]
+        self.is_causal = settings.is_causal(packing) and not settings.biased
+        needs_mask = not (self.is_causal and settings.is_triangular(packing))
+        self.mask = self._mask(like, window) if needs_mask else None
 
     @staticmethod
     def most(packing: Packing, settings: Settings) -> int:
@@ -67,15 +63,21 @@ class Tiles:
         blocks = padded_length(packing.shape[1]) // _STEP if settings.window else 1
         return len(packing.counts) * blocks
 
-    def split(self, qkv: Tensor) -> list[Tensor]:
+    def split(self, qkv: Tensor, source: Tensor | None = None) -> list[Tensor]:
         (padded,) = self._grid.split(qkv, self._grid.inputs)
+        if source is not None:
+            (of_source,) = self._key_grid.split(source, self._key_grid.inputs)
+            return [self._by_head(padded), *self._parts(of_source, 2)]
         if not self._has_blocks:  # each tile is a sequence
-            return [*torch.unflatten(padded, 2, (3, self._heads, -1)).transpose(1, 3).unbind(2)]
+            return [*self._parts(padded, 3)]
         query, *others = padded.chunk(3, 2)
         return [*map(self._by_head, (self._blocks(query), *map(self._with_margins, others)))]
 
-    def join_gradients(self, grads: Sequence[Tensor]) -> Tensor:
+    def join_gradients(self, grads: Sequence[Tensor]) -> list[Tensor]:
         """The backward of ``split``."""
+        if (key_grid := self._key_grid) is not self._grid:
+            of_source = torch.cat([grad.transpose(1, 2) for grad in grads[1:]], 2).flatten(2)
+            return [self.join(grads[0]), key_grid.join([of_source], key_grid.inputs)]
         parts = [grad.transpose(1, 2) for grad in grads]
         if self._has_blocks:
             query, *others = (part.flatten(2) for part in parts)
@@ -83,7 +85,7 @@ class Tiles:
                 query.reshape(-1, self._length, query.shape[2]),
                 *map(self._add_margins, others),
             ]
-        return self._grid.join([torch.cat(parts, 2).flatten(2)], self._grid.inputs)
+        return [self._grid.join([torch.cat(parts, 2).flatten(2)], self._grid.inputs)]
 
     def join(self, output: Tensor) -> Tensor:
         """The packed rows of attention's output."""
@@ -93,6 +95,41 @@ class Tiles:
         """The inverse of ``join``, and its backward."""
         (padded,) = self._grid.split(rows, self._grid.outputs)
         return self._by_head(self._blocks(padded))
+
+    def bias(self, table: Tensor) -> Tensor:
+        """[heads, queries, keys]: what the table adds to the scores of each tile."""
+        return distances.spread(F.pad(table, self._beyond), self._keys).contiguous()
+
+    def masked_bias(self, table: Tensor, dtype: torch.dtype) -> Tensor:
+        """``mask + bias``, as a kernel takes it."""
+        bias = self.bias(table.detach().to(dtype))[None]
+        if self.mask is None:
+            return bias.expand(self._count, -1, -1, -1)
+        return torch.add(bias, self.mask, out=bias.new_empty(self.mask.shape))
+
+    def table_gradient(self, grad_scores: Tensor) -> Tensor:
+        """The backward of ``masked_bias``, summed in fp32."""
+        sums = distances.sum_diagonals(grad_scores.sum(0, dtype=torch.float32))
+        return F.pad(sums, [-side for side in self._beyond])
+
+    def _mask(self, like: Tensor, window: Window | None) -> Tensor | None:
+        visible = self._key_grid.groups[0].is_key
+        if window:
+            if visible is None:
+                visible = like.new_ones(self._grid.groups[0][:2], dtype=torch.bool)
+            keys = range(-self._margins[0], self._queries + self._margins[1])
+            visible = self._with_margins(visible[..., None]).mT
+            visible = visible & band(range(self._queries), keys, window, like.device)
+            # Kernels differ on a query with no key. This one's output is never read.
+            visible |= ~visible.any(-1, keepdim=True)
+        if visible is None:
+            return None
+        visible = visible.view(self._count, 1, -1, self._keys)
+        mask = like.new_full(visible.shape, -torch.inf).masked_fill_(visible, 0)
+        return mask.expand(-1, self._heads, self._queries, -1)
+
+    def _parts(self, padded: Tensor, count: int) -> Sequence[Tensor]:
+        return torch.unflatten(padded, 2, (count, self._heads, -1)).transpose(1, 3).unbind(2)
 
     def _by_head(self, tiles: Tensor) -> Tensor:
         return torch.unflatten(tiles, 2, (self._heads, -1)).transpose(1, 2)

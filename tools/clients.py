@@ -68,7 +68,10 @@ CLIENTS = {
             "hydra-core==1.3.2 omegaconf==2.3.0 bitarray sacrebleu cffi scikit-learn regex tqdm",
         ],
         is_quick=False,
-        more_tests=("tests/cross_package/clients/test_fairseq_user_dir.py",),
+        more_tests=(
+            "tests/cross_package/clients/test_fairseq_user_dir.py",
+            "tests/cross_package/clients/test_fairseq_optimizer.py",
+        ),
     ),
 }
 

@@ -1,8 +1,10 @@
 """fairseq's Adam on FusedAdam's kernels. Its state stays fairseq's, and so do its checkpoints."""
 
+import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -12,22 +14,21 @@ from torch import Tensor
 
 from halfstep.core.optimizer_state.moment_storage import FULL_KEYS, expanded, has_compact_moments
 from halfstep.core.optimizer_state.weight_storage import State
-from halfstep.core.tensors import sum_dtype
+from halfstep.core.tensors import existing_grads, sum_dtype, tuple_getter
 from halfstep.integrations.fairseq._compact_adam import CompactAdam
+from halfstep.integrations.fairseq._masters import Masters
 from halfstep.optimizers.adam import checked_adam
 from halfstep.optimizers.base import Group, evaluate
-from halfstep.optimizers.formula import Settings
-from halfstep.optimizers.update import Row, Update
+from halfstep.optimizers.formula import Columns, Formula, Settings
+from halfstep.optimizers.planner import Planner
+from halfstep.optimizers.update import Update
 
 
 def fuse_adam(optimizer: Any, cfg: Any) -> str | None:
     """Fuse the optimizer in place, as schedulers already hold it. Returns why not, or None."""
-    # With bf16, fairseq resets its factor for the gradients only if it applies the factor itself.
-    takes_scale = not cfg.common.bf16
     if isinstance(optimizer, CompactAdam):
         if cfg.optimization.use_bmuf and cfg.bmuf.average_sync:
             raise ValueError("--average-sync cannot average compact moments; use --optimizer adam")
-        optimizer.supports_step_with_scale = takes_scale
         return None
     # fairseq picks the second wherever it finds Apex. Both keep the same state.
     if type(optimizer) not in (Adam, FusedAdamV1):
@@ -39,7 +40,6 @@ def fuse_adam(optimizer: Any, cfg: Any) -> str | None:
         return "--ddp-backend fully_sharded"
     optimizer.__class__ = FusedAdam
     optimizer.__setstate__({})  # torch makes the new class's step run hooks
-    optimizer.supports_step_with_scale = takes_scale
     optimizer.register_load_state_dict_pre_hook(_expand_compact_state)
     return None
 
@@ -58,42 +58,72 @@ class FusedAdam(Adam):  # type: ignore[misc]
     p -= lr * (sqrt(1 - beta2^t) / (1 - beta1^t) * m / (sqrt(v) + eps) + weight_decay * p)
     """
 
-    supports_step_with_scale = False
+    def step(
+        self,
+        closure: Callable[[], Any] | None = None,
+        scale: float | Tensor = 1.0,
+        masters: Masters | None = None,
+    ) -> Any:
+        """Update each parameter that has a gradient, which counts as divided by ``scale``.
 
-    def step(self, closure: Callable[[], Any] | None = None, scale: float | Tensor = 1.0) -> Any:
-        """Update each parameter that has a gradient, which counts as divided by ``scale``."""
+        With ``masters``, the parameters are those. The gradients are then read from their 16-bit
+        weights, which also receive the result.
+        """
         loss = evaluate(closure)
         # Every group is checked before the first one changes.
-        plan = [each for group in self.param_groups for each in self._updates(group, scale)]
+        groups = enumerate(self.param_groups)
+        plan = [each for group in groups for each in self._updates(*group, scale, masters)]
         for update, states in plan:
             update.run()
             for state in states:
                 state["step"] += 1
         return loss
 
-    def _updates(self, group: Group, scale: float | Tensor) -> Iterator[tuple[Update, list[State]]]:
-        """One update per step count, since a parameter that had no gradient has a lower one."""
-        by_step: dict[int, list[tuple[Row, State]]] = defaultdict(list)
-        for param in group["params"]:
-            if param.grad is not None:
-                state = self._fitted_state(param, group)
-                row = (param, param.grad, state["exp_avg"], state["exp_avg_sq"], None, None)
-                by_step[int(state["step"]) + 1].append((row, state))
-        for step, members in by_step.items():
-            formula = checked_adam({**group, "bias_correction": True}, decoupled=True)
-            # fairseq adds eps to the root before it corrects the bias, and the kernels after.
-            formula.eps /= math.sqrt(1 - formula.beta2**step)
-            rows, states = zip(*members, strict=True)
-            yield Update(rows, formula, Settings(group["lr"], scale, step=step)), list(states)
+    @functools.cached_property
+    def _planners(self) -> dict[tuple[int, int], Planner]:
+        """By the numbers of a group and of one of its updates."""
+        return defaultdict(Planner)
 
-    def _fitted_state(self, param: Tensor, group: Group) -> State:
-        """A parameter's state, in at least fp32 and on its device, which loading may undo."""
-        state: State = self.state[param]
-        state.setdefault("step", group.get("step", 0))  # Apex's newer Adam counts by group
-        dtype = sum_dtype(param)
-        for key in FULL_KEYS:
-            if (moment := state.get(key)) is None:
-                state[key] = torch.zeros_like(param, dtype=dtype)
-            elif moment.dtype is not dtype or moment.device != param.device:
-                state[key] = moment.to(param.device, dtype)
-        return state
+    def _updates(
+        self, number: int, group: Group, scale: float | Tensor, masters: Masters | None
+    ) -> Iterator[tuple[Update, Sequence[State]]]:
+        """One update per step count, since a parameter that had no gradient has a lower one."""
+        params, grads = (group["params"], []) if masters else existing_grads(group["params"])
+        states = list(map(self.state.__getitem__, params))
+        by_step: dict[int, list[int]] = defaultdict(list)
+        first_step = group.get("step", 0)  # Apex's newer Adam counts by group
+        for index, state in enumerate(states):
+            by_step[int(state.setdefault("step", first_step)) + 1].append(index)
+
+        def operands(indices: list[int]) -> Columns:
+            pick = tuple_getter(indices)
+            moments: Any = [[*map(dict.get, pick(states), repeat(key))] for key in FULL_KEYS]
+            if masters:
+                return masters.operands(pick, moments)
+            return Columns(pick(params), pick(grads), moments, (), ())
+
+        for place, (step, indices) in enumerate(by_step.items()):
+            planner = self._planners[number, place]
+            options = _formula_at(step, group), Settings(group["lr"], scale, step=step)
+            if (update := planner.repeat(operands(indices), *options)) is None:
+                for index in indices:
+                    _fit_moments(params[index], states[index])
+                update = planner.plan(operands(indices), *options)
+            yield update, tuple_getter(indices)(states)
+
+
+def _formula_at(step: int, group: Group) -> Formula:
+    formula = checked_adam({**group, "bias_correction": True}, decoupled=True)
+    # fairseq adds eps to the root before it corrects the bias, and the kernels after.
+    formula.eps /= math.sqrt(1 - formula.beta2**step)
+    return formula
+
+
+def _fit_moments(param: Tensor, state: State) -> None:
+    """Make the moments at least fp32 and put them on the parameter's device. Loading may not."""
+    dtype = sum_dtype(param)
+    for key in FULL_KEYS:
+        if (moment := state.get(key)) is None:
+            state[key] = torch.zeros_like(param, dtype=dtype)
+        elif moment.dtype is not dtype or moment.device != param.device:
+            state[key] = moment.to(param.device, dtype)

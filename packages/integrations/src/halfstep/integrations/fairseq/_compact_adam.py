@@ -17,7 +17,6 @@ class CompactAdam(FusedAdam):
 
     supports_memory_efficient_fp16 = supports_flat_params = True
     disable_mem_eff_fp16_loading_hack = True  # which would put the saved state in place unchecked
-    supports_step_with_scale = False
 
     def __init__(self, params: Any, **options: Any) -> None:
         """Always compact: ``--zero-sharding`` rebuilds it from options that lack that flag."""

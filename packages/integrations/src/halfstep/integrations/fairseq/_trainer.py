@@ -10,8 +10,8 @@ from fairseq.trainer import Trainer
 from torch import nn
 
 from halfstep.core.subclass import original_class
-from halfstep.integrations.fairseq._adam import fuse_adam
 from halfstep.integrations.fairseq._criterion import fuse_criterion
+from halfstep.integrations.fairseq._optimizer import fuse_optimizer
 from halfstep.normalization import FusedLayerNorm, FusedRMSNorm, fuse_norms
 
 logger = logging.getLogger("halfstep.integrations.fairseq")
@@ -46,7 +46,7 @@ def _fuse(trainer: Any) -> Iterator[Outcome]:
     adam = trainer.optimizer.optimizer
     yield from _norm_outcomes(fuse_norms(model))
     yield type(criterion).__name__, fuse_criterion(criterion, model)
-    reason = fuse_adam(adam, trainer.cfg)
+    reason = fuse_optimizer(trainer)
     yield type(adam).__name__ if reason else "Adam", reason
 
 

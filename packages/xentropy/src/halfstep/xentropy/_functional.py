@@ -76,6 +76,23 @@ def linear_cross_entropy(
 
     Gradients are computed during forward, so evaluate under ``torch.no_grad()``.
     """
+    options = weight, ignore_index, reduction, label_smoothing
+    operands = linear_operands(input, linear_weight, target, linear_bias, *options)
+    loss = LINEAR_CROSS_ENTROPY(operands)
+    return loss.view(target.shape) if reduction == "none" else loss
+
+
+def linear_operands(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    linear_bias: Tensor | None,
+    weight: Tensor | None,
+    ignore_index: int,
+    reduction: str,
+    label_smoothing: float,
+) -> LinearOperands:
+    """The checked arguments of :func:`linear_cross_entropy`."""
     check_float("input", input)
     check_float("linear_weight", linear_weight, input.device)
     check_dense("target", target, input.device)
@@ -99,8 +116,7 @@ def linear_cross_entropy(
     layer = (_as_rows(input), linear_weight, linear_bias)
     in_forward = [reduction != "none" and needs_grad(tensor) for tensor in layer]
     fields = (*layer, product_dtype(*layer), in_forward, *labels)
-    loss = LINEAR_CROSS_ENTROPY(LinearOperands._make(fields))
-    return loss.view(target.shape) if reduction == "none" else loss
+    return LinearOperands._make(fields)
 
 
 def check_settings(ignore_index: int, reduction: str, label_smoothing: float) -> None:

@@ -224,7 +224,7 @@ def _through_logits(
     if upstream is None:
         return losses, padded
     # The CUDA kernel reads through the read-only cache, so it may not overwrite the logits.
-    grad = torch.empty_like(padded) if backend is _cuda else padded
+    grad = torch.empty_like(padded) if backend.backward is _cuda.backward else padded
     if grad.shape[1] > classes:
         grad[:, classes:].zero_()
     backend.backward(logits, labels, normalisers, upstream, None, grad[:, :classes])

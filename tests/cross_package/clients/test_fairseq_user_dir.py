@@ -31,13 +31,16 @@ from tests.support.layouts import leaves
 COMMAND = """-s de -t en --dataset-impl raw --arch transformer --share-decoder-input-output-embed
     --encoder-layers 1 --decoder-layers 1 --encoder-embed-dim 24 --decoder-embed-dim 24
     --encoder-ffn-embed-dim 32 --decoder-ffn-embed-dim 32 --encoder-attention-heads 2
-    --decoder-attention-heads 2 --dropout 0.1 --lr 1e-2 --weight-decay 0.5 --clip-norm 1
+    --decoder-attention-heads 2 --dropout 0 --lr 1e-2 --weight-decay 0.5 --clip-norm 1
     --max-tokens 48 --num-workers 0 --distributed-world-size 1 --log-format json --log-interval 1
     --no-epoch-checkpoints --disable-validation"""
 GENERATE = "-s de -t en --dataset-impl raw --max-len-b 5 --num-workers 0 --cpu"
 ADAM = "--optimizer adam --adam-eps 1e-3"
 SMOOTHED = "--criterion label_smoothed_cross_entropy --label-smoothing 0.1"
-ALL_FUSED = "fused: 5 LayerNorm, LabelSmoothedCrossEntropyCriterion, Adam; left: nothing"
+ALL_FUSED = (
+    "fused: 5 LayerNorm, 2 layers, LabelSmoothedCrossEntropyCriterion with the output projection, "
+    "Adam; left: nothing"
+)
 KERNELS = ("normalization/backward", "xentropy/backward", "optimizers/adam")
 FP16 = "--fp16 --fp16-no-flatten-grads --fp16-init-scale 8"
 PRECISIONS = {
@@ -284,7 +287,7 @@ def test_the_criterion_is_fairseqs(backend, data, criterion, dtype, monkeypatch)
     [
         (
             {"extra": "--adaptive-softmax-cutoff 8,16 --adaptive-softmax-factor 2"},
-            "LabelSmoothedCrossEntropyCriterion (adaptive softmax)",
+            "layers (adaptive softmax), LabelSmoothedCrossEntropyCriterion (adaptive softmax)",
             "xentropy",
         ),
         ({"extra": "--use-old-adam"}, "Adam (--use-old-adam)", "optimizers"),
@@ -327,7 +330,7 @@ def test_code_that_we_do_not_know_still_runs(backend, data, caplog, change):
         enable()
     assert_same_losses(*losses)
     assert not any(kernel.startswith("xentropy") for kernel in +backend.launches)
-    reason = {"criterion": "left: Doubled (not one of", "smoothing": "left: nothing"}
+    reason = {"criterion": "Doubled (halfstep does not know", "smoothing": "--label-smoothing 1.0"}
     assert reason.get(change, "(Flatter has its own get_normalized_probs)") in reports(caplog)[-1]
 
 

@@ -1,7 +1,6 @@
 """Fuses a Trainer's model, criterion and optimizer, and logs what was fused."""
 
 import functools
-import logging
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -11,12 +10,9 @@ from torch import nn
 
 from halfstep.core.subclass import original_class
 from halfstep.integrations.fairseq._criterion import fuse_criterion
+from halfstep.integrations.fairseq._log import Outcome, log_outcomes
 from halfstep.integrations.fairseq._optimizer import fuse_optimizer
 from halfstep.normalization import FusedLayerNorm, FusedRMSNorm, fuse_norms
-
-logger = logging.getLogger("halfstep.integrations.fairseq")
-
-Outcome = tuple[str, str | None]  # a part of the run, and why it was left, if it was
 
 
 def hook_trainer() -> None:
@@ -32,7 +28,7 @@ def hook_trainer() -> None:
     @functools.wraps(original)
     def _build_optimizer(trainer: Any) -> None:
         original(trainer)
-        _log(list(_fuse(trainer)))
+        log_outcomes(list(_fuse(trainer)))
 
     _build_optimizer.fuses = True  # type: ignore[attr-defined]
     Trainer._build_optimizer = _build_optimizer
@@ -45,7 +41,7 @@ def _fuse(trainer: Any) -> Iterator[Outcome]:
     model, criterion = trainer.get_model(), trainer.get_criterion()
     adam = trainer.optimizer.optimizer
     yield from _norm_outcomes(fuse_norms(model))
-    yield type(criterion).__name__, fuse_criterion(criterion, model)
+    yield from fuse_criterion(criterion, model)
     reason = fuse_optimizer(trainer)
     yield type(adam).__name__ if reason else "Adam", reason
 
@@ -58,10 +54,3 @@ def _norm_outcomes(model: nn.Module) -> Iterator[Outcome]:
             yield f"{count} {kind.__name__}", "already fused, through apex"
         elif kind.__name__.endswith(("LayerNorm", "RMSNorm")):
             yield f"{count} {kind.__name__}", "not torch's own class"
-
-
-def _log(outcomes: list[Outcome]) -> None:
-    fused = ", ".join(part for part, reason in outcomes if reason is None)
-    left = ", ".join(f"{part} ({reason})" for part, reason in outcomes if reason)
-    level = logging.INFO if fused else logging.WARNING
-    logger.log(level, "fused: %s; left: %s", fused or "nothing", left or "nothing")

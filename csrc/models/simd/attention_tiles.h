@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <type_traits>
 
 #include "common/simd/loops.h"
 #include "common/simd/memory.h"
@@ -12,9 +13,8 @@ namespace halfstep::models::attention {
 
 using Matrix = Scratch<float>;
 
-// The sums of a tile fill three quarters of the vector registers.
-constexpr int kTileRows = 6;
-constexpr int kTileVectors = kLanes == 16 || kLanes == 4 ? 4 : 2;
+// Six rows of this many sums fill three quarters of the vector registers.
+constexpr int kPanelVectors = kLanes == 16 || kLanes == 4 ? 4 : 2;
 
 // A head's rows lie too far apart for the CPU to fetch them ahead by itself.
 constexpr i64 kRowsAhead = 12;
@@ -82,44 +82,51 @@ struct Left {
 inline Left as_is(Tail matrix) { return {matrix.data, matrix.stride, 1}; }
 inline Left transposed(Tail matrix) { return {matrix.data, 1, matrix.stride}; }
 
-// All rows of kVectors columns of vectors, a tile at a time.
+// kRows rows and kVectors vectors of a product, summed in registers.
+template <int kRows, int kVectors>
+inline void multiply_rows(Left left, const float* right, i64 right_stride, float* result,
+                          i64 result_stride, i64 depth, bool adds) {
+  Floats sums[kRows][kVectors] = {};
+#pragma GCC unroll 6
+  for (int i = 0; i < kRows; ++i) prefetch(result, i * result_stride);
+  const float* from = left.data;
+#pragma GCC unroll 2
+  for (i64 step = 0; step < depth; ++step, from += left.depth_step, right += right_stride) {
+    Floats columns[kVectors];
+#pragma GCC unroll 4
+    for (int j = 0; j < kVectors; ++j) columns[j] = load(right + j * kLanes);
+#pragma GCC unroll 6
+    for (int i = 0; i < kRows; ++i) {
+      const Floats factor = broadcast(from[i * left.row_step]);
+#pragma GCC unroll 4
+      for (int j = 0; j < kVectors; ++j) sums[i][j] = multiply_add(factor, columns[j], sums[i][j]);
+    }
+  }
+#pragma GCC unroll 6
+  for (int i = 0; i < kRows; ++i, result += result_stride) {
+#pragma GCC unroll 4
+    for (int j = 0; j < kVectors; ++j) {
+      store(result + j * kLanes, adds ? load(result + j * kLanes) + sums[i][j] : sums[i][j]);
+    }
+  }
+}
+
+// All rows of kVectors columns of vectors.
 template <int kVectors>
 HALFSTEP_LOOPS void multiply_panel(Left left, const float* right, i64 right_stride, float* result,
                                    i64 result_stride, i64 rows, i64 depth, bool adds) {
-  for (i64 first = 0; first < rows; first += kTileRows) {
-    // Past the end, a tile works out the last row again.
-    const float* from[kTileRows];
-    Floats sums[kTileRows][kVectors];
-#pragma GCC unroll 6
-    for (int i = 0; i < kTileRows; ++i) {
-      from[i] = left.data + std::min(first + i, rows - 1) * left.row_step;
-#pragma GCC unroll 4
-      for (int j = 0; j < kVectors; ++j) sums[i][j] = Floats{};
-    }
-    const float* next = right;
-    for (i64 at = 0, end = depth * left.depth_step; at != end; at += left.depth_step) {
-      Floats columns[kVectors];
-#pragma GCC unroll 4
-      for (int j = 0; j < kVectors; ++j) columns[j] = load(next + j * kLanes);
-      next += right_stride;
-#pragma GCC unroll 6
-      for (int i = 0; i < kTileRows; ++i) {
-        const Floats factor = broadcast(from[i][at]);
-#pragma GCC unroll 4
-        for (int j = 0; j < kVectors; ++j)
-          sums[i][j] = multiply_add(factor, columns[j], sums[i][j]);
-      }
-    }
-#pragma GCC unroll 6
-    for (int i = 0; i < kTileRows; ++i) {
-      if (first + i >= rows) break;
-      float* to = result + (first + i) * result_stride;
-#pragma GCC unroll 4
-      for (int j = 0; j < kVectors; ++j) {
-        store(to + j * kLanes, adds ? load(to + j * kLanes) + sums[i][j] : sums[i][j]);
-      }
-    }
+  const auto take = [&](auto count) {
+    constexpr int kRows = decltype(count)::value;
+    multiply_rows<kRows, kVectors>(left, right, right_stride, result, result_stride, depth, adds);
+    left.data += kRows * left.row_step, result += kRows * result_stride, rows -= kRows;
+  };
+  // Two rows have too few sums to hide the latency, so eight are taken as four and four.
+  if constexpr (kVectors <= kPanelVectors) {
+    while (rows >= 6 && rows != 8) take(std::integral_constant<int, 6>{});
   }
+  while (rows >= 4) take(std::integral_constant<int, 4>{});
+  if (rows >= 2) take(std::integral_constant<int, 2>{});
+  if (rows) take(std::integral_constant<int, 1>{});
 }
 
 struct Sizes {
@@ -128,14 +135,14 @@ struct Sizes {
 
 // result = left @ right, or result += left @ right.
 inline void multiply(Left left, Tail right, Tail result, Sizes sizes, bool adds = false) {
-  constexpr i64 kDepth = 96;  // so that a panel of `right` stays in the first cache
-  constexpr decltype(&multiply_panel<1>) kPanels[] = {multiply_panel<1>, multiply_panel<2>,
-                                                      multiply_panel<std::min(3, kTileVectors)>,
-                                                      multiply_panel<kTileVectors>};
+  constexpr i64 kDepth = 128;  // so that a panel of `right` stays in the first cache
+  constexpr decltype(&multiply_panel<1>) kPanels[] = {
+      multiply_panel<1>, multiply_panel<2>, multiply_panel<3>, multiply_panel<kPanelVectors>};
   for (i64 at = 0; at < sizes.depth; at += kDepth) {
     const Left part = {left.data + at * left.depth_step, left.row_step, left.depth_step};
-    for (i64 column = 0; column < sizes.columns; column += kTileVectors * kLanes) {
-      const i64 vectors = std::min<i64>(kTileVectors, vectors_in(sizes.columns - column));
+    for (i64 column = 0, vectors; column < sizes.columns; column += vectors * kLanes) {
+      const i64 remaining = vectors_in(sizes.columns - column);
+      vectors = remaining <= 3 ? remaining : kPanelVectors;  // a last vector alone would be slow
       kPanels[vectors - 1](part, right.data + at * right.stride + column, right.stride,
                            result.data + column, result.stride, sizes.rows,
                            std::min(kDepth, sizes.depth - at), adds || at > 0);

@@ -90,7 +90,15 @@ def batch_for(name, mask="right", device="cpu"):
 
 
 def exact_twin(model):
-    return copy.deepcopy(model).to("cpu", torch.float64)
+    twin = copy.deepcopy(model).to("cpu", torch.float64)
+    for each in twin.modules():
+        if isinstance(each, torch.nn.Conv1d):  # so that it takes the same audio
+            each.register_forward_pre_hook(_in_float64)
+    return twin
+
+
+def _in_float64(module, args):
+    return args[0].double()
 
 
 def on_cpu(batch):

@@ -57,6 +57,8 @@ def assert_alike(actual, expected, dtype=torch.float32):
             actual.cpu().double(), expected.cpu().double(), rtol=0, atol=bound
         )
     else:
+        if hasattr(expected, "cross_attention_cache"):
+            assert_alike([*actual], [*expected], dtype)
         assert type(actual) is type(expected)
 
 
@@ -83,7 +85,8 @@ def test_loss_logits_and_gradients_equal_float64(backend, family):
     if not has_experts:
         backend.assert_ran("xentropy/forward", "xentropy/backward")
     norms = [name for name, each in fused.named_modules() if type(each).__name__.endswith("Norm")]
-    assert set(report(fused).fused) == {*norms, *([] if has_experts else [""])}
+    stacks = ["encoder", "decoder"] * (family == "t5")
+    assert set(report(fused).fused) == {*norms, *stacks, *([] if has_experts else [""])}
 
 
 @each_kind_of_norm
@@ -212,8 +215,8 @@ def test_a_head_with_a_bias():
 @each_kind
 def test_evaluation_and_generate(family):
     fused, plain = pair(family)
-    with torch.no_grad():
-        assert type(fused(**batch()).logits) is torch.Tensor
+    with torch.no_grad():  # T5 skips the same padding as with gradients, so as to drop the same
+        assert isinstance(fused(**batch()).logits, DeferredTensor) == (family == "t5")
     check_step(fused.eval(), plain.eval(), batch(), defers=False)
     prompt = batch()["input_ids"]
     assert torch.equal(*(each.generate(prompt, max_new_tokens=4) for each in (fused, plain)))

@@ -13,7 +13,7 @@ from halfstep.models.families import FAMILIES
 from halfstep.models.huggingface import known_code
 from halfstep.models.layers.deferred import DeferredTensor
 from halfstep.optimizers import FusedAdam
-from tests.models import decoders, encoders
+from tests.models import decoders, encoders, seq2seqs
 from tests.models.encoders import (
     MASKS,
     assert_near,
@@ -38,12 +38,25 @@ MODELS = {
     "qwen2_moe": (decoders.tiny, "Qwen2MoeForCausalLM", "q_proj"),
     "qwen3_moe": (decoders.tiny, "Qwen3MoeForCausalLM", "q_proj"),
     "gpt2": (decoders.tiny, "GPT2LMHeadModel", "c_attn"),
-    "t5": (decoders.tiny, "T5ForConditionalGeneration", "q"),
+    "t5": (seq2seqs.tiny, "T5ForConditionalGeneration", "q"),
+    "mt5": (seq2seqs.tiny, "MT5ForConditionalGeneration", "wo"),
+    "bart": (seq2seqs.tiny, "BartForConditionalGeneration", "v_proj"),
+    "mbart": (seq2seqs.tiny, "MBartForConditionalGeneration", "fc2"),
+    "marian": (seq2seqs.tiny, "MarianMTModel", "out_proj"),
+    "whisper": (seq2seqs.tiny, "WhisperForConditionalGeneration", "k_proj"),
 }
 FUSED_HERE = [name for name in MODELS if name != "modernbert" or encoders.HAS_MODERNBERT]
 
+# Each shares nearly all its code with a family above it.
+_RELATIVES = ("xlm_roberta", "mistral", "qwen3_moe", "mt5", "mbart", "marian")
 
-@pytest.fixture(params=FUSED_HERE)
+
+@pytest.fixture(
+    params=[
+        pytest.param(name, marks=[pytest.mark.extended] * (name in _RELATIVES))
+        for name in FUSED_HERE
+    ]
+)
 def family(request):
     return request.param
 
@@ -61,19 +74,24 @@ def pair(family, device="cpu", **options):
     model = build(family, **options)
     twin = exact_twin(model).to(device)
     result = report(fuse(model.to(device)))
-    assert result.fused and not (has_layers(family) and result.left)
+    assert result.fused and not (has_layers(family) and result.left), result
     return model, twin
 
 
 def has_layers(family):
-    return MODELS[family][0] is encoders.tiny
+    return MODELS[family][0] is not decoders.tiny
 
 
-def batch_for(mask="ragged", device="cpu"):
+def is_seq2seq(family):
+    return family in seq2seqs.CLASSES
+
+
+def batch_for(family, mask="ragged", device="cpu"):
     """Labels fall on padding too, and some are ignored in the middle of a row."""
     batch = encoders.batch_for("ForTokenClassification", mask, device)
     batch["labels"][:, 2] = 1
-    return batch | {"labels": batch["labels"].contiguous()}
+    batch["labels"] = batch["labels"].contiguous()
+    return seq2seqs.with_audio(batch) if family == "whisper" else batch
 
 
 def results(output):
@@ -96,7 +114,7 @@ def test_every_family_is_listed():
 def test_any_padding_gives_the_unfused_loss_and_gradients(backend, family):
     model, twin = pair(family, backend.device)
     for mask in MASKS:
-        assert_step_alike(model, twin, batch_for(mask, backend.device))
+        assert_step_alike(model, twin, batch_for(family, mask, backend.device))
     backend.assert_ran(
         "normalization/backward", *["models/attention_backward"] * has_layers(family)
     )
@@ -104,7 +122,7 @@ def test_any_padding_gives_the_unfused_loss_and_gradients(backend, family):
 
 @pytest.mark.parametrize("trains", [False, True])
 def test_every_output_has_the_unfused_values(family, trains):
-    (model, twin), batch = pair(family), batch_for()
+    (model, twin), batch = pair(family), batch_for(family)
     outputs = [each.train(trains)(**batch, output_hidden_states=True) for each in (model, twin)]
     for name in (name for name in outputs[1] if name not in ("past_key_values", "cache")):
         ours, theirs = (each[name] for each in outputs)
@@ -120,18 +138,18 @@ def test_frozen_parts(family):
             each.requires_grad_().zero_grad()
             for param in list(each.parameters())[frozen]:
                 param.requires_grad_(False)
-        assert_step_alike(model, twin, batch_for())
+        assert_step_alike(model, twin, batch_for(family))
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
 def test_lora_added_after_a_step(family):
     peft = pytest.importorskip("peft")
     model, twin = pair(family)
-    model(**batch_for())
+    model(**batch_for(family))
     config = peft.LoraConfig(r=2, init_lora_weights=False, target_modules=[MODELS[family][2]])
     model, twin = (peft.get_peft_model(each, config) for each in (model, twin))
     twin.double().load_state_dict(model.state_dict())
-    _, expected = assert_step_alike(model, twin, batch := batch_for())
+    _, expected = assert_step_alike(model, twin, batch := batch_for(family))
     with model.disable_adapter(), twin.disable_adapter():
         assert_near(model(**batch).loss, twin(**batch).loss)
     assert_near(model.merge_and_unload()(**batch).loss, expected.loss)
@@ -141,11 +159,11 @@ def test_lora_added_after_a_step(family):
 def test_gradient_checkpointing(family, reentrant):
     model, twin = pair(family)
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    assert_step_alike(model, twin, batch_for())
+    assert_step_alike(model, twin, batch_for(family))
 
 
 def test_a_hook_added_after_a_step_is_called_and_may_be_removed(family):
-    (model, twin), batch = pair(family), batch_for()
+    (model, twin), batch = pair(family), batch_for(family)
     loss, fused = model(**batch).loss, report(model).fused
     name = next(name for name, _ in model.named_modules() if name.endswith(MODELS[family][2]))
     with (
@@ -157,7 +175,7 @@ def test_a_hook_added_after_a_step_is_called_and_may_be_removed(family):
 
 
 def test_copies_and_saved_models(family, tmp_path):
-    (model, _), batch = pair(family), batch_for()
+    (model, _), batch = pair(family), batch_for(family)
     fused, loss = report(model), model(**batch).loss
     model.save_pretrained(tmp_path)
     plain = type(build(family)).from_pretrained(tmp_path)
@@ -168,7 +186,9 @@ def test_copies_and_saved_models(family, tmp_path):
     for copied in (copy.deepcopy(model), torch.load(file, weights_only=False)):
         assert report(copied) == fused
         (own := copied(**batch).loss).backward()
-        assert own == loss and all(param.grad is not None for param in copied.parameters())
+        assert own == loss and all(
+            p.requires_grad == (p.grad is not None) for p in copied.parameters()
+        )
     assert all(param.grad is None for param in model.parameters())
 
 
@@ -180,11 +200,11 @@ def test_generate(family):
 
 @pytest.mark.extended
 def test_export(family):
-    (model, twin), first, second = pair(family), batch_for("right"), batch_for()
+    (model, twin), first, second = pair(family), batch_for(family, "right"), batch_for(family)
     for each in (first, second):
         del each["labels"]
-        each |= {} if has_layers(family) else {"use_cache": False}
-        each |= {"decoder_input_ids": each["input_ids"].flip(1)} if family == "t5" else {}
+        each |= {} if MODELS[family][0] is encoders.tiny else {"use_cache": False}
+        each |= {"decoder_input_ids": each["attention_mask"] + 3} if is_seq2seq(family) else {}
     if family.endswith("moe"):  # which tokens an expert takes is not known to the exporter
         model.config._experts_implementation = "batched_mm"
     program = torch.export.export(model.eval(), (), first)
@@ -193,24 +213,27 @@ def test_export(family):
 
 
 def test_three_forwards_before_one_backward(family):
-    (model, twin), batches = pair(family), [batch_for(mask) for mask in MASKS]
+    (model, twin), batches = pair(family), [batch_for(family, mask) for mask in MASKS]
     for each in (model, twin):
         sum([each(**batch).loss for batch in batches]).backward()
     assert_same_gradients(model, twin)
 
 
-def test_a_forward_with_no_gradient_drops_the_same(backend, family):
+@pytest.mark.parametrize("has_labels", [True, pytest.param(False, marks=pytest.mark.extended)])
+def test_a_forward_with_no_gradient_drops_the_same(backend, family, has_labels):
     model, batch = (
         fuse(build(family, dropout=0.3).to(backend.device)),
-        batch_for("right", backend.device),
+        batch_for(family, "right", backend.device),
     )
+
+    if not has_labels:
+        labels = batch.pop("labels")
+        batch |= {"decoder_input_ids": labels.clamp(min=0)} if is_seq2seq(family) else {}
 
     def logits(seed, has_gradient):
         torch.manual_seed(seed)
         with torch.set_grad_enabled(has_gradient):
-            output = model(
-                **{name: batch[name] for name in batch if name != "labels" or family == "t5"}
-            )
+            output = model(**batch)
         return output.logits.detach().cpu()
 
     assert_near(logits(1, False), logits(1, True), 1e-5)
@@ -222,8 +245,14 @@ def test_a_forward_with_no_gradient_drops_the_same(backend, family):
 def test_a_gradient_over_thousands_of_tokens_is_summed_in_fp32(family, level):
     """Each sequence is the same, so that a sum in bf16 would stop growing at 256 of them."""
     model = build(family).to(torch.bfloat16).float()
-    one = {name: value[:1, :3] for name, value in batch_for("full").items()}
-    twin, many = copy.deepcopy(model), {name: value.repeat(1024, 1) for name, value in one.items()}
+    one = {
+        name: value[:1] if value.dim() > 2 else value[:1, :3]
+        for name, value in batch_for(family, "full").items()
+    }
+    twin, many = (
+        copy.deepcopy(model),
+        {name: torch.cat([value] * 1024) for name, value in one.items()},
+    )
     for each, batch in ((model, many), (twin, one)):
         mp = MixedPrecision(fuse(each), FusedAdam(each.parameters()), level, dtype=torch.bfloat16)
         mp.backward(each(**batch).loss)
@@ -232,8 +261,8 @@ def test_a_gradient_over_thousands_of_tokens_is_summed_in_fp32(family, level):
 
 def test_an_option_that_the_fused_code_lacks_runs_the_librarys(family):
     model, twin = pair(family, attn_implementation="eager")
-    outputs = assert_step_alike(model, twin, batch_for("full"), output_attentions=True)
-    name = "encoder_attentions" if family == "t5" else "attentions"
+    outputs = assert_step_alike(model, twin, batch_for(family, "full"), output_attentions=True)
+    name = "encoder_attentions" if is_seq2seq(family) else "attentions"
     assert_near(*(torch.stack(output[name]) for output in outputs))
 
 
@@ -245,7 +274,8 @@ def test_the_report_says_why_a_part_is_left(family):
         name = "lm_head"
     model.get_submodule(name).register_forward_hook(lambda *_: None)
     expected = "no fused code" if family.endswith("moe") else "has a hook"
-    assert expected in report(model).left[""]
+    result = report(model)
+    assert expected in (result.left | result.fused)[""]  # T5 keeps its fused loss
 
 
 def test_a_new_release_with_the_same_results_is_fused(family, monkeypatch):
@@ -253,14 +283,17 @@ def test_a_new_release_with_the_same_results_is_fused(family, monkeypatch):
     model, twin = pair(family)
     gains = [gain for gain in report(model).fused.values() if gain != "norm"]
     assert gains and all("same outputs and gradients in a trial" in gain for gain in gains)
-    output, _ = assert_step_alike(model, twin, batch_for("right"))
+    output, _ = assert_step_alike(model, twin, batch_for(family, "right"))
     assert isinstance(output.logits, DeferredTensor) != family.endswith("moe")
 
 
 def train_every_family(backend):
     for family in FUSED_HERE:
         torch.manual_seed(0)
-        (model, twin), batches = pair(family), [batch_for(mask) for mask in ("right", "ragged")]
+        (model, twin), batches = (
+            pair(family),
+            [batch_for(family, mask) for mask in ("right", "ragged")],
+        )
         wrapped = nn.parallel.DistributedDataParallel(model)
         for _ in range(2):
             wrapped(**batches[torch.distributed.get_rank()]).loss.backward()

@@ -15,7 +15,9 @@ from halfstep.core.torch_private import (
     take_function_mode,
 )
 
-__all__ = ["is_avoidable", "outside_function_mode", "outside_modes"]
+__all__ = ["PRECISION", "is_avoidable", "is_kept_in_fp32", "outside_function_mode", "outside_modes"]
+
+PRECISION = "_halfstep_precision"  # the attribute in which amp says how a module's forward runs
 
 Arguments = ParamSpec("Arguments")
 
@@ -23,6 +25,11 @@ Arguments = ParamSpec("Arguments")
 def is_avoidable(mode: object) -> bool:
     """Whether this is one of amp's modes or wrappers, which halfstep's own ops do not need."""
     return hasattr(mode, "avoidable_by_halfstep")
+
+
+def is_kept_in_fp32(module: torch.nn.Module) -> bool:
+    """Whether amp runs this module on fp32 inputs with autocast off, as ``keep_fp32`` asks."""
+    return getattr(getattr(module, PRECISION, None), "inputs", None) is torch.float32
 
 
 def outside_function_mode(op: Callable[Arguments, Tensor]) -> Callable[Arguments, Tensor]:

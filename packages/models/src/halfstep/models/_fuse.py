@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from halfstep.core.subclass import add_override, original_class
-from halfstep.models.families import FUSIONS
+from halfstep.models.families import FUSIONS, KNOWN_NAMES
 from halfstep.models.huggingface.encoder import Encoder
 from halfstep.models.huggingface.fusion import fusion_of
 from halfstep.models.huggingface.known_code import IN_RELEASE, qualified_name, release, why_unknown
@@ -23,9 +23,10 @@ Model = TypeVar("Model", bound=nn.Module)
 def fuse(model: Model, *, keep_padding: bool | None = None) -> Model:
     """Put a model on the fused ops, in place. With dropout off, its results stay the same.
 
-    BERT, RoBERTa, XLM-RoBERTa, ELECTRA, DistilBERT and ModernBERT get fused layers. Llama,
-    Qwen, T5 and GPT-2 get fused norms and a fused loss. Any other model gets fused norms. Only the
-    modules' classes change, so Parameter objects, hooks and state_dict keys stay::
+    BERT, RoBERTa, XLM-RoBERTa, ELECTRA, DistilBERT, ModernBERT, T5, mT5, BART, mBART, Marian and
+    Whisper get fused layers. Llama, Qwen and GPT-2 get fused norms and a fused loss. Any other
+    model gets fused norms. Only the modules' classes change, so Parameter objects, hooks and
+    state_dict keys stay::
 
         model = fuse(AutoModelForSequenceClassification.from_pretrained("bert-base-cased"))
 
@@ -108,7 +109,7 @@ def _gain_of(module: nn.Module, described: set[nn.Module]) -> str | None:
         if module in described:  # its head has said what becomes of padding
             del phrases[1]
         elif phrases[1]:
-            described.update(module.children())
+            described.update(module.modules())
         if new_code := fusion.reading_of(module).new_code:
             phrases.append(
                 f"{new_code[0]} is new in transformers {release()}, "
@@ -120,6 +121,8 @@ def _gain_of(module: nn.Module, described: set[nn.Module]) -> str | None:
     for base in kind.__mro__:
         if qualified_name(base) in FUSIONS or base in (nn.LayerNorm, nn.RMSNorm):
             raise CannotFuse(f"{kind.__name__} is a subclass, which may compute something else")
+    if qualified_name(kind) in KNOWN_NAMES:  # it only holds parts that are reported on
+        return None
     is_model = any(base.__name__ == "PreTrainedModel" for base in kind.__mro__)
     if is_model or kind.__name__.endswith(("LayerNorm", "RMSNorm")):
         raise CannotFuse(f"halfstep has no fused code for {kind.__name__}")

@@ -22,6 +22,7 @@ from halfstep.amp.forward.large_inputs import (
 )
 from halfstep.amp.forward.leaves import note_visible
 from halfstep.amp.forward.wrapping_order import note_running_wrapper
+from halfstep.core.amp_modes import PRECISION
 from halfstep.core.subclass import add_override, remove_overrides
 from halfstep.core.torch_private import disable_dynamo, tree_leaves
 
@@ -30,7 +31,6 @@ __all__ = [
     "drop_redundant_forward", "positional_names", "precision_of", "set_precision", "unwrap",
 ]  # fmt: skip
 
-_ATTRIBUTE = "_halfstep_precision"
 _METHODS = ("forward", "generate")
 
 
@@ -63,14 +63,14 @@ def set_precision(module: nn.Module, precision: Precision) -> None:
         keep_fast_paths(module)
     if precision.wraps_instance and not _wrap_instance(module):
         precision = dataclasses.replace(precision, wraps_instance=False)
-    if not hasattr(type(module), _ATTRIBUTE):
+    if not hasattr(type(module), PRECISION):
         add_override(module, _run_in_precision)
-    setattr(module, _ATTRIBUTE, precision)
+    setattr(module, PRECISION, precision)
 
 
 def unwrap(module: nn.Module) -> None:
     """Give a module back the forward, and if possible the class, that it had."""
-    vars(module).pop(_ATTRIBUTE, None)
+    vars(module).pop(PRECISION, None)
     forget_inputs(module)
     _unwrap_instance(module)
     remove_overrides(module, "halfstep.amp")
@@ -78,7 +78,7 @@ def unwrap(module: nn.Module) -> None:
 
 def precision_of(module: nn.Module) -> Precision | None:
     """How the module's forward runs now. None if as it would unwrapped, as after ``float()``."""
-    precision: Precision | None = getattr(module, _ATTRIBUTE, None)
+    precision: Precision | None = getattr(module, PRECISION, None)
     if precision is not None and precision.rounded and not _has_weights_in(module, precision.dtype):
         return None
     return precision
@@ -114,7 +114,7 @@ def autocast_off() -> Iterator[None]:
 
 def _run_in_precision(base: type[nn.Module]) -> dict[str, Any]:
     """Pickled models refer to this function by name."""
-    members = {"forward": _in_precision(base, "forward"), _ATTRIBUTE: None}
+    members = {"forward": _in_precision(base, "forward"), PRECISION: None}
     # transformers' generate calls the encoder, and other parts, without going through forward.
     if inspect.isfunction(inspect.getattr_static(base, "generate", None)):
         members["generate"] = _in_precision(base, "generate")

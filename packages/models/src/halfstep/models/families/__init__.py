@@ -1,6 +1,7 @@
 """One file for each family of models. docs/families.md says how to add one."""
 
 from halfstep.models.families import (
+    bart,
     bert,
     distilbert,
     electra,
@@ -10,6 +11,7 @@ from halfstep.models.families import (
     qwen,
     roberta,
     t5,
+    whisper,
 )
 from halfstep.models.huggingface.losses import LOSSES
 from halfstep.models.huggingface.modules import ACTIVATIONS
@@ -17,8 +19,8 @@ from halfstep.models.huggingface.modules import ACTIVATIONS
 FAMILIES = (
     bert.BERT, roberta.ROBERTA, roberta.XLM_ROBERTA, electra.ELECTRA, distilbert.DISTILBERT,
     modernbert.MODERNBERT,
-    llama.LLAMA, llama.MISTRAL, qwen.QWEN2, qwen.QWEN3, qwen.QWEN2_MOE, qwen.QWEN3_MOE, t5.T5,
-    gpt2.GPT2,
+    t5.T5, t5.MT5, bart.BART, bart.MBART, bart.MARIAN, whisper.WHISPER,
+    llama.LLAMA, llama.MISTRAL, qwen.QWEN2, qwen.QWEN3, qwen.QWEN2_MOE, qwen.QWEN3_MOE, gpt2.GPT2,
 )  # fmt: skip
 
 # By the full name of the class.

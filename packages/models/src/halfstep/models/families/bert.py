@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from halfstep.models.huggingface.encoder import Arguments, Encoder
+from halfstep.models.huggingface.arguments import Arguments
+from halfstep.models.huggingface.encoder import Encoder
 from halfstep.models.huggingface.family import Family
 from halfstep.models.huggingface.heads import Head, Rows
 from halfstep.models.huggingface.masked_lm import MaskedLm

@@ -5,7 +5,8 @@ from typing import Any
 from torch import Tensor
 
 from halfstep.models.families import bert
-from halfstep.models.huggingface.encoder import Arguments, Encoder
+from halfstep.models.huggingface.arguments import Arguments
+from halfstep.models.huggingface.encoder import Encoder
 from halfstep.models.huggingface.family import Family
 from halfstep.models.huggingface.heads import Head, Rows, first_by_classifier
 from halfstep.models.huggingface.masked_lm import MaskedLm

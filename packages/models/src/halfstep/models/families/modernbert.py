@@ -3,9 +3,9 @@
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from halfstep.models.huggingface.encoder import Arguments, Encoder
+from halfstep.models.huggingface.arguments import Arguments
+from halfstep.models.huggingface.encoder import Encoder
 from halfstep.models.huggingface.family import Family
 from halfstep.models.huggingface.heads import Head, Rows
 from halfstep.models.huggingface.masked_lm import MaskedLm
@@ -18,6 +18,7 @@ from halfstep.models.huggingface.modules import (
     norm_or_none,
     rate,
 )
+from halfstep.models.huggingface.planned_call import Embedded
 from halfstep.models.layers.attention import Attention
 from halfstep.models.layers.block import Block
 from halfstep.models.layers.refusal import CannotFuse
@@ -52,17 +53,14 @@ def _read_layer(layer: Any, config: Any) -> list[Block]:
     ]
 
 
-def _embed(model: Any, arguments: Arguments) -> Tensor:
+def _embed(model: Any, arguments: Arguments) -> Embedded:
     names = "input_ids", "inputs_embeds"
-    return model.embeddings(**{name: arguments.get(name) for name in names})  # type: ignore[no-any-return]
-
-
-def _rotary(model: Any, arguments: Arguments, embedded: Tensor) -> dict[str, Any]:
+    embedded = model.embeddings(**{name: arguments.get(name) for name in names})
     positions = arguments.get("position_ids")
     if positions is None:
         positions = torch.arange(embedded.shape[1], device=embedded.device)[None]
     kinds = dict.fromkeys(model.config.layer_types)
-    return {kind: model.rotary_emb(embedded, positions, kind) for kind in kinds}
+    return Embedded(embedded, {kind: model.rotary_emb(embedded, positions, kind) for kind in kinds})
 
 
 def _pooled(model: Any) -> Rows:
@@ -88,7 +86,6 @@ MODERNBERT = Family(
             layers="layers",
             read_layer=_read_layer,
             final_norm="final_norm",
-            rotary=_rotary,
         ),
         "ModernBertForSequenceClassification": Head(_pooled),
         # With "cls" it takes each sequence's first real token, wherever that is.

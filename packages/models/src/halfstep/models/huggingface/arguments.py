@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+Arguments = Mapping[str, Any]
 Namer = Callable[[Sequence[Any], Mapping[str, Any]], dict[str, Any] | None]
 
 

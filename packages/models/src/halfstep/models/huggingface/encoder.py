@@ -12,25 +12,29 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from halfstep.core.amp_modes import outside_modes
 from halfstep.core.subclass import original_class
-from halfstep.core.tensors import ORDINARY_TYPES
+from halfstep.models.huggingface.arguments import Arguments
+from halfstep.models.huggingface.call_checks import check_positions, check_window, checked_shape
 from halfstep.models.huggingface.fusion import Call, Fusion, defined_beside, memo_of
 from halfstep.models.huggingface.guards import check_known, class_name_of, has_hooks
 from halfstep.models.huggingface.known_code import is_from_transformers
-from halfstep.models.huggingface.modules import attention_of, norm_or_none
-from halfstep.models.huggingface.padding import describe_padding, note_batch, with_padding
+from halfstep.models.huggingface.modules import attention_of, norm_or_none, rate
+from halfstep.models.huggingface.padding import (
+    describe_padding,
+    note_batch,
+    note_refusal,
+    with_padding,
+)
+from halfstep.models.huggingface.planned_call import Embedded, PlannedCall
 from halfstep.models.layers.block import Block, Layer
-from halfstep.models.layers.packing import Batch, Packing, Selection
+from halfstep.models.layers.parts import Chain, Dropout
 from halfstep.models.layers.plan import EVERYTHING, Reads, plan
 from halfstep.models.layers.refusal import CannotFuse
-from halfstep.models.layers.stack import Encoded, Stack, encode, output_dtype
+from halfstep.models.layers.stack import Encoded, Stack
 from halfstep.models.ops.product import best_row_multiple
-
-Arguments = Mapping[str, Any]
 
 _UNDERSTOOD = {
     "input_ids", "inputs_embeds", "token_type_ids", "position_ids", "attention_mask",
@@ -65,21 +69,22 @@ class Encoder(Fusion[EncoderRead]):
 
     Args:
         output: the name of the class that it returns.
-        called: the modules that ``embed`` and ``rotary`` call, each with the name of its class.
+        called: the modules that ``embed`` calls, each with the name of its class.
         embed: from the model and a call's arguments, to the first layer's input.
         layers: the path of the list of layers. The fused code replaces its top module.
         read_layer: from a layer's module, and the model's configuration, to its blocks.
-        final_norm: the name of a norm after the last layer.
-        rotary: from the model, the arguments and the first layer's input, to ``Batch.rotary``.
+        final_norm, final_dropout: the names of the modules after the last layer.
+        fp32_linears: the name of the linear layers that the family's reader lets stay in fp32.
     """
 
     output: str
     called: Mapping[str, str]
-    embed: Callable[[Any, Arguments], Tensor]
+    embed: Callable[[Any, Arguments], Tensor | Embedded]
     layers: str
     read_layer: Callable[[Any, Any], list[Block]]
     final_norm: str | None = None
-    rotary: Callable[[Any, Arguments, Tensor], Any] | None = None
+    final_dropout: str | None = None
+    fp32_linears: str | None = None
 
     gain = "whole layers"
 
@@ -87,8 +92,7 @@ class Encoder(Fusion[EncoderRead]):
         kind, config = original_class(module), module.config
         if kind is not defined_beside(module, kind.__name__):  # FSDP makes one after `fuse`
             raise CannotFuse(f"{kind.__name__} is a subclass, which may compute something else")
-        if getattr(config, "is_decoder", False) or getattr(config, "is_causal", False):
-            raise CannotFuse("it is a decoder")
+        self.check_role(config)
         if getattr(config, "torchscript", False):
             raise CannotFuse("it is set up for TorchScript")
         if (attention := attention_of(config)) not in _ATTENTIONS:
@@ -98,21 +102,41 @@ class Encoder(Fusion[EncoderRead]):
         for name, own in self.called.items():
             if original_class(getattr(module, name)) is not defined_beside(module, own):
                 raise CannotFuse(f"{name} is of another class, which may take other arguments")
-        if self.rotary and [*module.rotary_emb.parameters()]:
+        if "rotary_emb" in self.called and [*module.rotary_emb.parameters()]:
             raise CannotFuse("its rotary positions are trained")
-        for name in filter(None, (self.layers.partition(".")[0], self.final_norm)):
-            check_known(name, getattr(module, name), no_hooks=True)
+        replaced = self.layers.partition(".")[0], self.final_norm, self.final_dropout
+        for name in filter(None, replaced):
+            check_known(name, getattr(module, name), no_hooks=True, fp32=self.fp32_linears)
         layers = [
             Layer(self.read_layer(each, config), _checkpoint_of(each))
             for each in module.get_submodule(self.layers)
         ]
         if not layers:
             raise CannotFuse("it has no layers")
-        final_norm = norm_or_none(getattr(module, self.final_norm)) if self.final_norm else None
+        final: Any = self.final_norm and norm_or_none(getattr(module, self.final_norm))
+        if self.final_dropout:
+            final = Chain(
+                [*filter(None, [final]), Dropout(rate(getattr(module, self.final_dropout)))]
+            )
         mixers = (block.mixer for layer in layers for block in layer.blocks)
         windows = [min(window) for each in mixers if (window := getattr(each, "window", None))]
         window = min(windows) if windows and attention == "eager" else None
-        return EncoderRead(Stack(layers, final_norm), _pooled(module), window)
+        return EncoderRead(Stack(layers, final), _pooled(module), window)
+
+    def check_role(self, config: Any) -> None:
+        if getattr(config, "is_decoder", False) or getattr(config, "is_causal", False):
+            raise CannotFuse("it is a decoder")
+
+    def check_call(
+        self, module: Any, arguments: Arguments, labels: Tensor | None
+    ) -> tuple[tuple[int, int], torch.device]:
+        """The batch's shape and device, if the fused forward supports these arguments."""
+        if not arguments.keys() <= _UNDERSTOOD:
+            raise CannotFuse("the call has other arguments")
+        shape, device = checked_shape(arguments, labels)
+        if "rotary_emb" in self.called:
+            check_positions(arguments.get("position_ids"), shape, device)
+        return shape, device
 
     def outside(self, module: Any) -> list[Any]:
         registered = defined_beside(module, "ALL_ATTENTION_FUNCTIONS") or {}
@@ -125,8 +149,7 @@ class Encoder(Fusion[EncoderRead]):
         try:
             planned = self.plan(module, call.arguments, request.reads)
         except CannotFuse as reason:
-            memo = memo_of(module)  # if it has no reading, the report says why by itself
-            memo.refusal = str(reason) if memo.reading else None
+            note_refusal(module, reason)
             raise
         return functools.partial(self._output, planned, request, call)
 
@@ -139,27 +162,29 @@ class Encoder(Fusion[EncoderRead]):
             phrases.append(f"but its last call ran transformers' own layers, because {refusal}")
         return "; ".join(phrases)
 
-    def plan(self, module: Any, arguments: Arguments, reads: Reads) -> "PlannedCall":
+    def plan(
+        self, module: Any, arguments: Arguments, reads: Reads, causal: bool = False
+    ) -> PlannedCall:
         """Plan a call whose caller needs these rows, or raise CannotFuse."""
         read = self.recall(module)
         reads, wants_states = _with_outputs(read, module.config, arguments, reads)
         reads = with_padding(module, reads)
 
         with outside_modes():
-            shape, device = _checked_shape(arguments, reads.labels)
-            if self.rotary:
-                _check_positions(arguments.get("position_ids"), shape, device)
+            shape, device = self.check_call(module, arguments, reads.labels)
+            if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+                raise CannotFuse("a CUDA graph would replay this batch's plan")
             # Add alignment rows only when callers cannot see them: skipped padding holds zeros.
             is_shown = (reads.tokens and not reads.masks_padding) or reads.labels is not None
             multiple = 1 if is_shown else best_row_multiple(read.stack.layers[0].parameters[0])
-            packing = plan(arguments.get("attention_mask"), reads, shape, device, multiple)
+            packing = plan(arguments.get("attention_mask"), reads, shape, device, multiple, causal)
             defers = reads.padding_later and packing.skips_padding
             if (window := read.averaging_window) is not None:
-                _check_window(arguments.get("attention_mask"), reads, window)
+                check_window(arguments.get("attention_mask"), reads, window)
         note_batch(module, packing)
-        return PlannedCall(self, module, arguments, read.stack, packing, wants_states, defers)
+        return PlannedCall(self.embed, module, arguments, read.stack, packing, wants_states, defers)
 
-    def _output(self, planned: "PlannedCall", request: Request, call: Call) -> Any:
+    def _output(self, planned: PlannedCall, request: Request, call: Call) -> Any:
         module = planned.module
         encoded, states = planned.run()
         request.encoded = encoded
@@ -174,48 +199,6 @@ class Encoder(Fusion[EncoderRead]):
         if "return_dict" in inspect.signature(call.forward).parameters:
             return *fields.values(), *([states] if states else [])
         return output.to_tuple()
-
-
-class PlannedCall(NamedTuple):
-    """A call that the fused forward supports. Nothing has been computed yet."""
-
-    encoder: Encoder
-    module: Any
-    arguments: Arguments
-    stack: Stack
-    packing: Packing
-    wants_hidden_states: bool
-    defers_padding: bool
-
-    def run(self, keeps_unread: bool = False) -> tuple[Encoded, tuple[Tensor, ...] | None]:
-        """The layers' output, and the hidden states if they are wanted."""
-        embedded, packing = self.encoder.embed(self.module, self.arguments), self.packing
-        if embedded.shape[:-1] != packing.shape or embedded.device != packing.device:
-            raise ValueError("the embeddings changed the batch's shape or device; do not fuse")
-        rotary = self.encoder.rotary
-        batch = Batch(packing, rotary(self.module, self.arguments, embedded) if rotary else {})
-        options: Any = {"keeps_unread": keeps_unread, "keeps_padding": self.defers_padding}
-        if not self.wants_hidden_states:
-            return encode(embedded, self.stack, batch, None, **options), None
-        dtype = output_dtype(embedded)
-        states = [embedded.to(dtype) if embedded.is_cuda else embedded]
-
-        def through_state(rows: Tensor, selection: Selection) -> Tensor:
-            """Record a hidden state, and continue from it so that it gets the full gradient."""
-            states.append(self.padded(rows, dtype, selection))
-            return selection.take(states[-1].to(rows.dtype).flatten(0, 1))
-
-        encoded = encode(states[0], self.stack, batch, through_state, **options)
-        read = through_state(encoded.read, packing.read_from_batch)
-        return encoded._replace(read=read), tuple(states)
-
-    def padded(
-        self, rows: Tensor, dtype: torch.dtype | None = None, selection: Selection | None = None
-    ) -> Tensor:
-        """Scatter rows back into the padded batch. By default they are the rows that are read."""
-        with outside_modes():
-            rows = (selection or self.packing.read_from_batch).put_back(rows.to(dtype=dtype))
-            return rows.view(*self.packing.shape, -1)
 
 
 def _checkpoint_of(layer: Any) -> Any:
@@ -253,58 +236,3 @@ def _with_outputs(
     if pooled.first:
         reads = reads._replace(first=True)
     return EVERYTHING if pooled.padding else reads, bool(wants_states)
-
-
-def _checked_shape(
-    arguments: Arguments, labels: Tensor | None
-) -> tuple[tuple[int, int], torch.device]:
-    """The batch's shape and device, if the fused forward supports these arguments."""
-    if not arguments.keys() <= _UNDERSTOOD:
-        raise CannotFuse("the call has other arguments")
-    ids, embeds, mask = map(arguments.get, ("input_ids", "inputs_embeds", "attention_mask"))
-    input: Any = embeds if ids is None else ids
-    if type(input) not in ORDINARY_TYPES or (ids is None) == (embeds is None):
-        raise CannotFuse("the call has no plain input")
-    shape, device = input.shape if embeds is None else input.shape[:-1], input.device
-    if len(shape) != 2 or not shape.numel() or device.type not in ("cpu", "cuda"):
-        raise CannotFuse("the input is not a batch on a CPU or a GPU")
-    if mask is None and "position_ids" in arguments:
-        raise CannotFuse("the positions may mark off sequences that share a row")
-    if mask is not None and not (_is_plain_on(mask, device) and mask.shape == shape):
-        raise CannotFuse("the mask is not one value for each token")
-    if labels is not None and not (
-        _is_plain_on(labels, device)
-        and labels.numel() == shape.numel()
-        and labels.dtype == torch.int64
-    ):
-        raise CannotFuse("the labels are not one index for each token")
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        raise CannotFuse("a CUDA graph would replay this batch's plan")
-    return (shape[0], shape[1]), device
-
-
-def _is_plain_on(value: Any, device: torch.device) -> bool:
-    return type(value) in ORDINARY_TYPES and value.device == device and not value.requires_grad
-
-
-def _check_positions(positions: Any, shape: tuple[int, int], device: torch.device) -> None:
-    if positions is None:
-        return
-    if not (_is_plain_on(positions, device) and positions.shape in (shape, (1, shape[1]))):
-        raise CannotFuse("the positions are not one for each token")
-
-
-def _check_window(mask: Tensor | None, reads: Reads, window: int) -> None:
-    """Refuse a call that shows a row with no key in its window.
-
-    There eager attention averages all values, the padding's too, where the others give zeros.
-    """
-    if mask is None:
-        return
-    is_blind = F.max_pool1d(mask.float(), 2 * window + 1, 1, window) == 0
-    if not (reads.padding or reads.padding_later):
-        is_read = torch.zeros_like(is_blind)
-        is_read[:, 0] = reads.first
-        is_blind &= is_read if reads.labels is None else is_read | (reads.labels.view_as(mask) >= 0)
-    if is_blind.any():
-        raise CannotFuse("some padding has no real token in its window")

@@ -198,8 +198,11 @@ def is_eager() -> bool:
 
 
 def can_defer(module: nn.Module) -> bool:
-    """Whether to leave logits for later. DataParallel reads each replica's at once, to gather."""
-    return module.training and torch.is_grad_enabled() and not is_replica(module)
+    """Whether to leave logits for later. DataParallel reads each replica's at once, to gather.
+
+    Gradients may be off: a forward that is repeated with them must pack, and so drop, the same.
+    """
+    return module.training and not is_replica(module)
 
 
 def defined_beside(module: nn.Module, name: str) -> Any:

@@ -4,6 +4,7 @@ import itertools
 
 from torch import nn
 
+from halfstep.core.amp_modes import is_kept_in_fp32
 from halfstep.core.subclass import forward_overrides, original_class
 from halfstep.core.torch_private import call_hooks, has_call_hooks
 from halfstep.models.huggingface.known_code import code_run_by, qualified_name, why_unknown
@@ -17,8 +18,9 @@ _SKIPPABLE_HOOKS = ("transformers.utils.output_capturing", "torch.utils.module_t
 
 _TORCH_CLASSES = (
     nn.Linear, nn.Dropout, nn.LayerNorm, FusedLayerNorm, nn.Identity, nn.Tanh, nn.ReLU, nn.GELU,
-    nn.SiLU, nn.ModuleList, nn.ModuleDict, nn.ParameterDict, nn.CrossEntropyLoss,
+    nn.SiLU, nn.ModuleList, nn.ModuleDict, nn.ParameterDict, nn.CrossEntropyLoss, nn.Embedding,
 )  # fmt: skip
+APEX_RMS_NORM = "apex.normalization.fused_layer_norm.FusedRMSNorm"  # which some releases' T5 takes
 LORA_LINEAR = "peft.tuners.lora.layer.Linear"
 # Each of these works row by row, or forwards the call to a copy of a module.
 _PEFT_CLASSES = (
@@ -45,24 +47,38 @@ def class_name_of(module: nn.Module) -> str:
     return original_class(getattr(module, "original_module", module)).__name__
 
 
-def why_unknown_module(module: nn.Module) -> str | None:
+def why_unknown_module(module: nn.Module, may_be_fp32: bool = False) -> str | None:
     """Why this module's own code, without its children's, is unknown to halfstep. Or None."""
     kind = original_class(module)
     code = code_run_by(kind)  # type: ignore[arg-type]
     for owner, name in code:
         if owner is kind and name in vars(module):
             return f"its {name} has been replaced"
+    if may_be_fp32 and is_kept_in_fp32(module):
+        return _why_unknown_class(kind)
     # Another library may patch a function at any time.
     key = type(module), *itertools.starmap(getattr, code)
     if key not in _unknown_reasons:
-        _unknown_reasons[key] = _why_unknown_class(module, kind)
+        origins = (each.__module__ for each in forward_overrides(module))
+        is_plain = all(origin.startswith(_OUR_OVERRIDES) for origin in origins)
+        _unknown_reasons[key] = (
+            _why_unknown_class(kind) if is_plain else "it has a precision of its own"
+        )
     return _unknown_reasons[key]
 
 
-def check_known(name: str, root: nn.Module, *, no_hooks: bool) -> None:
-    """Raise CannotFuse if any module in ``root`` is unknown or, with ``no_hooks``, has a hook."""
-    for module in walk(root):
-        reason = why_unknown_module(module) or (no_hooks and has_hooks(module) and "it has a hook")
+def check_known(name: str, root: nn.Module, *, no_hooks: bool, fp32: str | None = None) -> None:
+    """Raise CannotFuse if any module in ``root`` is unknown or, with ``no_hooks``, has a hook.
+
+    amp may keep the modules whose own name is ``fp32`` in that dtype.
+    """
+    modules = walk(root)
+    wide = (
+        {*walk(*(getattr(each, fp32) for each in modules if hasattr(each, fp32)))} if fp32 else ()
+    )
+    for module in modules:
+        reason = why_unknown_module(module, module in wide)
+        reason = reason or ("it has a hook" if no_hooks and has_hooks(module) else None)
         if reason:
             path = next(path for path, each in root.named_modules(prefix=name) if each is module)
             raise CannotFuse(f"{path}: {reason}")
@@ -76,9 +92,7 @@ def walk(*roots: nn.Module) -> list[nn.Module]:
     return modules
 
 
-def _why_unknown_class(module: nn.Module, kind: type[nn.Module]) -> str | None:
-    if not all(each.__module__.startswith(_OUR_OVERRIDES) for each in forward_overrides(module)):
-        return "it has a precision of its own"
-    if kind in _TORCH_CLASSES or qualified_name(kind) in _PEFT_CLASSES:
+def _why_unknown_class(kind: type[nn.Module]) -> str | None:
+    if kind in _TORCH_CLASSES or qualified_name(kind) in (*_PEFT_CLASSES, APEX_RMS_NORM):
         return None
     return why_unknown(kind)

@@ -93,7 +93,7 @@ class Head(Fusion[HeadRead]):
 
     def _output(self, module: Any, call: Call, reads: Reads) -> Any:
         output, encoded = run_head(module, call, reads)
-        if encoded is None or not encoded.kept:
+        if encoded is None or not encoded.is_partial:
             return output
         # A token classifier, whose logits at the padding are computed when they are read.
         loss, partial = output[:2]

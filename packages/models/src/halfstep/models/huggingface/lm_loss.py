@@ -38,77 +38,82 @@ class _Request(NamedTuple):
     items: Tensor | int | None = None  # the sum of the losses is divided by this. None for a mean
 
 
-class LanguageModel(Fusion[None]):
-    """A model whose ``lm_head`` and loss are fused in training, or for a misaligned vocabulary."""
+class CausalLm(Fusion[None]):
+    """A model whose ``lm_head`` and loss are fused in training, or for a misaligned vocabulary.
+
+    Its loss is ``loss_function``, and each row predicts the next.
+    """
 
     gain = "linear cross-entropy"
 
-    def request(self, module: Any, arguments: dict[str, Any], labels: Tensor) -> _Request:
-        raise NotImplementedError
-
     def read(self, module: Any) -> None:
-        head = module.lm_head
-        if type(head) is not nn.Linear or has_hooks(head):
-            raise CannotFuse(
-                "lm_head is not a plain nn.Linear, or has a hook or a precision of its own"
-            )
-        weights = [each for each in (head.weight, head.bias) if each is not None]
-        if any(type(each) not in ORDINARY_TYPES for each in weights):
-            raise CannotFuse("the weights of lm_head are not ordinary tensors")
-        if vars(module).get("model_parallel"):  # transformers 4 then moves the head during forward
-            raise CannotFuse("the model is spread over several devices")
+        check_loss(module, CAUSAL, len(check_head(module, "lm_head").weight))
 
     def watched(self, module: Any) -> list[Any]:
         return [child for name, child in module.named_children() if name == "lm_head"]
 
+    def outside(self, module: Any) -> list[Any]:
+        return loss_functions(module)
+
     def prepare(self, module: Any, call: Call) -> Callable[[], Any]:
-        # To transformers, an option that is None is not always one that was left out.
-        arguments = call.kwargs | call.arguments
-        labels = arguments.pop("labels", None)
-        if type(labels) is not Tensor or labels.dtype != torch.int64 or not labels.numel():
-            raise CannotFuse("the labels are not class indices")
+        arguments, labels = _split(call)
         self.recall(module)
-        is_training = module.training and torch.is_grad_enabled()
-        if not (is_training or _is_misaligned(module.lm_head.weight)):
-            raise CannotFuse("the logits will be read")
-        request = self.request(module, arguments, labels)
+        _check_gain(module)
+        ignore_index, targets = arguments.get("ignore_index", -100), arguments.get("shift_labels")
+        if targets is None:
+            targets = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
+        request = _Request(arguments, targets, ignore_index, arguments.get("num_items_in_batch"))
         return functools.partial(_forward_with_loss, call.forward, module, request)
 
     def trial_inputs(self, module: Any) -> Iterator[dict[str, Any]]:
         return text_model_calls(module)
 
 
-class CausalLm(LanguageModel):
-    """Its loss is ``loss_function``, and each row predicts the next."""
-
-    def read(self, module: Any) -> None:
-        super().read(module)
-        check_loss(module, CAUSAL, len(module.lm_head.weight))
-
-    def outside(self, module: Any) -> list[Any]:
-        return loss_functions(module)
-
-    def request(self, module: Any, arguments: dict[str, Any], labels: Tensor) -> _Request:
-        ignore_index, targets = arguments.get("ignore_index", -100), arguments.get("shift_labels")
-        if targets is None:
-            targets = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
-        return _Request(arguments, targets, ignore_index, arguments.get("num_items_in_batch"))
+def loss_of_seq2seq(module: Any, call: Call) -> Callable[[], Any]:
+    """The same for T5, whose labels feed its decoder. Its head must have been checked."""
+    arguments, labels = _split(call)
+    _check_gain(module)
+    if all(arguments.get(f"decoder_{name}") is None for name in ("input_ids", "inputs_embeds")):
+        arguments["decoder_input_ids"] = module.prepare_decoder_input_ids_from_labels(labels)
+    return functools.partial(_forward_with_loss, call.forward, module, _Request(arguments, labels))
 
 
-class Seq2SeqLm(LanguageModel):
-    """Its labels feed the decoder. Its loss is a mean, even with ``num_items_in_batch``."""
+def check_head(module: Any, name: str) -> nn.Linear:
+    """The model's head of this name, if its call can be left out."""
+    head = getattr(module, name)
+    if type(head) is not nn.Linear or has_hooks(head):
+        raise CannotFuse(
+            f"{name} is not a plain nn.Linear, or has a hook or a precision of its own"
+        )
+    weights = [each for each in (head.weight, head.bias) if each is not None]
+    if any(type(each) not in ORDINARY_TYPES for each in weights):
+        raise CannotFuse(f"the weights of {name} are not ordinary tensors")
+    if vars(module).get("model_parallel"):  # transformers 4 then moves the head during forward
+        raise CannotFuse("the model is spread over several devices")
+    return head
 
-    def request(self, module: Any, arguments: dict[str, Any], labels: Tensor) -> _Request:
-        if all(arguments.get(f"decoder_{name}") is None for name in ("input_ids", "inputs_embeds")):
-            arguments["decoder_input_ids"] = module.prepare_decoder_input_ids_from_labels(labels)
-        return _Request(arguments, labels)
+
+def _split(call: Call) -> tuple[dict[str, Any], Tensor]:
+    """The other arguments, and the labels."""
+    # To transformers, an option that is None is not always one that was left out.
+    arguments = call.kwargs | call.arguments
+    labels = arguments.pop("labels", None)
+    if type(labels) is not Tensor or labels.dtype != torch.int64 or not labels.numel():
+        raise CannotFuse("the labels are not class indices")
+    return arguments, labels
+
+
+def _check_gain(module: Any) -> None:
+    is_training = module.training and torch.is_grad_enabled()
+    if not (is_training or _is_misaligned(module.lm_head.weight)):
+        raise CannotFuse("the logits will be read")
 
 
 def _forward_with_loss(forward: Callable[..., Any], model: Any, request: _Request) -> Any:
-    head, losses = model.lm_head, []
+    head, losses, may_defer = model.lm_head, [], can_defer(model) and torch.is_grad_enabled()
 
     def head_and_loss(hidden: Tensor) -> Tensor:
-        logits, loss = _logits_and_loss(head, hidden, request, can_defer(model))
+        logits, loss = _logits_and_loss(head, hidden, request, may_defer)
         losses.append(loss)
         return logits
 

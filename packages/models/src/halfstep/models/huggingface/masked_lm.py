@@ -7,38 +7,27 @@ import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
-from halfstep.models.huggingface.encoder import PlannedCall
 from halfstep.models.huggingface.fusion import Call, Fusion, can_defer, defined_beside
 from halfstep.models.huggingface.guards import check_known, class_name_of, walk
 from halfstep.models.huggingface.heads import Head, Rows, encoder_of, run_head
 from halfstep.models.huggingface.losses import MASKED, check_loss, loss_functions, per_item
 from halfstep.models.huggingface.modules import features, linear
-from halfstep.models.layers.deferred import through_logits
-from halfstep.models.layers.deferred_logits import deferred_logits, through
-from halfstep.models.layers.parts import Called
+from halfstep.models.huggingface.planned_call import PlannedCall
+from halfstep.models.huggingface.vocabulary import VocabularyHead
 from halfstep.models.layers.plan import EVERYTHING, IGNORED, Reads
 from halfstep.models.layers.refusal import CannotFuse
-from halfstep.models.layers.stack import Encoded
-from halfstep.models.ops.linear import Linear
-from halfstep.models.ops.product import product_dtype
-from halfstep.xentropy import cross_entropy, linear_cross_entropy
 
 _LOSS_SETTINGS = attrgetter("weight", "ignore_index", "reduction", "label_smoothing")
 _AS_A_TAGGER = Head(Rows.LABELLED)
 
 
-class MaskedLmRead(NamedTuple):
-    transform: Sequence[Any]  # row-wise parts, before the decoder
-    decoder: Linear | Called
-
-
 @dataclasses.dataclass(frozen=True)
-class MaskedLm(Fusion[MaskedLmRead]):
+class MaskedLm(Fusion[VocabularyHead]):
     """How to run a masked language model.
 
     Args:
@@ -53,7 +42,7 @@ class MaskedLm(Fusion[MaskedLmRead]):
     next_sentence: str | None = None
     has_loss_function: bool = False
 
-    def read(self, module: Any) -> MaskedLmRead:
+    def read(self, module: Any) -> VocabularyHead:
         head, encoder = _AS_A_TAGGER.read(module), module.base_model
         if not head.is_encoder_known:
             raise CannotFuse("its encoder has a forward of its own")
@@ -72,7 +61,7 @@ class MaskedLm(Fusion[MaskedLmRead]):
         transform, decoder = self.read_transform(module), attrgetter(self.decoder)(module)
         if self.has_loss_function:
             check_loss(module, MASKED, features(decoder))
-        return MaskedLmRead(transform, linear(decoder))
+        return VocabularyHead(transform, linear(decoder))
 
     def watched(self, module: Any) -> list[Any]:
         pooler = getattr(module.base_model, "pooler", None)
@@ -109,7 +98,7 @@ class MaskedLm(Fusion[MaskedLmRead]):
     def _output(
         self,
         module: Any,
-        read: MaskedLmRead,
+        read: VocabularyHead,
         planned: PlannedCall,
         labels: Any,
         order: Any,
@@ -117,14 +106,7 @@ class MaskedLm(Fusion[MaskedLmRead]):
     ) -> Any:
         encoded, states = planned.run(keeps_unread=defers)
         items = planned.arguments.get("num_items_in_batch") if self.has_loss_function else None
-        options: dict[str, Any] = {"reduction": "mean" if items is None else "sum"}
-        hidden, loss = through(read.transform, encoded.read), None
-        if defers:
-            loss, logits = _loss_and_deferred_logits(read, encoded, hidden, labels, options)
-        else:
-            logits = planned.padded(read.decoder(hidden))
-            if labels is not None:
-                loss = cross_entropy(logits.flatten(0, 1), labels.reshape(-1), **options)
+        loss, logits = read(encoded, labels, defers, "mean" if items is None else "sum")
         if loss is not None and items is not None:
             loss = per_item(loss, items)
 
@@ -144,25 +126,3 @@ class MaskedLm(Fusion[MaskedLmRead]):
 def _is_plain_loss(loss: Any) -> bool:
     weight, *others = _LOSS_SETTINGS(loss) if type(loss) is nn.CrossEntropyLoss else (loss,)
     return weight is None and others == [IGNORED, "mean", 0]
-
-
-def _loss_and_deferred_logits(
-    read: MaskedLmRead, encoded: Encoded, hidden: Tensor, labels: Tensor, options: Any
-) -> tuple[Tensor, Tensor]:
-    packing, decoder, labels = encoded.batch.packing, read.decoder, labels.reshape(-1)
-    rows, shape = packing.read_from_batch, packing.shape
-    targets = labels if rows.taken is None else labels.index_select(0, rows.taken)
-    if isinstance(decoder, Linear):
-        (weight,), bias = decoder.weights, (*decoder.biases, None)[0]
-        loss = linear_cross_entropy(hidden, weight, targets, linear_bias=bias, **options)
-        known, head, tail, classes = hidden, [*read.transform], [decoder], len(weight)
-    else:  # it may have dropout, so the logits that the loss saw cannot be computed again
-        known, head, tail = decoder(hidden), [*read.transform, decoder], []
-        loss, classes = cross_entropy(known, targets, **options), known.shape[1]
-
-    def redo(known: Tensor) -> tuple[Tensor, Tensor]:
-        logits = rows.put_back(through(tail, known)).view(*shape, -1)
-        return cross_entropy(logits.flatten(0, 1), labels, **options), logits
-
-    logits = deferred_logits(encoded, known, head, tail, (*shape, classes), product_dtype(hidden))
-    return through_logits(loss, logits, redo, known), logits

@@ -6,15 +6,18 @@ The caller has checked that the modules' classes are known, and that they have n
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
 
+from halfstep.core.amp_modes import is_kept_in_fp32
 from halfstep.core.subclass import original_class
 from halfstep.core.tensors import ORDINARY_TYPES
-from halfstep.models.huggingface.guards import LORA_LINEAR
+from halfstep.models.huggingface.guards import APEX_RMS_NORM, LORA_LINEAR
 from halfstep.models.huggingface.known_code import qualified_name
 from halfstep.models.layers.activation import Activation
 from halfstep.models.layers.norm import Norm
-from halfstep.models.layers.parts import Called
+from halfstep.models.layers.parts import Called, Fp32Called, Fp32Linear
 from halfstep.models.layers.refusal import CannotFuse
 from halfstep.models.ops.linear import Linear
 
@@ -39,9 +42,27 @@ def linear(*modules: Any) -> Linear | Called:
     if all(type(module) is nn.Linear for module in modules):
         weights = [module.weight for module in modules]
         biases = [bias for module in modules if (bias := module.bias) is not None]
-        if len(biases) in (0, len(weights)) and _are_ordinary((*weights, *biases)):
+        if _are_ordinary((*weights, *biases)):
+            if 0 < len(biases) < len(weights):  # Whisper's keys have none
+                with torch.inference_mode(False):
+                    zeros = torch.zeros_like(biases[0])
+                biases = [zeros if module.bias is None else module.bias for module in modules]
             return Linear(weights, biases)
     return Called(modules)
+
+
+def maybe_fp32_linear(module: Any, beside: Any) -> Linear | Called:
+    """A linear layer that amp or its own weight may keep in fp32, unlike the one ``beside`` it."""
+    dtypes = module.weight.dtype, beside.weight.dtype
+    if dtypes[0] == dtypes[1] and not is_kept_in_fp32(module):
+        return linear(module)
+    if dtypes[0] is not torch.float32:
+        raise CannotFuse("its linear layers have different dtypes")
+    features(module)
+    is_plain = original_class(module) is nn.Linear and not is_parametrized(module)
+    if is_plain and module.bias is None and _are_ordinary([module.weight]):
+        return Fp32Linear([module.weight], [])
+    return Fp32Called([module])
 
 
 def features(*modules: Any) -> int:
@@ -78,6 +99,11 @@ def norm(module: Any) -> Norm:
         weight, bias = module.weight, module.bias
         if _are_ordinary([weight] if bias is None else [weight, bias]) and weight.dim() == 1:
             return Norm(weight, bias, module.eps)
+    name = qualified_name(original_class(module))
+    if name.endswith("T5LayerNorm") or name == APEX_RMS_NORM:
+        eps = module.eps if name == APEX_RMS_NORM else module.variance_epsilon
+        if _are_ordinary([module.weight]) and module.weight.dim() == 1 and eps is not None:
+            return Norm(module.weight, None, eps, centered=False, narrows=True)
     raise CannotFuse("one of its norms is not a plain LayerNorm with a weight")
 
 
@@ -95,6 +121,11 @@ def rate(dropout: Any) -> float:
     if type(dropout) not in (nn.Dropout, nn.Identity):
         raise CannotFuse(f"a {type(dropout).__name__} has replaced a dropout")
     return float(dropout.p) if dropout.training and type(dropout) is nn.Dropout else 0.0
+
+
+def rate_of(module: Any, name: str = "dropout") -> float:
+    """The same, for a module that keeps the rate as a number."""
+    return float(getattr(module, name)) if module.training else 0.0
 
 
 def _are_ordinary(tensors: Sequence[Any]) -> bool:

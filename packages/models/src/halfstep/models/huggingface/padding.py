@@ -5,12 +5,18 @@ from torch import nn
 from halfstep.models.huggingface.fusion import memo_of
 from halfstep.models.layers.packing import Packing
 from halfstep.models.layers.plan import EVERYTHING, Reads
+from halfstep.models.layers.refusal import CannotFuse
 
 _CHOICE = "_halfstep_keep_padding"
 
 
 def set_keep_padding(encoder: nn.Module, keep_padding: bool) -> None:
     vars(encoder)[_CHOICE] = keep_padding
+
+
+def masks_padding(encoder: nn.Module) -> bool:
+    """Whether the user has said that padding is not needed."""
+    return vars(encoder).get(_CHOICE) is False
 
 
 def with_padding(encoder: nn.Module, reads: Reads) -> Reads:
@@ -25,6 +31,11 @@ def with_padding(encoder: nn.Module, reads: Reads) -> Reads:
 def note_batch(encoder: nn.Module, packing: Packing) -> None:
     memo = memo_of(encoder)
     memo.padding_share, memo.refusal = 1 - sum(packing.keys) / packing.size, None
+
+
+def note_refusal(module: nn.Module, reason: CannotFuse) -> None:
+    memo = memo_of(module)  # if it has no reading, the report says why by itself
+    memo.refusal = str(reason) if memo.reading else None
 
 
 def describe_padding(encoder: nn.Module, reads: Reads) -> str:

@@ -30,12 +30,18 @@ _WIDTH, _HEAD_SIZE, _INNER_WIDTH = 16, 8, 20
 # The known dropout rates are built with this value, which then shows where they are kept. A rate of
 # another name that is read without a module stays on, and fails the trial.
 _RATE = 0.123
-_RATES = ("attention_dropout", "attention_probs_dropout_prob", "dropout_rate")
+_RATES = (
+    "attention_dropout", "attention_probs_dropout_prob", "dropout_rate", "dropout",
+    "activation_dropout", "encoder_layerdrop", "decoder_layerdrop",
+)  # fmt: skip
 # Each configuration has only some of these. The count of layers stays, since layers may differ.
 _SMALL = {
     "vocab_size": WORDS, "hidden_size": _WIDTH, "embedding_size": _WIDTH // 2,
     "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": _HEAD_SIZE, "d_kv": _HEAD_SIZE,
     **dict.fromkeys(("intermediate_size", "hidden_dim", "d_ff", "n_inner"), _INNER_WIDTH),
+    "encoder_ffn_dim": _INNER_WIDTH, "decoder_ffn_dim": _INNER_WIDTH, "decoder_attention_heads": 2,
+    "decoder_vocab_size": WORDS, "num_mel_bins": 3, "max_source_positions": 9,
+    "apply_spec_augment": False,
     "local_attention": 4, "num_labels": 2, "problem_type": None, **dict.fromkeys(_RATES, _RATE),
 }  # fmt: skip
 
@@ -158,8 +164,11 @@ def _fuse_like(module: nn.Module, twin: nn.Module) -> None:
     (override,) = (
         o for o in forward_overrides(module) if o.__module__.startswith("halfstep.models")
     )
+    fused = {
+        original_class(each) for each in module.modules() if override in forward_overrides(each)
+    }
     for each in twin.modules():
-        if each is twin or each is getattr(twin, "base_model", None):
+        if original_class(each) in fused:
             add_override(each, override)
 
 
@@ -192,7 +201,9 @@ def _compare(plain: nn.Module, fused: nn.Module, call: dict[str, Any]) -> str | 
 
 def _tensors_in(output: Any) -> list[Tensor]:
     values = tree_leaves([*output.values()] if isinstance(output, dict) else output)
-    return [each for each in values if isinstance(each, Tensor)]
+    caches = [each for each in values if hasattr(each, "cross_attention_cache")]
+    values += tree_leaves([[*cache] for cache in caches])
+    return [each for each in values if isinstance(each, Tensor) and each.is_floating_point()]
 
 
 def _agree(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:

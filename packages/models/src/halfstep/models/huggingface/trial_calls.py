@@ -15,6 +15,7 @@ EVALUATES = "evaluates"  # a key of a call that is no argument: run it in evalua
 Call = dict[str, Any]
 
 _RAGGED = [[1] * 9, [1] * 7 + [0, 0], [0, 0, 1, 1, 0, 1, 1, 1, 0], [1] * 8 + [0]]
+_TARGETS = [[1] * 6, [1] * 3 + [0] * 3, [1, 0, 1, 1, 0, 0], [1, 1, 0, 0, 0, 0]]
 
 
 def encoder_calls(model: Any) -> Iterator[Call]:
@@ -58,3 +59,55 @@ def _labels_for(model: Any, ids: Tensor, output: Any, names: Any) -> Call:
         return {"labels": labels}
     order = {"next_sentence_label": ids[:, 0] % 2} if "next_sentence_label" in names else {}
     return {"labels": labels.where(ids % 3 > 0, IGNORED), **order}
+
+
+def stack_calls(model: Any, is_decoder: bool, masks_source: bool) -> Iterator[Call]:
+    """For either half of an encoder-decoder model."""
+    batch, others = _target(model) if is_decoder else _source(model, model)
+    if is_decoder:
+        batch["encoder_hidden_states"] = _embeddings(model, torch.tensor(_RAGGED))
+        batch |= {"encoder_attention_mask": torch.tensor(_RAGGED)} if masks_source else {}
+    if getattr(model, "embed_tokens", True) is None:  # T5's may be built without them
+        batch |= others
+    yield batch
+    yield batch | others | {"output_hidden_states": True, "return_dict": False}
+    yield batch | {EVALUATES: True, **({"use_cache": False} if is_decoder else {})}
+
+
+def seq2seq_calls(model: Any) -> Iterator[Call]:
+    (source, other_source), (target, other_target) = (
+        _source(model, model.get_encoder()),
+        _target(model),
+    )
+    labels = target["input_ids"].where(target["attention_mask"] > 0, IGNORED)
+    target, other_target = (
+        {f"decoder_{name}": value for name, value in each.items()}
+        for each in (target, other_target)
+    )
+    yield source | {"labels": labels}
+    yield source | target | {"return_dict": False}
+    others = other_source | other_target | {"output_hidden_states": True, "num_items_in_batch": 50}
+    yield source | target | others | {"labels": labels}
+    yield source | {"labels": labels, "use_cache": False, EVALUATES: True}
+
+
+def _source(model: Any, encoder: Any) -> tuple[Call, Call]:
+    """An encoder's arguments, and the changes that give it embeddings instead."""
+    if hasattr(encoder, "conv1"):
+        frames = 2 * model.config.max_source_positions
+        shape = len(_RAGGED), model.config.num_mel_bins, frames
+        return {"input_features": torch.randn(shape, dtype=torch.float64)}, {}
+    return _tokens(model, torch.tensor(_RAGGED))
+
+
+def _target(model: Any) -> tuple[Call, Call]:
+    return _tokens(model, torch.tensor(_TARGETS))
+
+
+def _tokens(model: Any, mask: Tensor) -> tuple[Call, Call]:
+    batch = {"input_ids": torch.randint(2, WORDS, mask.shape), "attention_mask": mask}
+    return batch, {"input_ids": None, "inputs_embeds": _embeddings(model, mask)}
+
+
+def _embeddings(model: Any, mask: Tensor) -> Tensor:
+    return torch.randn(*mask.shape, model.config.d_model, dtype=torch.float64)

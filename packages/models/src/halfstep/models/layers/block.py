@@ -42,6 +42,7 @@ class Block(NamedTuple):
     pre_norm: Norm | None = None
     post_norm: Norm | None = None
     source: Linear | Called | None = None
+    fp16_limit: float | None = None  # for a layer's last block: an fp16 stream saturates there
 
     @property
     def is_biased(self) -> bool:
@@ -84,6 +85,7 @@ class Layer:
 
     def __init__(self, blocks: Sequence[Block], checkpoint: Checkpoint | None = None) -> None:
         self.blocks, self.checkpoint = tuple(blocks), checkpoint
+        self.fp16_limit = blocks[-1].fp16_limit
         self.parameters = tuple(tensors_of(self.blocks))
         self.rates = [p for each in blocks for p in (getattr(each.mixer, "p", 0), each.dropout)]
         self.bound: dict[Hashable, Any] = {}  # the runner's nodes for this kind of layer
@@ -92,11 +94,13 @@ class Layer:
         self.last_attention = max(attending, default=0)
 
     @functools.cached_property
+    def calls_modules(self) -> bool:
+        return any(isinstance(part, Called) for block in self.blocks for part in block)
+
+    @functools.cached_property
     def kind(self) -> str | None:
         """Equal for layers that can share one bound node. None if this one cannot be a node."""
-        if any(isinstance(part, Called) for block in self.blocks for part in block):
-            return None
-        if not all(map(is_ready, self.parameters)):
+        if self.calls_modules or not all(map(is_ready, self.parameters)):
             return None
         return sys.intern(repr(map_tensors(self.blocks, _layout)))
 

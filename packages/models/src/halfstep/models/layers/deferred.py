@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -44,6 +44,7 @@ def deferred(
     dtype: torch.dtype,
     copies: Mapping[Tensor, Tensor] | None = None,
     for_gradient: Callable[[Tensor], Compute] | None = None,
+    name: str = "logits",
 ) -> Tensor:
     """A tensor that runs ``compute(*activations, *weights)`` when it is first read.
 
@@ -54,9 +55,10 @@ def deferred(
     Args:
         copies: copies of weights that the caller has already made.
         for_gradient: given the gradient, returns a cheaper ``compute`` for backward to use.
+        name: tells apart the outputs of one forward that start with the same weight.
     """
     device, copies = activations[0].device, dict(copies or {})
-    _compute_old_values(model := id(weights[0]))
+    _compute_old_values(model := (id((*weights, None)[0]), name))
     if missing := [weight for weight in weights if weight not in copies]:
         with torch.no_grad():  # one launch
             copies.update(zip(missing, torch._foreach_mul(missing, 1), strict=True))
@@ -134,9 +136,9 @@ class _ThroughLogits(torch.autograd.Function):
 class _Value:
     """The lazily computed value that a deferred tensor and its aliases share."""
 
-    def __init__(self, state: Callable[[], Tensor] | Tensor, model: int | None = None) -> None:
+    def __init__(self, state: Callable[[], Tensor] | Tensor, model: Hashable = None) -> None:
         self.state = state  # how to compute the tensor, and later that tensor
-        self.model, self.age = model, 0  # the id of one of its weights, and its forwards since
+        self.model, self.age = model, 0  # which output of which model, and its forwards since
         if model is not None:
             _unread.add(self)
 
@@ -150,7 +152,7 @@ class _Value:
         return state
 
 
-def _compute_old_values(model: int) -> None:
+def _compute_old_values(model: Hashable) -> None:
     """An unread value holds a copy of the weights, so a list of past logits must not stay lazy."""
     for value in [value for value in _unread if value.model == model]:
         value.age += 1

@@ -1,5 +1,6 @@
-"""Deferred logits, for the tokens that a model's own loss does not need."""
+"""A stack's deferred outputs, such as logits for the tokens that its own loss does not need."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,12 +8,51 @@ import torch
 from torch import Tensor
 
 from halfstep.core.op import needs_torch_ops
-from halfstep.models.layers.block import Shared
+from halfstep.models.layers.block import Layer, Shared
+from halfstep.models.layers.completion import Completion
 from halfstep.models.layers.deferred import deferred
-from halfstep.models.layers.parts import detached, tensors_of, with_tensors
-from halfstep.models.layers.stack import Encoded, encode_rest
+from halfstep.models.layers.parts import Chain, detached, tensors_of, with_tensors
+from halfstep.models.layers.stack import Encoded, Kept
 
 Parts = Sequence[Any]  # row-wise functions, applied in order
+
+
+class Snapshot:
+    """What a forward has kept, and some more parts, as the flat lists that ``deferred`` takes."""
+
+    def __init__(self, encoded: Encoded, known: Tensor, parts: Any) -> None:
+        layers = [each.layer for each in encoded.kept]
+        self._layers = [Layer(detached(e.blocks)) if e.calls_modules else e for e in layers]
+        self._parts = detached(parts)
+        inputs = [each.input for each in encoded.kept]
+        others = known, encoded.embedded, *encoded.shared
+        self._is_given = [each is not None for each in others]
+        self._activations = [*itertools.compress(others, self._is_given), *inputs]
+        self._copies = {weight: copy for e in encoded.kept for weight, copy in e.copies.items()}
+        self._template = encoded._replace(read=None, kept=[], embedded=None, shared=Shared())  # type: ignore[arg-type]
+
+    def defer(self, compute: Callable[..., Tensor], *layout: Any, **options: Any) -> Tensor:
+        """A deferred tensor of this shape and dtype. ``compute`` is to call ``restore``."""
+        own = itertools.chain.from_iterable(each.parameters for each in self._layers)
+        weights = [*own, *tensors_of(self._parts)]
+        # From now on they are held as saved tensors and copies alone, so that they can be freed.
+        activations, copies, self._activations, self._copies = (
+            self._activations,
+            self._copies,
+            [],
+            {},
+        )
+        return deferred(compute, activations, weights, *layout, copies=copies, **options)  # type: ignore[arg-type,misc]
+
+    def restore(self, tensors: Sequence[Tensor]) -> tuple[Encoded, Tensor, Any]:
+        """The three arguments of the constructor, made of these tensors."""
+        given: Any = iter(tensors)
+        known, embedded, *shared = [next(given) if each else None for each in self._is_given]
+        inputs = [next(given) for _ in self._layers]
+        layers = [Layer(with_tensors(each.blocks, given)) for each in self._layers]
+        kept = [Kept(*pair, {}) for pair in zip(layers, inputs, strict=True)]
+        encoded = self._template._replace(kept=kept, embedded=embedded, shared=Shared(*shared))
+        return encoded, known, with_tensors(self._parts, given)  # type: ignore[return-value]
 
 
 def deferred_logits(
@@ -28,20 +68,18 @@ def deferred_logits(
     ``known`` is the output of ``head`` on the rows that were read. Any other rows go through the
     layers that ``encoded`` has kept, where they attend to the real tokens' saved activations.
     """
-    batch, kept, embedded = encoded.batch, encoded.kept, encoded.embedded
-    activations = [known, *(each.input for each in kept), *([] if embedded is None else [embedded])]
-    head = [*filter(None, [encoded.final_norm]), *head] if kept else []
-    parts = detached([[each.blocks for each in kept], head, list(tail)])
-    depth, count, read = len(kept), len(activations), batch.packing.read_from_batch
+    is_partial, read = encoded.is_partial, encoded.batch.packing.read_from_batch
+    if not is_partial:
+        encoded = encoded._replace(kept=[], embedded=None, shared=Shared())
+    head = [*filter(None, [encoded.final_norm]), *head] if is_partial else []
+    snapshot = Snapshot(encoded, known, [Chain(head), Chain(list(tail))])
 
     def logits(tensors: Sequence[Tensor], needs_rest: bool) -> Tensor:
-        layers, head, tail = with_tensors(parts, iter(tensors[count:]))
-        rows, places = tensors[0], read
-        if layers and needs_rest:
-            embedded = tensors[depth + 1] if count > depth + 1 else None
-            hidden, places = encode_rest(layers, tensors[1 : depth + 1], embedded, batch, Shared())
-            rows = torch.cat([rows, through(head, hidden).view(len(hidden), -1)])
-        return places.put_back(through(tail, rows)).view(shape)
+        (encoded, rows, (head, tail)), places = snapshot.restore(tensors), read
+        if is_partial and needs_rest:
+            hidden, places = Completion(encoded).unread()
+            rows = torch.cat([rows, head(hidden).view(len(hidden), rows.shape[1])])
+        return places.put_back(tail(rows)).view(shape)
 
     def for_gradient(grad: Tensor) -> Callable[..., Tensor]:
         """The function for backward. It skips the unread rows if their gradient is zero."""
@@ -50,18 +88,4 @@ def deferred_logits(
             needs_rest = bool((grad.reshape(len(sources), -1).any(1) & (sources < 0)).any())
         return lambda *tensors: logits(tensors, needs_rest)
 
-    return deferred(
-        lambda *tensors: logits(tensors, True),
-        activations,
-        tensors_of(parts),
-        shape,
-        dtype,
-        {weight: copy for each in kept for weight, copy in each.copies.items()},
-        for_gradient,
-    )
-
-
-def through(parts: Parts, rows: Tensor) -> Tensor:
-    for part in parts:
-        rows = part(rows)
-    return rows
+    return snapshot.defer(lambda *t: logits(t, True), shape, dtype, for_gradient=for_gradient)

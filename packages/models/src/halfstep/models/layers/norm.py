@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from halfstep.core.amp_modes import outside_modes
-from halfstep.core.tensors import in_memory
+from halfstep.core.tensors import HALF_DTYPES, in_memory
 from halfstep.normalization.op import NORM, Operands
 
 
@@ -14,15 +14,17 @@ class Norm(NamedTuple):
     bias: Tensor | None
     eps: float
     centered: bool = True  # False for RMS norm, which has no bias
+    narrows: bool = False  # whether a 16-bit weight sets the output's dtype, as in T5
 
     def __call__(self, input: Tensor) -> Tensor:
         """The norm of each row of a matrix, in its dtype."""
         with outside_modes():
-            return NORM(self.operands(input))
+            output, dtype = NORM(self.operands(input)), self.weight.dtype
+            return output.to(dtype) if self.narrows and dtype in HALF_DTYPES else output
 
     def takes(self, input: Tensor) -> bool:
         """Whether the parameters fit this matrix."""
-        (weight, bias, _, _), shape, device = self, input.shape[1:], input.device
+        (weight, bias), shape, device = self[:2], input.shape[1:], input.device
         if bias is not None and (bias.shape != shape or bias.device != device):
             return False
         return weight.shape == shape != (0,) and weight.device == device
@@ -35,7 +37,7 @@ class Norm(NamedTuple):
         p: float = 0.0,
     ) -> Operands:
         """The norm op's operands, for ``dropout(input) + residual``."""
-        weight, bias, eps, centered = self
+        weight, bias, eps, centered, _ = self
         if not self.takes(input):
             raise ValueError(
                 f"a layer's output has {input.shape[1]} features on {input.device}, which its norm "

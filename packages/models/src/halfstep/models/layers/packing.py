@@ -127,12 +127,13 @@ class Packing:
         indices, length = self.host_indices, self.shape[1]
         is_skipped = indices.new_full((self.size,), with_padding, dtype=torch.bool)
         skipped = is_skipped.index_fill_(0, indices, False).nonzero()[:, 0]
-        joined = torch.cat([indices, skipped])
-        # The sort is stable, so each sequence's real tokens still come first.
-        order, keys = (joined // length).argsort(stable=True), self.keys
+        # Sorted stably by this, each sequence's real tokens come first, in order.
+        groups, keys = torch.arange(self.size, device="cpu") // length, self.keys
         if with_padding and self._is_real is not None:
-            is_padding, keys = ~self._is_real.view(-1)[joined], self._is_real.sum(1).tolist()
-            order = (joined + (joined // length + is_padding) * length).argsort()
+            groups, keys = 2 * groups + ~self._is_real.view(-1), self._is_real.sum(1).tolist()
+            skipped = skipped[groups[skipped].argsort(stable=True)]
+        joined = torch.cat([indices, skipped])
+        order = groups[joined].argsort(stable=True)
         read = torch.arange(self.rows, device="cpu") if self.reads_all else self._read_rows
         is_unread = torch.ones_like(order, dtype=torch.bool).index_fill_(0, read, False)
         sources, unread = joined[order], is_unread[order].nonzero()[:, 0]

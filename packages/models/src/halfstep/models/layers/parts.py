@@ -1,4 +1,4 @@
-"""Modules as parts of a block, and the parameters in any nest of parts.
+"""Small row-wise parts, modules as parts, and the parameters in any nest of parts.
 
 A part is a named tuple whose tensors are its parameters, so that one walk serves them all.
 """
@@ -9,8 +9,48 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from halfstep.core.amp_modes import outside_modes
 from halfstep.core.tensors import without_autocast
+from halfstep.models.ops.add import dropout_add
 from halfstep.models.ops.linear import Linear
+
+
+class Dropout(NamedTuple):
+    """Dropout outside a block, on a tensor of any shape. Its seed comes from torch's generator."""
+
+    p: float
+
+    def __call__(self, input: Tensor) -> Tensor:
+        if not self.p:
+            return input
+        with outside_modes():
+            seed = torch.randint(2**63 - 1, (1,), device=input.device)
+            return dropout_add(input.flatten(0, -2), None, seed, self.p).view(input.shape)
+
+
+class Scale(NamedTuple):
+    factor: float
+
+    def __call__(self, input: Tensor) -> Tensor:
+        return input * self.factor
+
+
+class Cast(NamedTuple):
+    dtype: torch.dtype
+
+    def __call__(self, input: Tensor) -> Tensor:
+        return input.to(self.dtype)
+
+
+class Chain(NamedTuple):
+    """Row-wise parts, applied in order."""
+
+    parts: Sequence[Any]
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        for part in self.parts:
+            rows = part(rows)
+        return rows
 
 
 class Fp32Linear(Linear):
@@ -37,6 +77,13 @@ class Called(NamedTuple):
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
 
 
+class Fp32Called(Called):
+    """The same, for modules whose weights are fp32 in a 16-bit model."""
+
+    def __call__(self, input: Tensor) -> Tensor:
+        return super().__call__(input.float())
+
+
 def map_tensors(part: Any, function: Callable[[Tensor], Any]) -> Any:
     """The same parts, with each parameter replaced. A ``Called`` has some once it is detached."""
     return _map(part, Tensor, function)
@@ -58,7 +105,7 @@ def detached(part: Any) -> Any:
 
     def detach(called: Called) -> Called:
         parameters = [dict[str, Tensor](module.named_parameters()) for module in called.modules]
-        return Called([*map(_replica, called.modules)], parameters)
+        return type(called)([*map(_replica, called.modules)], parameters)
 
     return _map(part, Called, detach)
 

@@ -12,10 +12,11 @@ from torch import Tensor
 from halfstep.core.amp_modes import outside_modes
 from halfstep.core.backends import backend_state
 from halfstep.core.tensors import ORDINARY_TYPES, aligned, sum_dtype
-from halfstep.models.layers.block import Block, Layer, Seeds, Shared
+from halfstep.models.layers.block import Layer, Seeds, Shared
 from halfstep.models.layers.node import Node, Pass
 from halfstep.models.layers.norm import Norm
 from halfstep.models.layers.packing import Batch, Selection
+from halfstep.models.layers.parts import Chain
 from halfstep.models.ops.masks import masks_for
 from halfstep.models.ops.product import Stacked, product_dtype
 
@@ -24,13 +25,13 @@ _Bound = tuple[Node, list[Any]]
 
 class Stack(NamedTuple):
     layers: Sequence[Layer]  # it may be empty, after LayerDrop
-    final_norm: Norm | None = None
+    final_norm: Norm | Chain | None = None
 
 
 class Kept(NamedTuple):
     """A layer that may have to run on more rows later."""
 
-    blocks: Sequence[Block]
+    layer: Layer
     input: Tensor
     copies: dict[Tensor, Tensor]  # of those of its weights that the forward copied
 
@@ -39,10 +40,19 @@ class Encoded(NamedTuple):
     batch: Batch
     read: Tensor  # the stack's output on the rows that are read
     dtype: torch.dtype  # of the unfused model's hidden states
-    final_norm: Norm | None
+    product_dtype: torch.dtype
+    final_norm: Norm | Chain | None
     kept: list[Kept]  # the last few layers
     embedded: Tensor | None  # the batch's rows before the first layer, if padding is deferred
     shared: Shared
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether it left rows out, and kept what is needed to compute them."""
+        packing = self.batch.packing
+        has_kept = bool(self.kept) or self.embedded is not None
+        defers_padding = self.embedded is not None and packing.skips_padding
+        return defers_padding or (has_kept and not packing.reads_all)
 
     @property
     def packed(self) -> Tensor:
@@ -70,7 +80,7 @@ def encode(
     """Run the layers on ``embedded``, which is [sequences, length, features].
 
     ``after_layer`` gets the output of each but the last, and its rows' place in the batch. The
-    options keep what ``encode_rest`` needs: for the last layer's unread rows, or for all rows.
+    options keep what a ``Completion`` needs: for the last layer's unread rows, or for all rows.
     """
     layers, packing, kept = stack.layers, batch.packing, []
     with outside_modes():
@@ -78,7 +88,7 @@ def encode(
         # A stream that no norm resets grows with depth, and would lose precision in 16 bits.
         is_reset = bool(layers) and layers[0].blocks[0].post_norm is not None
         rows = embedded.to(runner.dtype if is_reset else dtype).flatten(0, 1)
-        stream, all_seeds = packing.from_batch.take(rows), _seeds(layers, packing.device)
+        stream, all_seeds = packing.from_batch.take(rows), draw_seeds(layers, packing.device)
         if shared.memory is not None:  # once, rather than in each layer
             shared = Shared(aligned(shared.memory.to(runner.dtype)), shared.bias)
     can_checkpoint = torch.is_grad_enabled()
@@ -87,7 +97,7 @@ def encode(
         checkpoint, stacked = layer.checkpoint if can_checkpoint else None, None
         if keeps_padding or (keeps_unread and narrows):
             stacked, copies = runner.copy_weights(layer, stream)
-            kept.append(Kept(layer.blocks, stream, copies))
+            kept.append(Kept(layer, stream, copies))
             # DDP refuses a weight that is used both inside a reentrant checkpoint and outside it.
             if checkpoint and getattr(checkpoint, "keywords", {}).get("use_reentrant") is not False:
                 checkpoint = _checkpoint
@@ -101,34 +111,11 @@ def encode(
         if after_layer and layer is not layers[-1]:
             stream = after_layer(stream, packing.from_batch)
     if not layers:
-        stream, keeps_padding = packing.read_from_packed.take(stream), keeps_padding or keeps_unread
+        stream = packing.read_from_packed.take(stream)
     if stack.final_norm:
         stream = stack.final_norm(stream)
-    first_input = rows if keeps_padding else None
-    return Encoded(batch, stream, dtype, stack.final_norm, kept, first_input, shared)
-
-
-def encode_rest(
-    blocks: Sequence[Sequence[Block]],
-    inputs: Sequence[Tensor],
-    embedded: Tensor | None,
-    batch: Batch,
-    shared: Shared,
-) -> tuple[Tensor, Selection]:
-    """The last layer's output on the rows that ``encode`` did not read, from what it kept.
-
-    The selection places the read rows, followed by these, in the batch.
-    """
-    layers, rest = [*map(Layer, blocks)], batch.packing.rest(with_padding=embedded is not None)
-    runner = Runner(batch._replace(packing=rest.packing), product_dtype(inputs[0]))
-    stream = None if embedded is None else rest.skipped_from_batch.take(embedded)
-    wanted = [*[rest.skipped_from_packed] * (len(layers) - 1), rest.packing.read_from_packed]
-    all_seeds = _seeds(layers, batch.packing.device)
-    for layer, seeds, input, rows in zip(layers, all_seeds, inputs, wanted, strict=True):
-        whole = input if stream is None else rest.merged.take(torch.cat([input, stream]))
-        stream = runner.run(layer, seeds, rows, None, whole, *shared)
-    assert stream is not None
-    return stream, rest.from_batch
+    first_input = rows if keeps_padding or (keeps_unread and not layers) else None
+    return Encoded(batch, stream, dtype, runner.dtype, stack.final_norm, kept, first_input, shared)
 
 
 class Runner:
@@ -158,10 +145,12 @@ class Runner:
                 if node.memory_widths:
                     _check_memory(shared[0], node.memory_widths, self.batch)
                 this = Pass(layer.blocks, self.batch, mixers, seeds, rows, stacked)
-                return node(layer, this, stream, shared)  # type: ignore[arg-type]
+                stream = node(layer, this, stream, shared)  # type: ignore[arg-type]
+                return _saturated(stream, layer.fp16_limit) if layer.fp16_limit else stream
         if len(layer.blocks) == 1:
             rows = rows or Selection()
-            return layer.blocks[0].by_parts(stream, self.batch, seeds, rows, Shared(*shared))
+            stream = layer.blocks[0].by_parts(stream, self.batch, seeds, rows, Shared(*shared))
+            return _saturated(stream, layer.fp16_limit) if layer.fp16_limit else stream
         for index, block in enumerate(layer.single_blocks):
             own_rows = rows if index == layer.last_attention else None
             own_seeds = seeds[2 * index : 2 * index + 2]
@@ -198,6 +187,10 @@ class Runner:
         return node  # type: ignore[no-any-return]
 
 
+def _saturated(stream: Tensor, limit: float) -> Tensor:
+    return stream.clamp(-limit, limit) if stream.dtype is torch.float16 else stream
+
+
 def _check_memory(memory: Tensor, widths: set[int], batch: Batch) -> None:
     """A kernel would misread a memory of another shape."""
     rows, device = batch.source and batch.source.rows, batch.packing.device
@@ -212,7 +205,7 @@ def _checkpoint(function: Callable[..., Tensor], *inputs: Any) -> Tensor:
     return torch.utils.checkpoint.checkpoint(function, *inputs, use_reentrant=False)  # type: ignore[no-any-return]
 
 
-def _seeds(layers: Sequence[Layer], device: torch.device) -> list[Seeds]:
+def draw_seeds(layers: Sequence[Layer], device: torch.device) -> list[Seeds]:
     """Each layer's dropout seeds, drawn from torch's generator in one call."""
     rates = [p for layer in layers for p in layer.rates]
     drawn: Iterator[Tensor | None] = itertools.repeat(None)

@@ -4,7 +4,8 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 
-.PHONY: demo demo-cuda test test-all test-cuda lint test-clients test-install benchmark dist
+.PHONY: demo demo-cuda test test-all test-cuda lint test-clients test-install benchmark \
+  benchmark-fairseq dist
 
 demo: $(VENV)/examples.installed
 	$(BIN)/python examples/finetune_bert.py $(ARGS)
@@ -43,10 +44,14 @@ test-install: $(VENV)/dev.installed
 	$(BIN)/python -m tools.install_matrix $(ARGS)
 
 # glibc would return freed memory to the system, and page faults would then decide the times.
-benchmark: export MALLOC_MMAP_MAX_ ?= 0
-benchmark: export MALLOC_TRIM_THRESHOLD_ ?= 68719476736
+benchmark benchmark-fairseq: export MALLOC_MMAP_MAX_ ?= 0
+benchmark benchmark-fairseq: export MALLOC_TRIM_THRESHOLD_ ?= 68719476736
 benchmark: $(VENV)/dev.installed
 	$(BIN)/python -m tools.benchmark $(ARGS)
+
+# `make test-clients ARGS=fairseq` makes this environment.
+benchmark-fairseq: $(VENV)/dev.installed
+	PYTHONPATH=build/editable build/clients/fairseq/bin/python tools/benchmark/fairseq_step.py $(ARGS)
 
 dist: $(VENV)/dev.installed
 	$(BIN)/python tools/packaging/build_dist.py

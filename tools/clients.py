@@ -72,6 +72,7 @@ CLIENTS = {
             "tests/cross_package/clients/test_fairseq_layers.py",
             "tests/cross_package/clients/test_fairseq_user_dir.py",
             "tests/cross_package/clients/test_fairseq_optimizer.py",
+            "tests/cross_package/clients/test_fairseq_benchmark.py",
         ),
     ),
 }

@@ -3,8 +3,8 @@
     python tools/gpu_check.py [--output FILE] [SECTION ...]
 
 It runs from a checkout in which halfstep is not installed. It needs only torch and pytest; the
-sections on models also need transformers. Each section has its own process and a deadline, so the
-other sections still run after one fails, crashes or hangs.
+sections on models also need transformers or fairseq. Each section has its own process and a
+deadline, so the other sections still run after one fails, crashes or hangs.
 """
 
 import argparse
@@ -46,12 +46,10 @@ def main() -> int:
         runner = Runner(report["backend"], Path(folder), arguments.simulated)
 
         def run(section: Section, deadline: float) -> Result:
-            if section.needs_transformers and not importlib.util.find_spec("transformers"):
-                return {
-                    "status": "skipped",
-                    "seconds": 0,
-                    "output": "transformers is not installed",
-                }
+            needs = {"transformers": section.needs_transformers, "fairseq": section.needs_fairseq}
+            for name in filter(needs.get, needs):
+                if not importlib.util.find_spec(name):
+                    return {"status": "skipped", "seconds": 0, "output": f"{name} is not installed"}
             if section.tests is None:
                 return runner.measure(section.name, deadline)
             choice = section.kernels, section.keywords
@@ -99,7 +97,8 @@ def _parse_arguments() -> argparse.Namespace:
 
 def _summary(name: str, result: Result) -> str:
     counts = ", ".join(f"{count} {outcome}" for outcome, count in result.get("counts", {}).items())
-    return f"{name:<26}{result['status']:<10}{result['seconds']:>6.1f} s  {counts}".rstrip()
+    note = result["output"] if result["status"] == "skipped" else counts
+    return f"{name:<26}{result['status']:<10}{result['seconds']:>6.1f} s  {note}".rstrip()
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from tools.simulated_cuda import simulating_environment
 
 pytestmark = pytest.mark.extended
 
-ABSENT = ("hypothesis", "numpy", "tqdm", "transformers", "xdist")
+ABSENT = ("fairseq", "hypothesis", "numpy", "tqdm", "transformers", "xdist")
 
 
 @pytest.fixture
@@ -50,7 +50,7 @@ def test_a_section_of_each_kind_passes(bare_environment, tmp_path):
 
 
 def test_the_cuda_branches_pass_on_the_simulated_device(bare_environment, tmp_path):
-    names = ["environment", "nccl", "doctor", "xentropy_on_pytorch", "steps"]
+    names = ["environment", "nccl", "doctor", "xentropy_on_pytorch", "steps", "fairseq_steps"]
     process, report = check(bare_environment, tmp_path, "--simulated", *names)
     assert process.returncode == 0, json.dumps(report, indent=2)
     sections = report["sections"]
@@ -60,6 +60,7 @@ def test_the_cuda_branches_pass_on_the_simulated_device(bare_environment, tmp_pa
     assert sections["xentropy_on_pytorch"]["counts"].keys() == {"passed"}
     assert sections["steps"]["status"] == "skipped"
     assert "transformers is not installed" in sections["steps"]["output"]
+    assert "fairseq is not installed" in process.stdout
 
 
 def test_whole_steps_are_set_against_their_peers(tmp_path):
@@ -113,7 +114,9 @@ def test_it_starts_from_any_folder_without_halfstep_or_torch(tmp_path):
 
 
 def test_every_sections_tests_can_be_collected(bare_environment):
-    paths = [section.tests for phase in PHASES for section in phase.sections if section.tests]
+    sections = [section for phase in PHASES for section in phase.sections if section.tests]
+    assert all((ROOT / section.tests).exists() for section in sections)
+    paths = [section.tests for section in sections if not section.needs_fairseq]
     hardware = {
         str(path.relative_to(ROOT)) for path in ROOT.glob("tests/cross_package/hardware/test_*.py")
     }

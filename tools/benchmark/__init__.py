@@ -11,7 +11,7 @@ from tools.benchmark import ops, steps
 from tools.benchmark.case import Case, Row, Setup
 from tools.benchmark.runner import add_growth, run_case
 
-__all__ = ["bandwidth_rows", "compiled_step_rows", "scaling_rows", "step_rows"]
+__all__ = ["bandwidth_rows", "compiled_step_rows", "fairseq_rows", "scaling_rows", "step_rows"]
 
 
 def bandwidth_rows(device: torch.device, quick: bool) -> Iterator[Row]:
@@ -43,6 +43,14 @@ def compiled_step_rows(device: torch.device, quick: bool) -> Iterator[Row]:
     compiled = "compiled autocast" if device.type == "cuda" else "compiled"
     setup = Setup(device, torch.float16, quick, 1 if quick else 3, only=("native", compiled))
     return _rows([next(whole_steps.cases(setup))], setup)
+
+
+def fairseq_rows(device: torch.device, quick: bool) -> Iterator[Row]:
+    """Whole steps of fairseq's Trainer, against plain fairseq and the product floor."""
+    from tools.benchmark import fairseq_trainers, fairseq_works
+
+    fairseq_works.import_plain_fairseq()
+    return fairseq_trainers.rows(Setup(device, torch.float16, quick, rounds=1 if quick else 5))
 
 
 def _rows(cases: Iterable[Case], setup: Setup) -> Iterator[Row]:

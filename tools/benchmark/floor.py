@@ -15,9 +15,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from halfstep.core.cpu.cpu_matmul import onednn_matmul
 from halfstep.core.cpu.half_matmul import has_matrix_hardware
+from halfstep.core.tensors import widened
 from halfstep.models.ops.product import products_for
 from tools.benchmark.batches import IGNORED, Batch
 from tools.benchmark.case import Contender, Setup
@@ -32,6 +34,20 @@ class Product(NamedTuple):
     rows: str  # a key of what `count_rows` returns
     inputs: int
     outputs: int
+
+
+class ProductsInFp32(TorchDispatchMode):
+    """Makes a CPU's 16-bit products quick. Autograd, above it, saves the same tensors."""
+
+    def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = op.overloadpacket.__name__
+        if name in ("mm", "addmm", "bmm", "convolution"):
+            return op(*map(widened, args), **(kwargs or {})).to(args[0].dtype)
+        if name == "_scaled_dot_product_flash_attention_for_cpu":
+            options = {key: widened(value) for key, value in (kwargs or {}).items()}
+            output, log_sum_exp = op(*map(widened, args), **options)
+            return output.to(args[0].dtype), log_sum_exp
+        return op(*args, **(kwargs or {}))
 
 
 class _Watcher(TorchFunctionMode):
@@ -100,9 +116,12 @@ def count_rows(batch: Batch, config: Any) -> dict[str, int]:
 
 
 def floor_of(model: Any, batches: Sequence[Batch], setup: Setup) -> Contender:
-    """Runs a step's products and nothing else. Those of one shape share their operands."""
-    products = needed_products(model, batches[0])
     counts = [count_rows(batch, model.config) for batch in batches]
+    return floor_from(needed_products(model, batches[0]), counts, setup)
+
+
+def floor_from(products: list[Product], counts: list[dict[str, int]], setup: Setup) -> Contender:
+    """Runs a step's products and nothing else. Those of one shape share their operands."""
     fastest = {each: _fastest(_routes(each, counts[0], setup)) for each in set(products)}
 
     def step(rows: dict[str, int]) -> Run:

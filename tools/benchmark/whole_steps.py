@@ -10,17 +10,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from halfstep.amp import MixedPrecision
 from halfstep.core.cpu.half_matmul import has_matrix_hardware
-from halfstep.core.tensors import widened
 from halfstep.models import fuse
 from halfstep.normalization import fuse_norms
 from halfstep.optimizers import FusedAdam
 from tools.benchmark.batches import Batch, Lengths, batch_of, log_normal, unpadded
 from tools.benchmark.case import AT_O2, FLOOR, NORMS_ONLY, OURS, Case, Contender, Setup
-from tools.benchmark.floor import floor_of
+from tools.benchmark.floor import ProductsInFp32, floor_of
 from tools.benchmark.models import BERT, MODERNBERT, STEPS, Model
 
 _LR = 1e-5
@@ -127,7 +125,7 @@ class Work:
                 is_seq2seq = model.config.is_encoder_decoder
                 for name in batch if is_seq2seq else ("input_ids", "attention_mask"):
                     torch._dynamo.maybe_mark_dynamic(batch[name], 1)
-            products = _ProductsInFp32() if is_slow else contextlib.nullcontext()  # type: ignore[no-untyped-call]
+            products = ProductsInFp32() if is_slow else contextlib.nullcontext()  # type: ignore[no-untyped-call]
             with torch.autocast(kind, dtype, enabled=autocast), products:
                 return call(**batch).loss
 
@@ -170,20 +168,6 @@ class Work:
             other_batches=others,
             forward=functools.partial(forward, batches[0]),
         )
-
-
-class _ProductsInFp32(TorchDispatchMode):
-    """Makes a CPU's 16-bit products quick. Autograd, above it, saves the same tensors."""
-
-    def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = op.overloadpacket.__name__
-        if name in ("mm", "addmm", "bmm", "convolution"):
-            return op(*map(widened, args), **(kwargs or {})).to(args[0].dtype)
-        if name == "_scaled_dot_product_flash_attention_for_cpu":
-            options = {key: widened(value) for key, value in (kwargs or {}).items()}
-            output, log_sum_exp = op(*map(widened, args), **options)
-            return output.to(args[0].dtype), log_sum_exp
-        return op(*args, **(kwargs or {}))
 
 
 def _trained(model: Any) -> list[Tensor]:

@@ -79,6 +79,12 @@ def compiled_step(device: torch.device) -> Iterator[tuple[str, Any]]:
     return _row_by_row(compiled_step_rows(device, _is_stand_in(device)))
 
 
+def fairseq_steps(device: torch.device) -> Iterator[tuple[str, Any]]:
+    from tools.benchmark import fairseq_rows
+
+    return _row_by_row(fairseq_rows(device, _is_stand_in(device)))
+
+
 def _is_stand_in(device: torch.device) -> bool:
     return device.type != "cuda" or is_simulated()
 
@@ -93,7 +99,7 @@ def _row_by_row(measured: Iterable[dict[str, Any]]) -> Iterator[tuple[str, Any]]
 
 
 def main(name: str, backend: str, file: str) -> None:
-    sections = (environment, doctor, bandwidth, steps, scaling, compiled_step)
+    sections = (environment, doctor, bandwidth, steps, scaling, compiled_step, fairseq_steps)
     measure = next(section for section in sections if section.__name__ == name)
     emulated = backend == "emulator"
     halfstep.set_backend("native")

@@ -15,6 +15,7 @@ class Section(NamedTuple):
     needs_cuda: bool = False  # if True, --emulator leaves the section out
     keywords: str = ""  # pytest's -k, which picks from `tests`
     needs_transformers: bool = False
+    needs_fairseq: bool = False
 
 
 class Phase(NamedTuple):
@@ -78,6 +79,10 @@ _TESTS = [
     _hardware("nccl", "gloo stood in for NCCL"),
     Section("compile", "tests/cross_package/test_compile.py", gap="Inductor made no GPU code"),
     Section("compatibility", "tests/compatibility", needs_transformers=True),
+    *(
+        Section(name, f"tests/cross_package/clients/test_{name}.py", needs_fairseq=True)
+        for name in ("fairseq_layers", "fairseq_optimizer")
+    ),
     Section("doctor", gap="there was no driver to examine"),
     *(Section(name, folder) for name, folder in _FOLDERS.items() if name != "models"),
     *(Section(f"{name}_on_pytorch", folder, kernels=False) for name, folder in _FOLDERS.items()),
@@ -88,9 +93,10 @@ PHASES = [
     Phase(260, _TESTS),
     Phase(310, [_hardware("large", "only small sizes ran, not 2^31 elements", slow=True)]),
     Phase(380, [Section("bandwidth", gap=_NO_TIMINGS)]),
-    Phase(520, [Section("steps", gap=_NO_TIMINGS, needs_transformers=True)]),
-    Phase(550, [Section("scaling", gap=_NO_TIMINGS, needs_transformers=True)]),
-    Phase(570, [Section("compiled_step", gap=_NO_TIMINGS, needs_transformers=True)]),
+    Phase(500, [Section("steps", gap=_NO_TIMINGS, needs_transformers=True)]),
+    Phase(550, [Section("fairseq_steps", gap=_NO_TIMINGS, needs_fairseq=True)]),
+    Phase(560, [Section("scaling", gap=_NO_TIMINGS, needs_transformers=True)]),
+    Phase(580, [Section("compiled_step", gap=_NO_TIMINGS, needs_transformers=True)]),
 ]
 
 

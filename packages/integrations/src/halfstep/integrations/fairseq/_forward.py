@@ -28,7 +28,8 @@ from halfstep.models.layers import (
 )
 from halfstep.xentropy.scored import Scores, scored_linear_cross_entropy
 
-_INPUTS = {"src_tokens", "src_lengths", "prev_output_tokens"}
+# fairseq's tasks pass these for other models' sake.
+_IGNORED_BY_ROBERTA = ("prev_output_tokens", "src_id", "target_tokens")
 
 
 class LossOptions(NamedTuple):
@@ -100,8 +101,7 @@ def _inputs(model: Model, net_input: Mapping[str, Any]) -> list[Any]:
     if torch.compiler.is_compiling() or is_exporting() or is_transforming():
         raise CannotFuse("the call is being compiled or traced")
     names = ["src_tokens", "prev_output_tokens"][: 2 if model.encoder and model.decoder else 1]
-    # RoBERTa ignores a decoder's tokens.
-    understood = {*names, "src_lengths"} if model.decoder else _INPUTS
+    understood = {*names, "src_lengths", *(() if model.decoder else _IGNORED_BY_ROBERTA)}
     if others := net_input.keys() - understood:
         raise CannotFuse(f"the model is given {min(others)}")
     if missing := set(names) - net_input.keys():

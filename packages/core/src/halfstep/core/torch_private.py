@@ -21,13 +21,13 @@ from torch.utils import _python_dispatch, _pytree
 
 __all__ = [
     "OWN_HOOK", "REPLACE_PARAMETERS", "AccumulateGrad", "NormWithStatistics", "TorchDispatchMode",
-    "base_of", "call_hooks", "converting_copy", "count_dispatch_modes", "current_dispatch_mode",
-    "current_function_mode", "direct_apply", "disable_dynamo", "efficient_backward",
-    "efficient_forward", "flash_backward", "flash_forward", "fused_adam_", "fused_adamw_",
-    "given_grad_scaler", "global_call_hooks", "grad_scaler_inputs", "gradient_buckets",
-    "has_call_hooks", "has_kernel", "has_memory", "has_state_dict_hook", "has_step_hooks",
-    "is_replica", "is_transforming", "join_is_enabled", "load_hooks", "mark_stepped",
-    "onednn_has_bf16", "parameters_in", "pop_dispatch_mode", "pop_function_mode",
+    "base_of", "call_hooks", "converting_copy", "count_dispatch_modes", "cpu_flash_backward",
+    "cpu_flash_forward", "current_dispatch_mode", "current_function_mode", "direct_apply",
+    "disable_dynamo", "efficient_backward", "efficient_forward", "flash_backward", "flash_forward",
+    "fused_adam_", "fused_adamw_", "given_grad_scaler", "global_call_hooks", "grad_scaler_inputs",
+    "gradient_buckets", "has_call_hooks", "has_kernel", "has_memory", "has_state_dict_hook",
+    "has_step_hooks", "is_replica", "is_transforming", "join_is_enabled", "load_hooks",
+    "mark_stepped", "onednn_has_bf16", "parameters_in", "pop_dispatch_mode", "pop_function_mode",
     "run_composite_kernel", "run_while_tracing", "running_ddp", "set_takes_grad_scaler",
     "step_pre_hooks", "stored_values", "takes_grad_scaler", "tensor_hooks", "tree_leaves",
     "tree_map_only", "uncompiled", "update_scale_", "version_of", "without_global_step_hooks",
@@ -145,6 +145,16 @@ def efficient_forward(*args: Any, **kwargs: Any) -> Any:
 
 def efficient_backward(*args: Any, **kwargs: Any) -> Any:
     return torch.ops.aten._scaled_dot_product_efficient_attention_backward.default(*args, **kwargs)
+
+
+def cpu_flash_forward(*args: Any, **kwargs: Any) -> Any:
+    """SDPA's fused kernel on a CPU. Its backward is public only through autograd."""
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default(*args, **kwargs)
+
+
+def cpu_flash_backward(*args: Any, **kwargs: Any) -> Any:
+    op = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+    return op(*args, **kwargs)
 
 
 def onednn_has_bf16() -> bool:

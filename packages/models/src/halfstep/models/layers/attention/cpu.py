@@ -4,9 +4,9 @@ Backward computes each block again, and draws its dropout mask from the seed aga
 linear in the length, and so is a window's time.
 """
 
-import collections
+import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -15,12 +15,12 @@ from torch import Tensor
 from halfstep.core.dropout import keep_rule
 from halfstep.core.tensors import sum_dtype, without_autocast
 from halfstep.models.layers.attention import distances
-from halfstep.models.layers.attention.grid import Grid, Group, Members, band, extents
+from halfstep.models.layers.attention.grid import Grid, Group, band, by_length, extents, hiding
+from halfstep.models.layers.attention.matrices import Matrices
 from halfstep.models.layers.attention.route import Gradients, Route, Saved, Settings
 from halfstep.models.layers.packing import Packing
 from halfstep.models.ops.masks import cpu_kept
 
-_SHORT = 16  # sequences up to this length are not worth sorting into groups
 _BLOCK_SCORES = 2**19
 # Fewer queries in a block make slow products. More of them span keys that a window hides.
 _LEAST_QUERIES = 64
@@ -43,58 +43,60 @@ class CpuRoute(Route):
         self._settings, self._dtype, self._device = settings, sum_dtype(like), like.device
         self._keep_scale, source = keep_rule(settings.p)[1], settings.source
         of_queries = extents(packing, settings)
-        of_keys = source.keys if source else of_queries
-        classes = collections.defaultdict(list)  # by both lengths, in powers of two
-        for sequence, lengths in enumerate(zip(of_queries, of_keys, strict=True)):
-            classes[tuple((max(n, _SHORT) - 1).bit_length() for n in lengths)].append(sequence)
-
-        def members(needed: list[int]) -> Members:
-            return [(max(1, *(needed[each] for each in some)), some) for some in classes.values()]
-
-        self._grid = self._key_grid = Grid(like, packing, members(of_queries), settings)
+        lengths = [of_queries, source.keys] if source else [of_queries]
+        members = by_length(lengths, *lengths)
+        grid = key_grid = Grid(like, packing, members[0], settings)
+        matrices = functools.partial(Matrices, like, settings)
+        self._outputs = matrices(grid, grid.outputs, packing.rows, 1)
         if source:
-            self._key_grid = Grid(like, source, members(of_keys), only_keys=True)
-        groups, numbers = (self._grid.groups, self._key_grid.groups), itertools.count()
-        self._blocks = [[*self._plan(*pair, numbers)] for pair in zip(*groups, strict=True)]
+            key_grid = Grid(like, source, members[1], only_keys=True)
+            self._sides = [self._outputs, matrices(key_grid, key_grid.inputs, source.rows, 2)]
+        else:
+            self._sides = [matrices(grid, grid.inputs, packing.rows, 3)]
+        pairs, numbers = zip(grid.groups, key_grid.groups, strict=True), itertools.count()
+        self._blocks = [[*self._plan(*pair, numbers)] for pair in pairs]
 
     def forward(self, qkv: Tensor, seed: Tensor | None, *context: Tensor) -> tuple[Tensor, Saved]:
         return self.replay(qkv, (), seed, *context), (qkv, *context)
 
     def replay(self, qkv: Tensor, saved: Saved, seed: Tensor | None, *context: Tensor) -> Tensor:
-        table, outputs = context[0] if self._settings.biased else None, []
+        table, buffer = context[0] if self._settings.biased else None, self._outputs.empty()
+        keep_scale = 1 if seed is None else self._keep_scale
         with without_autocast(qkv.device):
-            for inputs, blocks in zip(self._inputs(qkv, *context), self._blocks, strict=True):
-                query, key, value = itertools.chain(*inputs)
-                output = torch.empty_like(query)
+            groups = self._inputs(qkv, *context), self._outputs.groups(buffer), self._blocks
+            for (query, key, value), output, blocks in zip(*groups, strict=True):
                 for block in blocks:
                     kept = self._drop(self._weights(query, key, table, block), block, seed)
-                    output[block.queries] = torch.bmm(kept, value[block.keys])
-                if seed is not None:
-                    output *= self._keep_scale
-                outputs.append(self._rows(output[None], qkv.dtype))
-            return self._grid.join(outputs, self._grid.outputs)
+                    output[0][block.queries].baddbmm_(
+                        kept, value[block.keys], beta=0, alpha=keep_scale
+                    )
+            return self._outputs.rows(buffer, qkv.dtype)
 
     def backward(
         self, saved: Saved, seed: Tensor | None, grad: Tensor, wants_output: bool
     ) -> Gradients:
-        grid, scale, results = self._grid, self._settings.scale, []
-        table = saved[1] if self._settings.biased else None
+        keep_scale = 1 if seed is None else self._keep_scale
+        scale, table = (
+            keep_scale * self._settings.scale,
+            saved[1] if self._settings.biased else None,
+        )
         grad_table = torch.zeros_like(table) if table is not None and table.requires_grad else None
-        groups = self._inputs(*saved), grid.split(grad, grid.outputs), self._blocks
+        buffers = [side.empty() for side in self._sides]
         with without_autocast(grad.device):
-            for inputs, padded_grad, blocks in zip(*groups, strict=True):
-                query, key, value = itertools.chain(*inputs)
-                upstream = self._matrices(padded_grad)[0]
-                if seed is not None:
-                    upstream *= self._keep_scale
-                grads = [*map(torch.empty_like, inputs)]
-                grad_query, grad_key, grad_value = itertools.chain(*grads)
+            grads = _by_group(map(Matrices.groups, self._sides, buffers))
+            groups = self._inputs(*saved), grads, self._outputs.of(grad), self._blocks
+            for inputs, (grad_query, grad_key, grad_value), (upstream,), blocks in zip(
+                *groups, strict=True
+            ):
+                query, key, value = inputs
                 if blocks[0].adds:
-                    grads[-1][-2:] = 0
+                    grad_key[:] = grad_value[:] = 0
                 for block in blocks:
                     weights = self._weights(query, key, table, block)
                     kept, incoming = self._drop(weights, block, seed), upstream[block.queries]
-                    grad_value[block.keys].baddbmm_(kept.mT, incoming, beta=block.adds)
+                    grad_value[block.keys].baddbmm_(
+                        kept.mT, incoming, beta=block.adds, alpha=keep_scale
+                    )
                     terms = torch.bmm(incoming, value[block.keys].mT).mul_(kept)
                     grad_scores = terms.addcmul_(weights, terms.sum(-1, keepdim=True), value=-1)
                     grad_query[block.queries].baddbmm_(
@@ -104,23 +106,15 @@ class CpuRoute(Route):
                         grad_scores.mT, query[block.queries], beta=block.adds, alpha=scale
                     )
                     if grad_table is not None:
+                        sums = distances.sum_diagonals(_by_sequence(grad_scores, block).sum(0))
                         part = distances.entries(grad_table[block.heads], *block.slots)
-                        part += distances.sum_diagonals(_by_sequence(grad_scores, block).sum(0))
-                results.append([self._rows(each, grad.dtype) for each in grads])
-            grad_qkv, *grad_context = (
-                each.join(parts, each.inputs)
-                for each, parts in zip(
-                    (grid, self._key_grid), zip(*results, strict=True), strict=False
-                )
-            )
-        return (grad_qkv, None, *grad_context) if table is None else (grad_qkv, None, grad_table)
+                        part.add_(sums, alpha=keep_scale)
+            pairs = zip(self._sides, buffers, strict=True)
+            grad_qkv, *grad_source = (side.rows(buffer, grad.dtype) for side, buffer in pairs)
+        return (grad_qkv, None, *grad_source) if table is None else (grad_qkv, None, grad_table)
 
     def _inputs(self, qkv: Tensor, *context: Tensor) -> Iterator[list[Tensor]]:
-        """For each group, the ``_matrices`` of ``qkv``, and then of the source's rows."""
-        sides = [self._grid.split(qkv, self._grid.inputs)]
-        if self._settings.source:
-            sides.append(self._key_grid.split(context[0], self._key_grid.inputs))
-        return ([*map(self._matrices, padded)] for padded in zip(*sides, strict=True))
+        return _by_group(map(Matrices.of, self._sides, (qkv, *context)))
 
     def _plan(self, group: Group, of_keys: Group, numbers: Iterator[int]) -> Iterator[_Block]:
         heads, window, length = self._settings.heads, self._settings.window, of_keys.length
@@ -128,7 +122,7 @@ class CpuRoute(Route):
         step = _LEAST_QUERIES if window else max(2 * _LEAST_QUERIES, _BLOCK_SCORES // length)
         no_key = None
         if of_keys.is_key is not None:  # finite, so that a query which sees no key gets no NaN
-            no_key = _bias(of_keys.is_key, torch.finfo(self._dtype).min, self._dtype)
+            no_key = hiding(of_keys.is_key, torch.finfo(self._dtype).min, self._dtype)
             no_key = no_key.repeat_interleave(heads, 0)[:, None]
         for first in range(0, group.length, step):
             queries = range(first, min(first + step, group.length))
@@ -137,7 +131,7 @@ class CpuRoute(Route):
             outside, adds = [], first > 0 or keys.stop < length
             if window:
                 outside = [
-                    _bias(band(queries, keys, window, self._device), -torch.inf, self._dtype)
+                    hiding(band(queries, keys, window, self._device), -torch.inf, self._dtype)
                 ]
             together = max(1, _BLOCK_SCORES // (len(queries) * len(keys)))
             for some, its_heads in _runs(group.sequences, heads, together):
@@ -163,21 +157,10 @@ class CpuRoute(Route):
         mask = cpu_kept(seed ^ block.number, self._settings.p, slice(0, 1), weights.numel())
         return weights * mask.view(weights.shape)
 
-    def _matrices(self, padded: Tensor) -> Tensor:
-        """An fp32 copy of a group, as [parts, sequences * heads, length, head size]."""
-        shape = -1, self._settings.heads, self._settings.head_size
-        view = torch.unflatten(padded, 2, shape).permute(2, 0, 3, 1, 4)
-        copy = view.to(self._dtype, memory_format=torch.contiguous_format, copy=True)
-        return copy.flatten(1, 2)
 
-    def _rows(self, matrices: Tensor, dtype: torch.dtype) -> Tensor:
-        """The inverse of ``_matrices``."""
-        view = torch.unflatten(matrices, 1, (-1, self._settings.heads)).permute(1, 3, 0, 2, 4)
-        return view.to(dtype, memory_format=torch.contiguous_format).flatten(2)
-
-
-def _bias(is_visible: Tensor, hidden: float, dtype: torch.dtype) -> Tensor:
-    return is_visible.new_full(is_visible.shape, hidden, dtype=dtype).masked_fill_(is_visible, 0)
+def _by_group(sides: Iterable[list[Tensor]]) -> Iterator[list[Tensor]]:
+    """Each group's queries, keys and values, from the groups of the target and of any source."""
+    return ([*itertools.chain(*group)] for group in zip(*sides, strict=True))
 
 
 def _runs(sequences: int, heads: int, most: int) -> Iterator[tuple[slice, slice]]:

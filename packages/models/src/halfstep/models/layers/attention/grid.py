@@ -1,5 +1,6 @@
 """Lays packed rows out as padded sequences, for the routes that run on torch's ops."""
 
+import collections
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,6 +13,8 @@ from halfstep.core.tensors import moved
 from halfstep.models.layers.attention.route import Settings, Window
 from halfstep.models.layers.packing import Packing, Selection
 from halfstep.models.ops.rows import bind_take_rows
+
+_SHORT = 16  # sequences up to this length are not worth sorting into groups
 
 Members = Sequence[tuple[int, list[int]]]
 
@@ -72,7 +75,7 @@ class Grid:
             inverse = slots.new_full((size + 1,), -1).scatter_(0, slots, row)[:size]
             self.inputs = self.outputs = Selection(taken, inverse)
         is_key = slots.new_zeros(size + 1, dtype=torch.bool).scatter_(0, slots, row_is_key)[:size]
-        for index, part in enumerate(self._per_group(is_key)):
+        for index, part in enumerate(self.per_group(is_key)):
             if min(packing.keys[each] for each in members[index][1]) < part.shape[1]:
                 self.groups[index] = self.groups[index]._replace(is_key=part)
 
@@ -87,8 +90,8 @@ class Grid:
     def split(self, rows: Tensor, selection: Selection) -> list[Tensor]:
         """Pad contiguous packed rows. Each group is [sequences, length, features]."""
         if selection.inverse is None or torch.is_grad_enabled():
-            return self._per_group(selection.put_back(rows))
-        return self._per_group(self._take_rows(rows, selection.inverse))
+            return self.per_group(selection.put_back(rows))
+        return self.per_group(self._take_rows(rows, selection.inverse))
 
     def join(self, groups: Sequence[Tensor], selection: Selection) -> Tensor:
         """Pack the groups' rows again."""
@@ -100,7 +103,7 @@ class Grid:
             return selection.take(slots)
         return self._take_rows(slots, selection.taken)
 
-    def _per_group(self, slots: Tensor) -> list[Tensor]:
+    def per_group(self, slots: Tensor) -> list[Tensor]:
         if not self.groups[1:]:
             return [torch.unflatten(slots, 0, self.groups[0][:2])]
         parts = slots.split_with_sizes([group.sequences * group.length for group in self.groups])
@@ -114,6 +117,19 @@ def extents(packing: Packing, settings: Settings | None) -> list[int]:
     indices, (sequences, length) = packing.host_indices, packing.shape
     ends = indices.new_zeros(sequences)
     return ends.scatter_reduce_(0, indices // length, indices % length + 1, "amax").tolist()
+
+
+def by_length(sorted_by: list[list[int]], *needed: list[int]) -> list[Members]:
+    """Group the sequences by these lengths, in powers of two, and pad them to each ``needed``."""
+    classes = collections.defaultdict(list)
+    for sequence, lengths in enumerate(zip(*sorted_by, strict=True)):
+        classes[tuple((max(n, _SHORT) - 1).bit_length() for n in lengths)].append(sequence)
+    return [[(max(slots[n] for n in some), some) for some in classes.values()] for slots in needed]
+
+
+def hiding(is_visible: Tensor, hidden: float, dtype: torch.dtype) -> Tensor:
+    """What to add to the scores: 0 where they are visible."""
+    return is_visible.new_full(is_visible.shape, hidden, dtype=dtype).masked_fill_(is_visible, 0)
 
 
 def band(queries: range, keys: range, window: Window, device: torch.device) -> Tensor:

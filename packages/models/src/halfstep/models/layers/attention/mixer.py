@@ -10,6 +10,7 @@ from halfstep.core.amp_modes import outside_modes
 from halfstep.core.op import gradients_by_autograd, needs_torch_ops
 from halfstep.core.tensors import aligned, sum_dtype
 from halfstep.models.layers.attention.cpu import CpuRoute
+from halfstep.models.layers.attention.cpu_flash import CpuFlashRoute
 from halfstep.models.layers.attention.flash import FlashRoute
 from halfstep.models.layers.attention.kernel import KernelRoute
 from halfstep.models.layers.attention.padded import EfficientRoute, attend
@@ -161,7 +162,9 @@ def choose_route(
         return route
     if takes_torchs and EfficientRoute.is_usable(*case):
         return EfficientRoute(*case)
-    return CpuRoute(*case) if like.is_cpu else Tiles(*case)
+    if not like.is_cpu:
+        return Tiles(*case)
+    return CpuFlashRoute(*case) if CpuFlashRoute.is_usable(*case) else CpuRoute(*case)
 
 
 class _ByRoute(torch.autograd.Function):

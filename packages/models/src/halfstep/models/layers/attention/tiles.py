@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halfstep.models.layers.attention import distances
-from halfstep.models.layers.attention.grid import Grid, band, extents
+from halfstep.models.layers.attention.grid import Grid, band, extents, hiding
 from halfstep.models.layers.attention.route import Settings, Window
 from halfstep.models.layers.packing import Packing
 
@@ -125,8 +125,7 @@ class Tiles:
         if visible is None:
             return None
         visible = visible.view(self._count, 1, -1, self._keys)
-        mask = like.new_full(visible.shape, -torch.inf).masked_fill_(visible, 0)
-        return mask.expand(-1, self._heads, self._queries, -1)
+        return hiding(visible, -torch.inf, like.dtype).expand(-1, self._heads, self._queries, -1)
 
     def _parts(self, padded: Tensor, count: int) -> Sequence[Tensor]:
         return torch.unflatten(padded, 2, (count, self._heads, -1)).transpose(1, 3).unbind(2)

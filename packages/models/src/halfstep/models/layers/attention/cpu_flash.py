@@ -1,0 +1,105 @@
+"""Long sequences on a CPU's PyTorch path, on the fused kernel behind SDPA.
+
+It is a quarter quicker than separate products there, but has no dropout and no gradient for a bias.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from halfstep.core import torch_private
+from halfstep.core.cpu.half_matmul import has_matrix_hardware
+from halfstep.core.tensors import sum_dtype, without_autocast
+from halfstep.models.layers.attention.cpu import CpuRoute
+from halfstep.models.layers.attention.grid import Grid, by_length, hiding
+from halfstep.models.layers.attention.route import Gradients, Route, Saved, Settings
+from halfstep.models.layers.packing import Packing
+
+_LEAST_KEYS = 96
+# With fewer, separate products gain more: they skip the later keys in smaller blocks.
+_LEAST_CAUSAL_KEYS = 1024
+
+
+class CpuFlashRoute(Route):
+    def __init__(self, like: Tensor, packing: Packing, settings: Settings) -> None:
+        self._case, source = (like, packing, settings), settings.source
+        self._heads = settings.heads, settings.head_size
+        is_native = like.dtype is torch.bfloat16 and has_matrix_hardware(like.dtype)
+        self._dtype = like.dtype if is_native else sum_dtype(like)
+        keys = source.keys if source else packing.counts
+        of_keys, of_queries = by_length([keys], keys, packing.counts)
+        self._grids = [Grid(like, packing, of_queries, settings)]
+        if source:
+            self._grids.append(Grid(like, source, of_keys, only_keys=True))
+        is_causal, self._options = settings.window is not None, []
+        for group in self._grids[-1].groups:
+            mask = None  # under causality, the empty slots come after every query
+            if group.is_key is not None and not is_causal:
+                mask = hiding(group.is_key, -torch.inf, self._dtype)[:, None, None]
+            self._options.append(
+                dict(dropout_p=0.0, is_causal=is_causal, attn_mask=mask, scale=settings.scale)
+            )
+
+    @staticmethod
+    def is_usable(like: Tensor, packing: Packing, settings: Settings) -> bool:
+        """For a tensor on a CPU."""
+        least = _LEAST_CAUSAL_KEYS if settings.window else _LEAST_KEYS
+        return (
+            not (settings.p or settings.biased)
+            and (settings.window is None or settings.is_triangular(packing))
+            and (settings.source or packing).max_seqlen >= least
+            and torch.backends.cuda.flash_sdp_enabled()  # which SDPA obeys on a CPU too
+        )
+
+    def forward(self, qkv: Tensor, seed: Tensor | None, *context: Tensor) -> tuple[Tensor, Saved]:
+        grid, outputs, log_sums = self._grids[0], [], []
+        with without_autocast(qkv.device):
+            for inputs, options in zip(self._inputs(qkv, *context), self._options, strict=True):
+                padded, its_log_sums = torch_private.cpu_flash_forward(*inputs, **options)
+                outputs.append(_joined([padded], qkv.dtype))
+                log_sums.append(its_log_sums)
+        output = grid.join(outputs, grid.outputs)
+        return output, (qkv, *context, output, *log_sums)
+
+    def backward(
+        self, saved: Saved, seed: Tensor | None, grad: Tensor, wants_output: bool
+    ) -> Gradients:
+        grid, count = self._grids[0], len(self._grids)
+        padded = (grid.split(each, grid.outputs) for each in (grad, saved[count]))
+        groups = *padded, self._inputs(*saved[:count]), saved[count + 1 :], self._options
+        results = []
+        with without_autocast(grad.device):
+            for upstream, output, inputs, log_sums, options in zip(*groups, strict=True):
+                tensors = *self._parts(upstream), *inputs, *self._parts(output), log_sums
+                grads = torch_private.cpu_flash_backward(*tensors, **options)
+                sides = [grads] if count == 1 else [grads[:1], grads[1:]]
+                results.append([_joined(side, grad.dtype) for side in sides])
+        pairs = zip(self._grids, zip(*results, strict=True), strict=True)
+        grad_qkv, *grad_source = (each.join(parts, each.inputs) for each, parts in pairs)
+        return grad_qkv, None, *grad_source
+
+    def replay(self, qkv: Tensor, saved: Saved, seed: Tensor | None, *context: Tensor) -> Tensor:
+        """By separate products, which have a second derivative."""
+        return CpuRoute(*self._case).replay(qkv, (), None, *context)
+
+    def _inputs(self, *sides: Tensor) -> Iterator[list[Tensor]]:
+        """Each group's queries, keys and values."""
+        pairs = zip(self._grids, sides, strict=True)
+        for padded in zip(*(grid.split(rows, grid.inputs) for grid, rows in pairs), strict=True):
+            yield [part for each in padded for part in self._parts(each)]
+
+    def _parts(self, padded: Tensor) -> Sequence[Tensor]:
+        """Each is [sequences, heads, length, head size]."""
+        return (
+            torch.unflatten(padded.to(self._dtype), 2, (-1, *self._heads)).transpose(1, 3).unbind(2)
+        )
+
+
+def _joined(parts: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    """The inverse of ``_parts``."""
+    sequences, heads, length, size = parts[0].shape
+    joined = parts[0].new_empty((sequences, length, len(parts), heads, size), dtype=dtype)
+    for index, part in enumerate(parts):
+        joined[:, :, index] = part.transpose(1, 2)
+    return joined.flatten(2)

@@ -1,0 +1,61 @@
+"""Packed rows as one matrix for each head of each sequence, for batched products."""
+
+import itertools
+import math
+
+import torch
+from torch import Tensor
+
+from halfstep.core.tensors import sum_dtype
+from halfstep.models.layers.attention.grid import Grid
+from halfstep.models.layers.attention.route import Settings
+from halfstep.models.layers.packing import Selection
+
+
+class Matrices:
+    """An fp32 buffer that holds each group as [parts, sequences * heads, length, head size].
+
+    One gather both pads and transposes: on short sequences, a copy costs as much as a product.
+
+    Args:
+        slots: ``grid.inputs`` or ``grid.outputs``.
+        rows: how many packed rows there are.
+        parts: how many of a query, a key and a value each row has.
+    """
+
+    def __init__(
+        self, like: Tensor, settings: Settings, grid: Grid, slots: Selection, rows: int, parts: int
+    ) -> None:
+        heads, size, device = settings.heads, settings.head_size, like.device
+        self._like, self._width = (
+            like.new_empty((0, size), dtype=sum_dtype(like)),
+            parts * heads * size,
+        )
+        self._shapes = [(parts, each.sequences * heads, each.length, size) for each in grid.groups]
+        self._sizes = [math.prod(shape[:3]) for shape in self._shapes]
+        sources = torch.arange(rows, device=device) if slots.inverse is None else slots.inverse
+        in_row = torch.arange(parts * heads, device=device).view(parts, 1, heads, 1)
+        pieces = [
+            in_row.add(each[:, None], alpha=parts * heads) for each in grid.per_group(sources)
+        ]
+        taken = torch.cat([each.view(-1) for each in pieces]).clamp_(min=-1)
+        inverse = taken.new_full((rows * parts * heads + 1,), -1)  # empty slots go to the last
+        inverse[taken] = torch.arange(len(taken), device=device)
+        self._selection = Selection(taken, inverse[:-1])
+
+    def of(self, rows: Tensor) -> list[Tensor]:
+        """The groups of these contiguous rows. Empty slots are zeros."""
+        vectors = self._selection.take(rows.view(-1, self._like.shape[1]))
+        return self.groups(vectors.to(self._like.dtype))
+
+    def empty(self) -> Tensor:
+        return self._like.new_empty(sum(self._sizes), self._like.shape[1])
+
+    def groups(self, buffer: Tensor) -> list[Tensor]:
+        starts = itertools.accumulate(self._sizes, initial=0)
+        places = zip(starts, self._sizes, self._shapes, strict=False)
+        return [buffer[start : start + size].view(shape) for start, size, shape in places]
+
+    def rows(self, buffer: Tensor, dtype: torch.dtype) -> Tensor:
+        """The packed rows of a buffer. Those with no slot are zeros."""
+        return self._selection.put_back(buffer.to(dtype)).view(-1, self._width)

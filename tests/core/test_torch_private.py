@@ -289,6 +289,16 @@ def test_the_fused_attention_kernels_take_these_arguments():
     assert [each.shape for each in (results[0], *grads)] == [q.shape] * 4 + [bias.shape]
 
 
+def test_the_cpus_fused_attention_is_sdpas():
+    *inputs, grad = (torch.randn(1, 2, 5, 8, requires_grad=True) for _ in range(4))
+    options = dict(dropout_p=0.0, is_causal=True, attn_mask=None, scale=0.5)
+    results = private.cpu_flash_forward(*inputs, **options)
+    expected = nn.functional.scaled_dot_product_attention(*inputs, **options)
+    torch.testing.assert_close(results[0], expected)
+    grads = private.cpu_flash_backward(grad, *inputs, *results, **options)
+    torch.testing.assert_close(grads, torch.autograd.grad(expected, inputs, grad))
+
+
 def test_listing_call_hooks():
     layer, hooks = nn.Linear(1, 1), [lambda *args: None, lambda *args: None]
     assert private.call_hooks(layer) == []

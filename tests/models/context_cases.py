@@ -4,8 +4,16 @@ import itertools
 
 import torch
 
+from halfstep.models.layers.attention import Attention
 from tests.models.attention_cases import HEAD_SIZE, HEADS, WIDTH, assert_agree, batch_of, seed_for
 from tests.support.layouts import leaves
+
+KINDS = {
+    "causal": Attention(HEADS, causal=True),
+    "biased": Attention(HEADS, biased=True),
+    "causal and biased": Attention(HEADS, causal=True, biased=True),
+    "cross": Attention(HEADS, cross=True),
+}
 
 
 def cross_batch(target, source, device):
@@ -88,10 +96,8 @@ def all_passes(attention, batch, inputs, grad):
         yield output, *torch.autograd.grad(output, tensors, grad)
 
 
-def check_kind(backend, attention, batch, dtype, size=1):
-    """`size` multiplies the inputs."""
+def check_kind(backend, attention, batch, dtype):
     inputs, grad = inputs_of(backend, attention, batch, dtype)
-    inputs = [size * each for each in inputs]
     expected = exact_passes(attention, batch, inputs, grad)
     for results in all_passes(attention, batch, inputs, grad):
         assert [each.dtype for each in results] == [dtype, *(each.dtype for each in inputs)]

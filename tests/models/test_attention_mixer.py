@@ -3,10 +3,11 @@
 import pytest
 import torch
 from torch import bfloat16, float16, float32
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from halfstep.models.layers.attention import Attention, cpu
+from halfstep.models.layers.attention import Attention, cpu, cpu_flash
 from tests.models.attention_cases import (
     BATCHES,
     HEADS,
@@ -23,6 +24,7 @@ from tests.models.attention_cases import (
     seed_for,
     through_autograd,
 )
+from tests.models.context_cases import KINDS, all_passes, check_kind, cross_batch, inputs_of
 from tests.support.layouts import LAYOUTS, leaves, saved_for_backward
 
 
@@ -55,6 +57,7 @@ def test_dropout_with_rotary_positions_and_a_scale(backend, name, window, dtype,
 @pytest.mark.parametrize("window", [None, (64, 64)])
 def test_several_blocks_of_queries_and_of_heads(backend, window, monkeypatch):
     monkeypatch.setattr(cpu, "_BLOCK_SCORES", 2**14)
+    monkeypatch.setattr(cpu_flash, "_LEAST_KEYS", 999)
     batch = batch_of(right_padded(290, 200), True, backend.device)
     check_mixer(backend, Attention(HEADS, window=window), batch, float32)
 
@@ -174,6 +177,35 @@ def test_full_attentions_memory_is_linear_on_a_cpu(backend):
     (qkv,) = leaves(backend.randn(300, 3 * WIDTH))
     saved = saved_for_backward(lambda: Attention(HEADS, P)(qkv, batch, torch.tensor([1])))
     assert sum(each.nbytes for each in saved) < 1.1 * qkv.nbytes
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("kind", ["biased", "cross"])
+@pytest.mark.parametrize("backend", ["torch", "simd"], indirect=True)
+def test_a_contexts_memory_is_linear_on_a_cpu(backend, kind):
+    def largest(length):
+        batch = cross_batch(*[(right_padded(length), False)] * 2, backend.device)
+        inputs = inputs_of(backend, KINDS[kind], batch, float16)
+        with Sizes() as sizes:
+            next(all_passes(KINDS[kind], batch, *inputs))
+        return max(sizes.made)
+
+    assert largest(2048) <= 2 * largest(1024)
+
+
+@pytest.mark.parametrize("is_native", [False, True])
+@pytest.mark.parametrize("backend", ["torch"], indirect=True)
+def test_long_sequences_take_the_cpus_fused_kernel(backend, is_native, monkeypatch):
+    monkeypatch.setattr(cpu_flash, "has_matrix_hardware", lambda dtype: is_native)
+    monkeypatch.setattr(cpu_flash, "_LEAST_CAUSAL_KEYS", 64)
+    holes = [[1, 1, 0] * 50, [0] * 70 + [1] * 80, [1, 0] * 3 + [0] * 144]
+    batch = cross_batch((holes, False), (right_padded(600, 530, 9), True), backend.device)
+    for attention in (Attention(HEADS), KINDS["causal"], KINDS["cross"]):
+        like = torch.zeros(0, WIDTH if attention.cross else 3 * WIDTH, dtype=bfloat16)
+        with sdpa_kernel(SDPBackend.MATH):
+            assert type(attention._replace(scale=1.0).bind(like, batch)) is cpu.CpuRoute
+        assert type(attention.bind(like, batch)) is cpu_flash.CpuFlashRoute
+        check_kind(backend, attention, batch, bfloat16)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Which route attention takes on a GPU, and what happens when one of torch's kernels is wrong."""
 
 import contextlib
+import weakref
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from halfstep.models.layers.attention import Attention
 from halfstep.models.layers.attention.flash import FlashRoute
 from halfstep.models.layers.attention.kernel import KernelRoute
 from halfstep.models.layers.attention.padded import EfficientRoute
-from halfstep.models.layers.attention.tiles import padded_length
+from halfstep.models.layers.attention.tiles import Tiles, padded_length
 from tests.models.attention_cases import (
     BATCHES,
     HEADS,
@@ -27,6 +28,14 @@ from tests.models.attention_cases import (
     check_mixer,
     inputs_for,
     right_padded,
+)
+from tests.models.context_cases import (
+    KINDS,
+    all_passes,
+    check_kind,
+    cross_batch,
+    exact_passes,
+    inputs_of,
 )
 from tests.support.device_features import CudaFeatures
 from tests.support.layouts import leaves, saved_for_backward
@@ -52,7 +61,9 @@ def ampere(gpu):
 
 def route_of(backend, name="ragged", dtype=float16, size=16, **options):
     batch = batch_of(*BATCHES.get(name) or (right_padded(*name), False), backend.device)
-    bound = Attention(HEADS, **options).bind(backend.randn(0, 3 * HEADS * size, dtype=dtype), batch)
+    width = HEADS * size * (1 if options.get("cross") else 3)
+    like, batch = backend.randn(0, width, dtype=dtype), batch._replace(source=batch.packing)
+    bound = Attention(HEADS, **options).bind(like, batch)
     return bound and type(bound)
 
 
@@ -69,6 +80,14 @@ def route_of(backend, name="ragged", dtype=float16, size=16, **options):
         (dict(name="holes", window=(134, 134)), FlashRoute),
         (dict(name="holes", window=(9, 9)), EfficientRoute),
         (dict(name="padding", window=(9, 9)), EfficientRoute),
+        (dict(name="short", causal=True, biased=True), KernelRoute),
+        (dict(name="short", cross=True), KernelRoute),
+        (dict(name="holes", causal=True), FlashRoute),
+        (dict(name="padding", causal=True), EfficientRoute),
+        (dict(name="padding", cross=True), FlashRoute),
+        (dict(cross=True, dtype=float32), EfficientRoute),
+        (dict(biased=True), EfficientRoute),
+        (dict(biased=True, is_eager=True), None),
         (dict(size=192), FlashRoute),
         (dict(size=200), EfficientRoute),
         (dict(dtype=float32), EfficientRoute),
@@ -118,6 +137,38 @@ def test_the_padded_route_saves_no_padding_and_never_waits(backend):
         saved = saved_for_backward(lambda: attention(qkv, batch, None).backward(grad))
     assert [each.shape for each in saved[:2]] == [qkv.shape, grad.shape]
     assert sum(each.nbytes for each in saved[2:]) < grad.nbytes / 2
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("dtype", [float16, float32])
+def test_no_kind_waits(backend, kind, dtype):
+    batch = cross_batch(BATCHES["holes"], (right_padded(99, 3), True), backend.device)
+    inputs, grad = inputs_of(backend, KINDS[kind], batch, dtype)
+    with CudaFeatures().forbid_syncs():
+        results = next(all_passes(KINDS[kind], batch, inputs, grad))
+    assert_agree(
+        [each.to(dtype) for each in results], exact_passes(KINDS[kind], batch, inputs, grad)
+    )
+
+
+def test_layers_share_a_bias_while_its_table_lives_unchanged(backend, monkeypatch):
+    made, masked_bias = [], Tiles.masked_bias
+
+    def record(*args):
+        made.append(weakref.ref(bias := masked_bias(*args)))
+        return bias
+
+    attention, batch = KINDS["biased"], batch_of(*BATCHES["left"], backend.device)
+    (qkv, table), grad = inputs_of(backend, attention, batch, float16)
+    assert type(attention.bind(qkv[:0], batch)) is EfficientRoute
+    monkeypatch.setattr(Tiles, "masked_bias", record)
+    table = table.requires_grad_().clone()
+    sum(attention(qkv, batch, None, table) for _ in range(3)).backward(grad)
+    assert len(made) == 1
+    output = attention(qkv, batch, None, table.mul_(2).detach_())
+    assert_agree([output], exact_passes(attention, batch, [qkv, table], grad)[:1])
+    del table
+    assert [each() for each in made] == [None, None]
 
 
 def test_the_padded_route_has_few_shapes(backend, monkeypatch):
@@ -194,6 +245,51 @@ def test_a_wrong_efficient_kernel_is_not_used(backend, gpu, monkeypatch):
     with pytest.warns(RuntimeWarning, match="efficient attention kernels disagree"):
         assert route_of(backend, dtype=float32) is None
     check_mixer(backend, Attention(HEADS), batch_of(*BATCHES["ragged"], backend.device), float32)
+
+
+def flash_never_causal(op, *args, **options):
+    return op(*args[:8], False, *args[9:], **options)
+
+
+def efficient_never_causal(op, *args, **options):
+    return op(*args[:-1], False, **options)
+
+
+def bias_gradient_transposed(op, *args, **options):
+    *grads, grad_bias = op(*args, **options)
+    return *grads, grad_bias.mT
+
+
+@pytest.mark.parametrize(
+    ("name", "fault", "kind", "dtype"),
+    [
+        ("flash_forward", flash_never_causal, "causal", float16),
+        ("flash_backward", unwritten_rows, "cross", float16),
+        ("flash_backward", another_mask, "cross", float16),
+        ("efficient_forward", efficient_never_causal, "causal", float32),
+        ("efficient_backward", bias_gradient_transposed, "biased", float16),
+    ],
+)
+def test_each_kind_has_its_own_check(backend, ampere, monkeypatch, name, fault, kind, dtype):
+    route = route_of(backend, dtype=dtype, p=P)  # the plain kind passes
+    assert route is (FlashRoute if dtype is float16 else EfficientRoute)
+    op = getattr(torch_private, name)
+    monkeypatch.setattr(torch_private, name, lambda *args, **options: fault(op, *args, **options))
+    halfstep.set_backend("auto")
+    batch = cross_batch(*[(right_padded(70, 9), False)] * 2, backend.device)
+    with pytest.warns(RuntimeWarning, match=f"{name.split('_')[0]} attention kernels disagree"):
+        check_kind(backend, KINDS[kind]._replace(p=P), batch, dtype)
+
+
+def test_where_the_kernels_align_causality(backend, ampere):
+    """With two queries and three keys, flash's first query sees two keys, and the other's one."""
+    query, value = backend.randn(2, 1, 8, dtype=float16), backend.randn(3, 1, 8, dtype=float16)
+    inputs = query, torch.zeros_like(value), value
+    starts = torch.tensor([[0, 2], [0, 3]], dtype=torch.int32, device=backend.device)
+    flash = torch_private.flash_forward(*inputs, *starts, 2, 3, 0.0, True, False)[0]
+    padded = (each[None].transpose(1, 2) for each in inputs)
+    efficient = torch_private.efficient_forward(*padded, None, False, 0.0, True)[0]
+    assert_agree([flash[0], efficient[0, :, 0]], [value[:2].double().mean(0), value[0]])
 
 
 @pytest.mark.parametrize("dtype", [float16, float32])

@@ -1,6 +1,6 @@
 """Long sequences on a CPU's PyTorch path, on the fused kernel behind SDPA.
 
-It is a quarter quicker than separate products there, but has no dropout and no gradient for a bias.
+It is quicker than separate products there, but has no dropout and no gradient for a bias.
 """
 
 from collections.abc import Iterator, Sequence
@@ -23,7 +23,7 @@ _LEAST_CAUSAL_KEYS = 1024
 
 class CpuFlashRoute(Route):
     def __init__(self, like: Tensor, packing: Packing, settings: Settings) -> None:
-        self._case, source = (like, packing, settings), settings.source
+        self._by_products, source = CpuRoute(like, packing, settings), settings.source
         self._heads = settings.heads, settings.head_size
         is_native = like.dtype is torch.bfloat16 and has_matrix_hardware(like.dtype)
         self._dtype = like.dtype if is_native else sum_dtype(like)
@@ -81,7 +81,7 @@ class CpuFlashRoute(Route):
 
     def replay(self, qkv: Tensor, saved: Saved, seed: Tensor | None, *context: Tensor) -> Tensor:
         """By separate products, which have a second derivative."""
-        return CpuRoute(*self._case).replay(qkv, (), None, *context)
+        return self._by_products.replay(qkv, (), None, *context)
 
     def _inputs(self, *sides: Tensor) -> Iterator[list[Tensor]]:
         """Each group's queries, keys and values."""

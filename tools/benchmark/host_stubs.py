@@ -115,6 +115,16 @@ def _attention(outputs: int, first: Tensor, *_: Any, **__: Any) -> list[Tensor]:
     return [first.clone(), *[torch.empty_like(first) for _ in range(outputs - 1)]]
 
 
+def _flash_gradients(grad: Tensor, query: Tensor, key: Tensor, *_: Any, **__: Any) -> list[Tensor]:
+    return [grad.clone(), torch.empty_like(key), torch.empty_like(key)]
+
+
+def _efficient_gradients(*args: Any, **_: Any) -> list[Tensor | None]:
+    """The bias's has one sequence, since a CPU would take long to sum them."""
+    bias = args[4]
+    return [*_flash_gradients(*args), None if bias is None else torch.empty_like(bias[:1])]
+
+
 @contextlib.contextmanager
 def halfstep_as_on(gpu: NullGpu) -> Iterator[None]:
     """halfstep takes every CPU tensor for one on ``gpu``. Its results mean nothing."""
@@ -136,9 +146,9 @@ def halfstep_as_on(gpu: NullGpu) -> Iterator[None]:
         (torch.backends.cuda, "is_flash_attention_available", lambda: True),
         (first_use, "passes_check", lambda *_, **__: True),
         (torch_private, "flash_forward", functools.partial(_attention, 5)),
-        (torch_private, "flash_backward", functools.partial(_attention, 3)),
+        (torch_private, "flash_backward", _flash_gradients),
         (torch_private, "efficient_forward", functools.partial(_attention, 4)),
-        (torch_private, "efficient_backward", functools.partial(_attention, 3)),
+        (torch_private, "efficient_backward", _efficient_gradients),
     ]
     with contextlib.ExitStack() as stack:
         stack.enter_context(plug_in(lambda: gpu))

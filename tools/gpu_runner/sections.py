@@ -37,6 +37,7 @@ _FOLDERS = {name: f"tests/{name}" for name in _PACKAGES} | {"compact": "tests/op
 # Each test in tests/models goes to the first of these sections that it fits.
 _PARTS_OF_MODELS = [
     Section("modernbert", keywords="modernbert", needs_transformers=True),
+    Section("seq2seq", keywords="seq2seq", needs_transformers=True),
     Section(
         "parallel",
         keywords="test_parallel",

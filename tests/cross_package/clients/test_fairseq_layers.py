@@ -254,8 +254,7 @@ def test_each_dropout_is_applied_at_its_own_rate():
         assert change(ours, name) == pytest.approx(change(plain, name), rel=0.25), name
 
 
-@pytest.mark.parametrize("option", ["checkpoint_activations", "offload_activations"])
-def test_a_checkpoint_saves_less_and_keeps_dropouts_masks(backend, option):
+def test_checkpoints_save_less_and_keep_dropouts_masks(backend):
     dropouts = {"dropout": 0.2, "attention_dropout": 0.2, "activation_dropout": 0.2}
     sample, results, saved = sample_for("transformer", "smoothed"), [], []
 
@@ -263,14 +262,14 @@ def test_a_checkpoint_saves_less_and_keeps_dropouts_masks(backend, option):
         saved[-1] += tensor.numel() * (not isinstance(tensor, nn.Parameter))
         return tensor
 
-    for is_on in (True, False):
+    for option in ({}, {"checkpoint_activations": True}, {"offload_activations": True}):
         saved.append(0)
-        place, options = (backend.device, float32), {**dropouts, option: is_on}
+        place, options = (backend.device, float32), {**dropouts, **option}
         ours, _ = fused_twins("transformer", "smoothed", *place, **options)
         with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
             results.append(ours(utils.move_to_cuda(sample, backend.device)))
-    torch.testing.assert_close(*results)
-    assert saved[0] < saved[1] / 2
+        torch.testing.assert_close(results[-1], results[0])
+    assert saved[0] / 2 > saved[1] > saved[2]
 
 
 def test_frozen_parts_get_no_gradient():

@@ -198,6 +198,11 @@ def test_the_first_use_check_leaves_the_generators_alone(backend, gpu, dtype):
     assert all(map(torch.equal, states, (torch.get_rng_state(), torch.cuda.get_rng_state())))
 
 
+def test_the_first_use_check_of_a_bias_runs_in_inference(backend, gpu):
+    with torch.inference_mode():
+        assert route_of(backend, p=P, biased=True) is EfficientRoute
+
+
 def another_signature(op, *args, **options):
     return op(*args[:-1], **options)
 

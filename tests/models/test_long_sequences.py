@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from halfstep.models import fuse
+from halfstep.models.layers.attention.tiles import Tiles
+from tests.models import seq2seqs
 from tests.models.encoders import (
     HAS_MODERNBERT,
     assert_same_gradients,
@@ -33,6 +35,40 @@ def test_fp16_follows_float64(backend, prefix, head):
 def test_a_checkpoint_drops_the_same(backend, use_reentrant, dtype):
     model = fuse(tiny(dropout=0.25).to(backend.device, dtype))
     twin, batch = copy.deepcopy(model), batch_for("BertFor", MASK.long(), backend.device)
+    model.gradient_checkpointing_enable({"use_reentrant": use_reentrant})
+    for each in (model, twin):
+        torch.manual_seed(1)
+        each(**batch).loss.backward()
+    assert_same_gradients(model, twin.cpu(), TOLERANCE)
+
+
+def translation_batch(device):
+    ids, labels = torch.randint(3, seq2seqs.WORDS, (2, *MASK.shape))
+    labels = labels.where(MASK.flip(0), -100)
+    batch = dict(input_ids=ids, attention_mask=MASK.flip(1).long(), labels=labels)
+    return {name: value.to(device) for name, value in batch.items()}
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("family", "dtype", "tolerance"),
+    [("t5", torch.float32, 1e-4), ("bart", torch.float16, TOLERANCE)],
+)
+def test_an_encoder_decoder_follows_float64(backend, family, dtype, tolerance, monkeypatch):
+    model = seq2seqs.tiny(seq2seqs.CLASSES[family], use_cache=False).to(dtype)
+    batch = translation_batch(backend.device)
+    twin, biases, masked_bias = exact_twin(model), [], Tiles.masked_bias
+    assert_trains_alike(fuse(model.to(backend.device)), twin, batch, tolerance)
+    monkeypatch.setattr(Tiles, "masked_bias", lambda *args: biases.append(1) or masked_bias(*args))
+    model(**batch).loss.backward()
+    assert len(biases) == (2 if (family, backend.name) == ("t5", "cuda") else 0)  # one a stack
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_a_checkpoint_of_t5_drops_the_same(backend, use_reentrant):
+    model = fuse(seq2seqs.tiny(seq2seqs.CLASSES["t5"], dropout=0.25).to(backend.device))
+    twin, batch = copy.deepcopy(model), translation_batch(backend.device)
     model.gradient_checkpointing_enable({"use_reentrant": use_reentrant})
     for each in (model, twin):
         torch.manual_seed(1)

@@ -8,6 +8,8 @@ import transformers
 
 from halfstep.amp import MixedPrecision, needs_fp32
 from halfstep.amp.forward.policy import Policy
+from halfstep.models import fuse, report
+from halfstep.models.layers.deferred import DeferredTensor
 from halfstep.optimizers import FusedAdam
 
 NAME = "google/flan-t5-small"
@@ -46,6 +48,30 @@ def test_it_trains_with_no_arguments(backend, pretrained, level):
         mp.backward(model(**batch).loss)
         assert not mp.step().skipped
     assert model(**batch).loss.item() < expected / 2
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_fused_in_fp16_it_follows_its_fp32_loss(backend, pretrained, level):
+    curves = []
+    for own_level in ("O0", level):
+        model, batch, _ = on_device(pretrained, backend.device)
+        for module in model.train().modules():
+            if isinstance(module, torch.nn.Dropout):
+                module.p = 0.0
+            elif isinstance(getattr(module, "dropout", None), float):
+                module.dropout = 0.0
+        model = model if own_level == "O0" else fuse(model)
+        mp = MixedPrecision(
+            model, FusedAdam(model.parameters(), lr=2e-5), own_level, loss_scale=128
+        )
+        curves.append([])
+        for _ in range(4):
+            output = model(**batch)
+            mp.backward(output.loss)
+            assert not mp.step().skipped
+            curves[-1].append(output.loss.item())
+    assert isinstance(output.logits, DeferredTensor) and not report(model).left
+    assert curves[1] == pytest.approx(curves[0], rel=0.01) and curves[1][-1] < 0.8 * curves[1][0]
 
 
 def test_needs_fp32_stands_in_for_the_hint(backend, pretrained):

@@ -454,3 +454,43 @@ def test_a_token_out_of_range_is_an_error(name):
     {**sample, **sample["net_input"]}[name][0, 0] = len(WORDS)
     with pytest.raises(IndexError, match="out of range"):
         fused_twins()[0](sample)
+
+
+def test_a_batch_that_cannot_be_packed_is_logged(packings, caplog):
+    ours, plain = fused_twins("transformer_lm", "plain")
+    sample = sample_for("transformer_lm", "plain")
+    sample["net_input"]["src_tokens"][1] = sample["target"][1] = PAD
+    assert_same(ours(sample), plain(sample))
+    ours, _ = fused_twins("bart_base", "classes")
+    sample = sample_for("bart_base", "classes")
+    sample["net_input"]["src_tokens"][0, 0] = WORDS.eos()
+    with pytest.raises(RuntimeError, match="shape"):  # fairseq's own error
+        ours(sample)
+    assert not packings
+    first, second = reports(caplog)
+    assert "a sequence has no real token" in first
+    assert "different numbers of eos" in second
+
+
+def test_a_model_that_was_compiled_in_place_runs_the_fused_layers(packings):
+    ours, plain = fused_twins()
+    sample, graphs = sample_for("transformer", "smoothed"), []
+    ours.model.compile(backend=lambda graph, inputs: graphs.append(graph) or graph)
+    assert_same(ours(sample), plain(sample))
+    assert len(packings) == 2
+    assert not graphs
+
+
+@pytest.mark.parametrize(("arch", "criterion"), KINDS[:3])
+def test_two_long_batches_before_one_backward(arch, criterion, packings):
+    limits = dict.fromkeys(("max_source_positions", "max_target_positions", "max_positions"), 300)
+    samples = [sample_for(arch, criterion, True, lengths=each) for each in [(290, 70), (3, 140)]]
+
+    def both(run):
+        def summed(model, samples):
+            return sum(run.criterion(model, sample)[0] for sample in samples), 1, {}
+
+        return Run(run.model, summed)(samples)
+
+    assert_same(*map(both, fused_twins(arch, criterion, **limits)))
+    assert packings

@@ -1,4 +1,4 @@
-"""Fused norms, Adam and cross-entropy in ``fairseq-train``, with fairseq's results and checkpoints.
+"""Fused layers, loss and Adam in ``fairseq-train``, with fairseq's results and checkpoints.
 
 Add one option to a training command::
 

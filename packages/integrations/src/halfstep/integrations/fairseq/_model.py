@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from halfstep.core.subclass import add_override, forward_overrides, original_class
-from halfstep.core.torch_private import has_call_hooks
+from halfstep.core.torch_private import disable_dynamo, has_call_hooks
 from halfstep.integrations.fairseq._known_code import check_known, code_run_by
 from halfstep.integrations.fairseq._layers import (
     Side,
@@ -95,12 +95,17 @@ def stand_in(function: Callable[[], Any]) -> dict[str, Any]:
     return {"halfstep_stand_in": function}
 
 
+@disable_dynamo  # after `model.compile()`. Packed shapes depend on the tokens' values
+def _run_eagerly(function: Callable[[], Any]) -> Any:
+    return function()
+
+
 def _with_stand_in(base: type[nn.Module]) -> dict[str, Any]:
     @functools.wraps(base.forward)
     def forward(model: Any, *args: Any, halfstep_stand_in: Any = None, **kwargs: Any) -> Any:
         if halfstep_stand_in is None:
             return base.forward(model, *args, **kwargs)
-        return halfstep_stand_in()
+        return _run_eagerly(halfstep_stand_in)
 
     return {"forward": forward}
 

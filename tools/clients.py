@@ -74,6 +74,7 @@ CLIENTS = {
             "tests/cross_package/clients/test_fairseq_user_dir.py",
             "tests/cross_package/clients/test_fairseq_optimizer.py",
             "tests/cross_package/clients/test_fairseq_benchmark.py",
+            "tests/cross_package/clients/test_fairseq_walks.py",
         ),
     ),
 }

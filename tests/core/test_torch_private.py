@@ -67,6 +67,7 @@ def test_the_parameters_in_a_model():
     model[2].add_module("absent", None)
     model[2].add_module("parent", model)
     assert set(private.parameters_in(model)) == set(model.parameters())
+    assert private.modules_in(model) == [model, *model]
 
 
 def test_the_node_of_a_leaf():

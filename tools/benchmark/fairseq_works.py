@@ -54,7 +54,8 @@ WORKS = (
 def import_plain_fairseq() -> None:
     """Import it quietly. It would pick up the Apex names, so their import is made to fail."""
     sys.modules.update(dict.fromkeys(("apex", "amp_C", "fused_adam_cuda", "xentropy_cuda")))  # type: ignore[arg-type]
-    warnings.filterwarnings("ignore", module="hydra|fairseq|torch|contextlib|tools|__main__")
+    warnings.filterwarnings("ignore", module="hydra|fairseq|torch|tools|__main__")
+    warnings.filterwarnings("ignore", r"\s*'config' is validated")
     logging.disable(logging.INFO)
     import fairseq.trainer  # noqa: F401
 

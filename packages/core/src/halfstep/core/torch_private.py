@@ -27,11 +27,11 @@ __all__ = [
     "fused_adam_", "fused_adamw_", "given_grad_scaler", "global_call_hooks", "grad_scaler_inputs",
     "gradient_buckets", "has_call_hooks", "has_kernel", "has_memory", "has_state_dict_hook",
     "has_step_hooks", "is_replica", "is_transforming", "join_is_enabled", "load_hooks",
-    "mark_stepped", "onednn_has_bf16", "parameters_in", "pop_dispatch_mode", "pop_function_mode",
-    "run_composite_kernel", "run_while_tracing", "running_ddp", "set_takes_grad_scaler",
-    "step_pre_hooks", "stored_values", "takes_grad_scaler", "tensor_hooks", "tree_leaves",
-    "tree_map_only", "uncompiled", "update_scale_", "version_of", "without_global_step_hooks",
-    "wrapper_tensor",
+    "mark_stepped", "modules_in", "onednn_has_bf16", "parameters_in", "pop_dispatch_mode",
+    "pop_function_mode", "run_composite_kernel", "run_while_tracing", "running_ddp",
+    "set_takes_grad_scaler", "step_pre_hooks", "stored_values", "takes_grad_scaler", "tensor_hooks",
+    "tree_leaves", "tree_map_only", "uncompiled", "update_scale_", "version_of",
+    "without_global_step_hooks", "wrapper_tensor",
 ]  # fmt: skip
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -185,8 +185,8 @@ def uncompiled(model: nn.Module) -> nn.Module:
     return getattr(model, "_orig_mod", model)
 
 
-def parameters_in(model: nn.Module) -> list[Tensor]:
-    """Like ``parameters()``, which builds each one's name, but in no order and with repeats."""
+def modules_in(model: nn.Module) -> list[nn.Module]:
+    """Like ``modules()``, which builds each one's name, but level by level."""
     values, flat = operator.methodcaller("values"), itertools.chain.from_iterable
     seen, level = {id(model): model}, [model]
     while level:
@@ -194,7 +194,13 @@ def parameters_in(model: nn.Module) -> list[Tensor]:
         found = dict(zip(map(id, children), children, strict=True))
         level = [child for key, child in found.items() if key not in seen and child is not None]
         seen |= zip(map(id, level), level, strict=True)
-    params = flat(map(values, [each._parameters for each in seen.values()]))
+    return [*seen.values()]
+
+
+def parameters_in(model: nn.Module) -> list[Tensor]:
+    """Like ``parameters()``, which builds each one's name, but in no order and with repeats."""
+    values, flat = operator.methodcaller("values"), itertools.chain.from_iterable
+    params = flat(map(values, [each._parameters for each in modules_in(model)]))
     return [param for param in params if param is not None]
 
 

@@ -32,6 +32,7 @@ from halfstep.integrations.fairseq._layers import (
     read_decoder,
     read_encoder,
 )
+from halfstep.integrations.fairseq._walks import skipping_idle_walks
 from halfstep.models.layers import Activation, CannotFuse, Linear, Norm, Watch
 
 # Each passes its arguments on to its `module`, and reads nothing in the output.
@@ -107,7 +108,7 @@ def _with_stand_in(base: type[nn.Module]) -> dict[str, Any]:
             return base.forward(model, *args, **kwargs)
         return _run_eagerly(halfstep_stand_in)
 
-    return {"forward": forward}
+    return {"forward": forward, **skipping_idle_walks(base)}
 
 
 def _read(model: Any) -> Model:

@@ -2,10 +2,12 @@
 
 import copy
 import functools
+import gzip
 import inspect
 import sys
 import textwrap
 from collections import Counter
+from pathlib import Path
 from unittest import mock
 
 import fairseq.trainer
@@ -25,6 +27,7 @@ from torch import bfloat16, float16, float32, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from halfstep.integrations.fairseq import enable
 from halfstep.integrations.fairseq._optimizer import fuse_optimizer
 from halfstep.optimizers.planner import Planner
 from tests.support.backends import AVAILABLE
@@ -120,7 +123,7 @@ def config_of(device_type, precision, settings):
     for name in PRECISIONS[precision]:
         cfg.common[name] = True
     for path, value in settings:
-        section, name = path.split("__")
+        section, name = path.split("__", 1)
         cfg[section][name] = value
     return cfg
 
@@ -281,6 +284,32 @@ def test_each_resumes_the_others_state(backend, precision):
         for own, other in zip(state_of(loader)[1], state_of(saver)[1], strict=True):
             own.data.copy_(other)
         assert_same_step(ours, plain, precision, sample(2))
+
+
+def trainer_with(optimizer, device_type, precision):
+    enable()
+    cfg = config_of(device_type, precision, (("optimizer___name", optimizer),))
+    trainer = Trainer(cfg, Task(cfg.task), Model(), Criterion(None))
+    assert trainer.optimizer
+    return trainer
+
+
+@on_each_backend("fp16", "efficient-fp16")
+@pytest.mark.parametrize("optimizer", ["adam", "compact_adam"])
+def test_the_state_of_an_earlier_release_resumes(backend, precision, optimizer):
+    """Commit 0831931 saved after sample 0, and recorded the weights after resuming on sample 1."""
+    with gzip.open(Path(__file__).with_name("fairseq_0831931.pt.gz")) as file:
+        saved = torch.load(file, weights_only=True)[f"{optimizer} {precision}"]
+    trainer = trainer_with(optimizer, backend.device.type, precision)
+    trainer.get_model().load_state_dict(saved["model"])
+    trainer.reinitialize()
+    assert type(trainer.optimizer).__name__ == saved["name"]
+    trainer.optimizer.load_state_dict(copy.deepcopy(saved["optimizer"]))
+    states = trainer.optimizer.state_dict()["state"], saved["optimizer"]["state"]
+    torch.testing.assert_close(*states, rtol=0, atol=0, check_device=False)
+    take_step(trainer, sample(1))
+    assert_same(dict(trainer.get_model().state_dict()), saved["resumed"])
+    backend.assert_ran(f"optimizers/{optimizer}")
 
 
 def look_and_edit(optimizer):

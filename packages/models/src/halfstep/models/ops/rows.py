@@ -41,9 +41,9 @@ def _composite(input: Tensor, index: Tensor) -> Tensor:
 
 
 def _on_torch(input: Tensor, index: Tensor) -> Tensor:
-    if not (index.is_cpu and len(input)):  # on a GPU, looking for the zero rows would wait
-        return _composite(input, index)
-    return input.index_select(0, index.clamp(min=0)).index_fill_(0, (index < 0).nonzero()[:, 0], 0)
+    if index.is_cpu and not (index < 0).any():  # on a GPU, looking for the zero rows would wait
+        return input.index_select(0, index)
+    return _composite(input, index)
 
 
 def _on_cuda(input: Tensor, index: Tensor) -> Tensor:

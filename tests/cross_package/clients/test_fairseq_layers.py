@@ -336,10 +336,14 @@ def test_an_option_that_the_layers_lack_is_named(arch, options, reason, packings
 
 
 def doubling(function):
+    """Doubles the positive outputs alone, which no norm can undo."""
+
     @functools.wraps(function)
     def doubled(*args, **kwargs):
         output = function(*args, **kwargs)
-        return (2 * output[0], *output[1:]) if isinstance(output, tuple) else 2 * output
+        if isinstance(output, tuple):
+            return output[0] + output[0].relu(), *output[1:]
+        return output + output.relu()
 
     return doubled
 

@@ -17,7 +17,7 @@ from halfstep.models.layers.parts import Fp32Linear
 from halfstep.models.layers.residual import AddNorm, PreNorm
 from halfstep.models.ops.column_sums import bind_column_sums
 from halfstep.models.ops.linear import Linear
-from halfstep.models.ops.product import products_for
+from halfstep.models.ops.product import keeping_dtype, products_for
 
 
 class _Fp32Products:
@@ -31,11 +31,11 @@ class _Fp32Products:
             return self._products.output(input.float(), weights, biases)
 
     def input_gradient(self, grad: Tensor, weights: Sequence[Tensor]) -> Tensor:
-        with without_autocast(grad.device):
+        with keeping_dtype(grad):
             return self._products.input_gradient(grad, weights).to(self._dtype)
 
     def weight_gradient(self, grad: Tensor, input: Tensor, dtype: torch.dtype) -> Tensor:
-        with without_autocast(grad.device):
+        with keeping_dtype(grad):
             return self._products.weight_gradient(grad, input.float(), dtype)
 
 

@@ -66,10 +66,15 @@ class Watch:
             len(objects) == len(self._objects)
             and all(map(operator.is_, objects, self._objects))
             and not any(map(is_ready, self._unready))
-            # The quick test also fails under another autocast or inference mode.
-            and (self._layouts.match(self._ready) or self._each_layout() == self._exact_layouts)
+            and (self._layouts.match(self._ready) or self._has_same_layouts())
             and [*map(Tensor.data_ptr, self._ready)] == self._addresses
         )
+
+    def _has_same_layouts(self) -> bool:
+        """The slow test. The quick one also fails under another autocast, so it is made anew."""
+        if is_same := self._each_layout() == self._exact_layouts:
+            self._layouts = Layouts(self._ready)
+        return is_same
 
     def _each_layout(self) -> list[Any]:
         return [(each.dtype, each.shape, is_ready(each)) for each in self._ready]

@@ -439,6 +439,23 @@ def test_a_users_own_wrapper_is_left_as_it_is(backend, precision, monkeypatch):
     backend.assert_ran("optimizers/adam")
 
 
+@on_each_backend("fp32", "bf16")
+def test_bmuf_steps_as_in_fairseq(backend, precision):
+    ours, plain = pair(backend, precision, 8.0, optimization__use_bmuf=True)
+    for seed in range(2):
+        assert_same_step(ours, plain, precision, sample(seed))
+    backend.assert_ran("amp/scaled_norms", "optimizers/adam")
+
+
+@on_each_backend("fp16")
+def test_the_parameter_that_overflowed_is_still_named(backend, precision, caplog):
+    ours, _ = pair(backend, precision, optimization__debug_param_names=True)
+    with caplog.at_level("INFO"):
+        take_step(ours, sample(0, float("inf"), unused=1))
+    assert "overflow in param weights.0" in caplog.text
+    assert "overflow in param weights.1" not in caplog.text
+
+
 def train_on_a_rank(backend):
     def without_devices(device_ids, output_device, **options):
         return nn.parallel.DistributedDataParallel(**options)

@@ -25,6 +25,24 @@ def test_the_benchmark_reports_each_route_beside_stock(monkeypatch, tmp_path, ca
     assert torch.ones(1).is_cpu and "is_cuda" not in vars(torch.Tensor)
 
 
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("model", "products", "most_launches"),
+    # An encoder's layer takes four linear layers, a decoder's seven, and the head one.
+    [
+        ("flan-t5", 3 * (8 * 11 + 1), 900),
+        ("BART", 3 * (6 * 11 + 1), 550),
+        ("whisper", 3 * (4 * 11 + 1), 400),
+    ],
+)
+def test_an_encoder_decoder_s_step_runs_on_fused_layers(model, products, most_launches):
+    (route,) = (name for name in host_step.ROUTES if model in name)
+    with host_step.contenders([route], torch.float16) as made:
+        work = host_timing.count_work(made[route])
+    assert work["own_launches"] > 100 and work["products"] == products
+    assert work["launches"] <= most_launches
+
+
 @pytest.mark.parametrize("route", [name for name in host_step.ROUTES if "BERT" in name])
 def test_a_bert_step_makes_at_most_10_000_calls(route):
     with host_step.contenders([route], torch.float16) as made:

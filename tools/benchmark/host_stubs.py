@@ -64,7 +64,7 @@ class NullGpu(Gpu):
 @contextlib.contextmanager
 def torch_as_on_a_gpu() -> Iterator[None]:
     """For both contenders: takes out host work that only the CPU's ops do."""
-    foreach_norm, torch_mm = torch._foreach_norm, torch.mm
+    foreach_norm, foreach_mul, torch_mm = torch._foreach_norm, torch._foreach_mul, torch.mm
     torch_attention = F.scaled_dot_product_attention
 
     def attention(
@@ -80,6 +80,9 @@ def torch_as_on_a_gpu() -> Iterator[None]:
     def norms(tensors: list[Tensor], *args: Any) -> tuple[Tensor, ...]:
         return foreach_norm(tensors[:1], *args)[0].expand(len(tensors)).unbind()
 
+    def products(tensors: list[Tensor], factor: Any) -> list[Tensor]:
+        return [*foreach_mul(tensors[:1], factor), *map(torch.empty_like, tensors[1:])]
+
     def dropout(input: Tensor, p: float, training: bool) -> Tensor:
         return torch.native_dropout(input, p, True)[0] if p and training else input
 
@@ -93,6 +96,7 @@ def torch_as_on_a_gpu() -> Iterator[None]:
             first_only = functools.partial(_on_first_tensor, getattr(torch, name))
             stack.enter_context(mock.patch.object(torch, name, first_only))
         stack.enter_context(mock.patch.object(torch, "_foreach_norm", norms))
+        stack.enter_context(mock.patch.object(torch, "_foreach_mul", products))
         stack.enter_context(mock.patch.dict(vars(torch._VF), dropout=dropout))
         stack.callback(torch._C._set_mkldnn_enabled, torch._C._get_mkldnn_enabled())
         torch._C._set_mkldnn_enabled(False)  # oneDNN sets up each product anew

@@ -3,7 +3,6 @@
 import copy
 import pickle
 
-import numpy
 import pytest
 import torch
 
@@ -36,10 +35,10 @@ def tensors_in(output):
 
 def assert_alike(model, twin, batch, tolerance=1e-4, **options):
     """All outputs, and the gradients through all of them."""
-    outputs, seed = [], torch.seed()
+    outputs, seed = [], int(torch.randint(2**31, ()))
     for each, own in ((model, batch), (twin, on_cpu(batch))):
         each.zero_grad()
-        torch.manual_seed(seed), numpy.random.seed(0)
+        transformers.set_seed(seed)  # NumPy's too, for SpecAugment
         outputs.append(each(**copy.deepcopy(own), **options))
     assert type(outputs[0]) is type(outputs[1])
     assert not isinstance(outputs[0], dict) or [*outputs[0]] == [*outputs[1]]

@@ -139,6 +139,32 @@ def test_unread_outputs_keep_their_values_through_a_step_and_cost_nothing(family
         output.loss.backward()
 
 
+@each_kind
+@pytest.mark.parametrize("mask", ["ragged", "full"])
+def test_the_loss_reaches_the_encoder_through_its_output(family, mask):
+    (model, twin), batch, seen = pair(family), batch_for(family, mask), []
+    for each in (model, twin):
+        output = each(**batch)
+        seen += torch.autograd.grad(output.loss, output.encoder_last_hidden_state)
+        output = each(**batch)
+        output.encoder_last_hidden_state.register_hook(torch.neg)  # a gradient reversal
+        output.loss.backward()
+    assert_near(*seen)
+    assert_same_gradients(model, twin)
+
+
+@each_kind
+@pytest.mark.parametrize("mask", ["ragged", "full"])
+def test_an_edit_of_the_encoders_output_changes_no_other(family, mask):
+    batch = batch_for(family, mask)
+    with torch.no_grad():
+        outputs = [each(**batch) for each in pair(family)]
+    for output in outputs:
+        output.encoder_last_hidden_state.mul_(2)
+    for ours, theirs in zip(*map(tensors_in, outputs), strict=True):
+        assert_near(ours, theirs)
+
+
 def test_a_cache_from_training_continues_and_can_be_copied():
     (model, twin), batch = pair("t5"), batch_for("t5")
     logits = []

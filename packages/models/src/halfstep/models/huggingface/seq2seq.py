@@ -29,6 +29,7 @@ from halfstep.models.huggingface.planned_call import Memory, PlannedCall
 from halfstep.models.huggingface.seq2seq_stack import OPTIONS, Seq2SeqStack, wants_a_cache
 from halfstep.models.huggingface.trial_calls import seq2seq_calls
 from halfstep.models.huggingface.vocabulary import VocabularyHead
+from halfstep.models.layers.deferred import through_logits
 from halfstep.models.layers.deferred_logits import deferred_logits
 from halfstep.models.layers.parts import Cast, Scale
 from halfstep.models.layers.plan import Reads
@@ -178,12 +179,15 @@ class Seq2SeqLm(Fusion[Seq2SeqRead]):
         encoded, source_states = self.augmented(module, source, arguments).run()
         defers = labels is not None and can_defer(module)
         with outside_modes():
-            memory = Memory(encoded.packed, source.packing)
+            last = source_states[-1] if source_states else _padded(source, encoded)
+            # The caller may edit ``last`` in place, and then read what is deferred.
+            is_needed = wants_cache or (defers and not encoded.is_partial)
+            unedited = last.clone() if is_needed else last
+            memory = _memory(encoded, last if encoded.is_partial else unedited)
         decoded, target_states = target.run(keeps_unread=defers, memory=memory)
         with outside_modes():
             loss, logits = head(decoded, labels, defers)
-            last = source_states[-1] if source_states else _padded(source, encoded)
-        cache = _fusion(target.module).cache(target, decoded, last) if wants_cache else None
+        cache = _fusion(target.module).cache(target, decoded, unedited) if wants_cache else None
         fields = loss, logits, cache, target_states, None, None, last, source_states
         output = defined_beside(module, "Seq2SeqLMOutput")(*fields)
         is_dict = arguments.get("return_dict", module.config.return_dict)
@@ -196,6 +200,20 @@ def _padded(planned: PlannedCall, encoded: Encoded) -> Tensor:
         return planned.padded(encoded.read, encoded.dtype)
     shape = *planned.packing.shape, encoded.read.shape[1]
     return deferred_logits(encoded, encoded.read, [], [Cast(encoded.dtype)], shape, encoded.dtype)
+
+
+def _memory(encoded: Encoded, last: Tensor) -> Memory:
+    """The rows of ``last``, the encoder's padded output, whose hooks must see their gradient."""
+    packing = encoded.batch.packing
+    if not encoded.is_partial:
+        return Memory(packing.from_batch.take(last.flatten(0, 1)), packing)
+    shape, dtype = last.shape, last.dtype
+
+    def redo(read: Tensor) -> tuple[Tensor, Tensor]:
+        padded = packing.read_from_batch.put_back(read.to(dtype)).view(shape)
+        return packing.from_batch.take(padded.flatten(0, 1)).to(read.dtype), padded
+
+    return Memory(through_logits(encoded.packed, last, redo, encoded.read), packing)
 
 
 @functools.cache

@@ -118,6 +118,13 @@ def test_each_way_to_give_the_target(family):
     assert "because a cache is wanted" in report(model).fused[""]
 
 
+@each_family
+def test_labels_are_shifted_as_the_forward_does_and_not_as_a_collator_does(family):
+    model, twin = pair(family)
+    model.prepare_decoder_input_ids_from_labels = torch.ones_like
+    assert_alike(model, twin, batch_for(family))
+
+
 def test_a_target_that_is_padded_on_the_left_runs_the_librarys_decoder():
     (model, twin), batch = pair("bart"), batch_for("bart")
     assert_alike(model, twin, batch, decoder_attention_mask=(batch["labels"] > 0).flip(1).long())

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from halfstep.models.huggingface.arguments import Arguments
 from halfstep.models.huggingface.family import Family
+from halfstep.models.huggingface.fusion import defined_beside
 from halfstep.models.huggingface.modules import (
     activation,
     attention_of,
@@ -84,12 +85,17 @@ def _embed_marian(stack: Any, arguments: Arguments) -> Tensor:
     return Dropout(rate_of(stack))(hidden + stack.embed_positions(hidden.shape[:-1]))
 
 
+def _shift_from_last_label(model: Any, labels: Tensor) -> Any:
+    return defined_beside(model, "shift_tokens_right")(labels, model.config.pad_token_id)
+
+
 def _family(
     prefix: str,
     head: str,
     positions: str,
     embed: Callable[[Any, Arguments], Tensor],
     norms_first: bool = False,
+    **of_head: Any,
 ) -> Family:
     stack = Seq2SeqStack(
         output="BaseModelOutput",
@@ -100,12 +106,20 @@ def _family(
         final_norm="layer_norm" if norms_first else None,
         head_size=head_size,
     )
-    fusions: Any = {f"{prefix}Encoder": stack, f"{prefix}Decoder": stack, head: Seq2SeqLm()}
+    fusions: Any = {f"{prefix}Encoder": stack, f"{prefix}Decoder": stack}
+    fusions[head] = Seq2SeqLm(**of_head)
     parts = ("Model", "EncoderLayer", "DecoderLayer", "Attention", positions)
     return Family(prefix.lower(), fusions, tuple(prefix + name for name in parts))
 
 
 _LEARNED = "LearnedPositionalEmbedding"
 BART = _family("Bart", "BartForConditionalGeneration", _LEARNED, _embed)
-MBART = _family("MBart", "MBartForConditionalGeneration", _LEARNED, _embed, norms_first=True)
+MBART = _family(
+    "MBart",
+    "MBartForConditionalGeneration",
+    _LEARNED,
+    _embed,
+    norms_first=True,
+    shift=_shift_from_last_label,
+)
 MARIAN = _family("Marian", "MarianMTModel", "SinusoidalPositionalEmbedding", _embed_marian)

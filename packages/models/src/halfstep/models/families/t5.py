@@ -110,6 +110,10 @@ def _mt5_scale(model: Any) -> float:
     return model.model_dim**-0.5 if is_scaled else 1.0
 
 
+def _shift(model: Any, labels: Tensor) -> Any:
+    return getattr(model, "_shift_right")(labels)  # noqa: B009
+
+
 class _Stack(Seq2SeqStack):
     def read(self, module: Any) -> Any:
         read, first = super().read(module), module.block[0].layer[0].SelfAttention
@@ -136,7 +140,7 @@ def _family(prefix: str, scale: Callable[[Any], float]) -> Family:
         "LayerNorm": RmsNorm(narrows=True),  # unless transformers has put Apex's in its place
         "Stack": stack,
         "ForConditionalGeneration": Seq2SeqLm(
-            scale, caches_with_labels=True, fuses_loss_alone=True
+            scale, _shift, caches_with_labels=True, fuses_loss_alone=True
         ),
     }
     parts = (

@@ -11,7 +11,6 @@ from halfstep.core.tensors import ORDINARY_TYPES
 from halfstep.models.families.bart import head_size, read_layer
 from halfstep.models.huggingface.arguments import Arguments
 from halfstep.models.huggingface.family import Family
-from halfstep.models.huggingface.fusion import defined_beside
 from halfstep.models.huggingface.modules import rate_of
 from halfstep.models.huggingface.planned_call import PlannedCall
 from halfstep.models.huggingface.seq2seq import Seq2SeqLm
@@ -61,10 +60,6 @@ class _AudioEncoder(Seq2SeqStack):
 
 
 class _Transcriber(Seq2SeqLm):
-    def shifted(self, module: Any, labels: Tensor) -> Tensor:
-        tokens = module.config.pad_token_id, module.config.decoder_start_token_id
-        return defined_beside(module, "shift_tokens_right")(labels, *tokens)  # type: ignore[no-any-return]
-
     def check_labels(self, module: Any, labels: Tensor) -> None:
         super().check_labels(module, labels)
         if labels.shape[1] > module.max_target_positions:

@@ -69,12 +69,12 @@ class CausalLm(Fusion[None]):
         return text_model_calls(module)
 
 
-def loss_of_seq2seq(module: Any, call: Call) -> Callable[[], Any]:
+def loss_of_seq2seq(module: Any, call: Call, shift: Callable[..., Any]) -> Callable[[], Any]:
     """The same for T5, whose labels feed its decoder. Its head must have been checked."""
     arguments, labels = _split(call)
     _check_gain(module)
     if all(arguments.get(f"decoder_{name}") is None for name in ("input_ids", "inputs_embeds")):
-        arguments["decoder_input_ids"] = module.prepare_decoder_input_ids_from_labels(labels)
+        arguments["decoder_input_ids"] = shift(module, labels)
     return functools.partial(_forward_with_loss, call.forward, module, _Request(arguments, labels))
 
 

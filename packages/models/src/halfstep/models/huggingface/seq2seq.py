@@ -54,12 +54,18 @@ class _Plans(NamedTuple):
     wants_cache: bool
 
 
+def _shift_after_start(model: Any, labels: Tensor) -> Any:
+    tokens = model.config.pad_token_id, model.config.decoder_start_token_id
+    return defined_beside(model, "shift_tokens_right")(labels, *tokens)
+
+
 @dataclasses.dataclass(frozen=True)
 class Seq2SeqLm(Fusion[Seq2SeqRead]):
     """How to run a model that generates text from a source. Its loss is a plain mean.
 
     Args:
         scale: from the model, to the factor on its decoder's output.
+        shift: from the model and its labels, to the decoder's input, as its forward makes it.
         inputs: the arguments that go to the encoder.
         head: the name of the linear layer that gives the logits.
         caches_with_labels: whether a call with labels may still return a cache.
@@ -67,6 +73,7 @@ class Seq2SeqLm(Fusion[Seq2SeqRead]):
     """
 
     scale: Callable[[Any], float] = lambda model: 1.0
+    shift: Callable[[Any, Tensor], Any] = _shift_after_start
     inputs: tuple[str, ...] = _INPUTS
     head: str = "lm_head"
     caches_with_labels: bool = False
@@ -77,10 +84,6 @@ class Seq2SeqLm(Fusion[Seq2SeqRead]):
     def check_labels(self, module: Any, labels: Tensor) -> None:
         if type(labels) is not Tensor or labels.dim() != 2 or not labels.numel():
             raise CannotFuse("the labels are not one index for each token")
-
-    def shifted(self, module: Any, labels: Tensor) -> Tensor:
-        """The decoder's input, if the call has only labels."""
-        return module.prepare_decoder_input_ids_from_labels(labels)  # type: ignore[no-any-return]
 
     def augmented(self, module: Any, source: PlannedCall, arguments: Arguments) -> PlannedCall:
         """The encoder's call, after whatever the model does to its input."""
@@ -124,7 +127,7 @@ class Seq2SeqLm(Fusion[Seq2SeqRead]):
         if self.fuses_loss_alone and "labels" in call.arguments:
             try:
                 self.recall(module)
-                compute = loss_of_seq2seq(module, call)
+                compute = loss_of_seq2seq(module, call, self.shift)
             except CannotFuse:
                 pass
             else:
@@ -157,7 +160,7 @@ class Seq2SeqLm(Fusion[Seq2SeqRead]):
             self.check_labels(module, labels)
             if not target.keys() & _INPUTS[:2]:
                 with outside_modes():
-                    target["input_ids"] = self.shifted(module, labels)
+                    target["input_ids"] = self.shift(module, labels)
         # T5's stacks have copies of the configuration. Releases differ on which one decides.
         config = module.config if _names_return_dict(call.forward) else decoder.config
         wants_cache = labels is None or self.caches_with_labels

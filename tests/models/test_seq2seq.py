@@ -1,7 +1,9 @@
 """What only encoder-decoder models have. test_every_family.py has what they share with the rest."""
 
 import copy
+import functools
 import pickle
+import sys
 
 import pytest
 import torch
@@ -123,6 +125,24 @@ def test_labels_are_shifted_as_the_forward_does_and_not_as_a_collator_does(famil
     model, twin = pair(family)
     model.prepare_decoder_input_ids_from_labels = torch.ones_like
     assert_alike(model, twin, batch_for(family))
+
+
+@each_kind
+def test_a_loss_that_is_patched_in_the_models_file_is_honoured(family, monkeypatch):
+    (model, twin), batch = pair(family), batch_for(family)
+    model(**batch)
+    smoothed = functools.partial(torch.nn.CrossEntropyLoss, label_smoothing=0.3)
+    monkeypatch.setattr(sys.modules[type(twin).__module__], "CrossEntropyLoss", smoothed)
+    assert_alike(model, twin, batch)
+    assert report(model).left[""] == "CrossEntropyLoss has been patched"
+
+
+def test_a_mask_that_is_patched_in_the_models_file_is_honoured(monkeypatch):
+    (model, twin), batch = pair("whisper"), batch_for("whisper")
+    model(**batch)
+    file = sys.modules[type(twin).__module__]
+    monkeypatch.setattr(file, "create_causal_mask", lambda **_: torch.ones(4, 1, 5, 5).bool())
+    assert_alike(model, twin, batch)
 
 
 def test_a_target_that_is_padded_on_the_left_runs_the_librarys_decoder():

@@ -26,14 +26,20 @@ from halfstep.core.torch_private import (
 from halfstep.models.huggingface import trial
 from halfstep.models.huggingface.arguments import named_arguments
 from halfstep.models.huggingface.guards import walk
-from halfstep.models.huggingface.known_code import IN_RELEASE, code_run_by, is_new, release
+from halfstep.models.huggingface.known_code import (
+    IN_RELEASE,
+    code_run_by,
+    is_new,
+    release,
+    why_unknown,
+)
 from halfstep.models.huggingface.trial_calls import encoder_calls
 from halfstep.models.layers.refusal import CannotFuse
 from halfstep.models.layers.watch import Watch
 
 Read = TypeVar("Read")
 
-_FUSION, _FILE, _MEMO = "_halfstep_fusion", "_halfstep_file", "_halfstep_memo"
+_FUSION, _BASE, _MEMO = "_halfstep_fusion", "_halfstep_base", "_halfstep_memo"
 
 
 class Call(NamedTuple):
@@ -120,8 +126,10 @@ class Fusion(Generic[Read]):
         return reading
 
     def _read_anew(self, module: Any, outside: list[Any]) -> Reading:
+        if reason := why_unknown(base := getattr(module, _BASE)):  # patched since `fuse`
+            raise CannotFuse(reason)
         modules = self.watched(module)
-        kinds = [*dict.fromkeys(map(original_class, (module, *modules)))]
+        kinds = [*dict.fromkeys((base, *map(original_class, (module, *modules))))]
         functions = [each for each in self.outside(module) if hasattr(each, "__qualname__")]
         new_code = [each.__name__ for each in (*kinds, *functions) if is_new(each)]
         unknown = new_code and f"halfstep does not know {new_code[0]} {IN_RELEASE} {release()}"
@@ -178,7 +186,7 @@ class Fusion(Generic[Read]):
             return method
 
         members = {name: forgetting(name) for name in REPLACE_PARAMETERS}
-        return {_FUSION: self, _FILE: base.__module__, "__getstate__": getstate, **members}
+        return {_FUSION: self, _BASE: base, "__getstate__": getstate, **members}
 
 
 def fusion_of(module: nn.Module) -> Fusion[Any] | None:
@@ -207,4 +215,4 @@ def can_defer(module: nn.Module) -> bool:
 
 def defined_beside(module: nn.Module, name: str) -> Any:
     """A name from the file of transformers that defines a fused module's class, or None."""
-    return getattr(sys.modules[getattr(module, _FILE)], name, None)
+    return getattr(sys.modules[getattr(module, _BASE).__module__], name, None)

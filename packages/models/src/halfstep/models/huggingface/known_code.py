@@ -12,8 +12,9 @@ import inspect
 import json
 import os
 import sys
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -23,6 +24,18 @@ from halfstep.models.layers.code_hash import code_of, hash_of
 TABLE = Path(__file__).with_name("known_code.json")
 IN_RELEASE = "as it is in transformers"  # marks the reasons that are worth a warning
 _MAJOR_VERSIONS = ("4", "5")
+# Imported names that users replace in a model's file, each with the module that it comes from.
+_IMPORTED = {
+    "CrossEntropyLoss": "torch.nn",
+    "create_causal_mask": "transformers.masking_utils",
+    "create_bidirectional_mask": "transformers.masking_utils",
+}
+
+
+class _Definition(NamedTuple):
+    hash: str
+    paths: list[tuple[str, ...]]  # of the functions that went into the hash
+    imported: list[str]  # the names in _IMPORTED that those use
 
 
 def qualified_name(definition: Any) -> str:
@@ -39,9 +52,12 @@ def why_unknown(definition: Any) -> str | None:
     found = _definitions(module.__file__).get(definition.__name__)
     if found is None:
         return f"the source of {definition.__name__} cannot be read"
-    for path in found[1]:
+    for path in found.paths:
         if not _comes_from(functools.reduce(getattr, path, module), module):
             return f"{'.'.join(path)} has been patched"
+    for name in found.imported:
+        if getattr(module, name) is not getattr(sys.modules.get(_IMPORTED[name]), name, None):
+            return f"{name} has been patched"
     return None
 
 
@@ -50,7 +66,7 @@ def is_new(definition: Any) -> bool:
     if (hashes := _known_hashes().get(qualified_name(definition))) is None:
         return False
     found = _definitions(sys.modules[definition.__module__].__file__).get(definition.__name__)
-    return release().split(".")[0] not in _MAJOR_VERSIONS or not found or found[0] not in hashes
+    return release().split(".")[0] not in _MAJOR_VERSIONS or not found or found.hash not in hashes
 
 
 def release() -> str:
@@ -66,7 +82,8 @@ def code_run_by(kind: type) -> tuple[tuple[Any, str], ...]:
     if qualified_name(kind) in _known_hashes():
         module = sys.modules[kind.__module__]
         if found := _definitions(module.__file__).get(kind.__name__):
-            return tuple((kind if len(path) == 2 else module, path[-1]) for path in found[1])
+            own = [(kind if len(path) == 2 else module, path[-1]) for path in found.paths]
+            return *own, *((module, name) for name in found.imported)
     return ((kind, "forward"),)
 
 
@@ -109,13 +126,21 @@ def _known_hashes() -> dict[str, list[str]]:
 
 
 @functools.cache
-def _definitions(file: str) -> dict[str, tuple[str, list[tuple[str, ...]]]]:
-    """For each name in a file: its hash, and the paths of the functions that went into that."""
+def _definitions(file: str) -> dict[str, _Definition]:
+    """The classes and functions of a file, by name."""
     try:
         found = functions_run_by(ast.parse(Path(file).read_bytes()))
     except (OSError, SyntaxError, ValueError):  # a frozen program has no sources
         return {}
-    return {name: (hash_of(code.values()), list(code)) for name, code in found.items()}
+    return {
+        name: _Definition(hash_of(code.values()), list(code), _imported_by(code.values()))
+        for name, code in found.items()
+    }
+
+
+def _imported_by(functions: Iterable[ast.AST]) -> list[str]:
+    used = {getattr(node, "id", "") for function in functions for node in code_of(function)}
+    return [name for name in _IMPORTED if name in used]
 
 
 def functions_run_by(module: ast.Module) -> dict[str, dict[tuple[str, ...], ast.FunctionDef]]:

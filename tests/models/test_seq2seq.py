@@ -145,6 +145,20 @@ def test_a_mask_that_is_patched_in_the_models_file_is_honoured(monkeypatch):
     assert_alike(model, twin, batch)
 
 
+@each_kind
+@pytest.mark.parametrize("mask", ["right", "full"])
+def test_reentrant_checkpoints_train_the_layers_above_frozen_embeddings(family, mask):
+    (model, twin), batch = pair(family), batch_for(family, mask)
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    if hasattr(model, "_require_grads_hook"):  # transformers 4 leaves this to the user
+        model.disable_input_require_grads()
+    for each in (model, twin):
+        for name, param in each.named_parameters():
+            param.requires_grad_(".layers." in name or ".block." in name)
+        each(**batch).loss.backward()
+    assert_same_gradients(model, twin)
+
+
 def test_a_target_that_is_padded_on_the_left_runs_the_librarys_decoder():
     (model, twin), batch = pair("bart"), batch_for("bart")
     assert_alike(model, twin, batch, decoder_attention_mask=(batch["labels"] > 0).flip(1).long())

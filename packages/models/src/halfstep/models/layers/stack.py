@@ -95,12 +95,14 @@ def encode(
     for layer, seeds in zip(layers, all_seeds, strict=True):
         narrows = layer is layers[-1] and not packing.reads_all
         checkpoint, stacked = layer.checkpoint if can_checkpoint else None, None
-        if keeps_padding or (keeps_unread and narrows):
+        if is_kept := keeps_padding or (keeps_unread and narrows):
             stacked, copies = runner.copy_weights(layer, stream)
             kept.append(Kept(layer, stream, copies))
-            # DDP refuses a weight that is used both inside a reentrant checkpoint and outside it.
-            if checkpoint and getattr(checkpoint, "keywords", {}).get("use_reentrant") is not False:
-                checkpoint = _checkpoint
+        # DDP refuses a weight that is used both inside a reentrant checkpoint and outside it.
+        # Such a checkpoint also gives the weights no gradient if its input needs none.
+        if checkpoint and (is_kept or not stream.requires_grad):
+            is_safe = getattr(checkpoint, "keywords", {}).get("use_reentrant") is False
+            checkpoint = checkpoint if is_safe else _checkpoint
         if narrows:  # backward starts with this layer, so a checkpoint of it would save nothing
             stream = runner.run(layer, seeds, packing.read_from_packed, stacked, stream, *shared)
         elif checkpoint:

@@ -302,6 +302,15 @@ def test_other_callers_get_fairseqs_outputs(packings):
     assert len(packings) == 6
 
 
+def test_a_fused_encoder_layer_counts_as_trained():
+    """PyPI's 0.12.2 has this flag. Until it is set, generating uses stale copies of the weights."""
+    layers = (model := build_model("transformer")).encoder.layers
+    for layer in layers:
+        layer.ever_training = False
+    twins(model, build_criterion("smoothed"))[0](sample_for("transformer", "smoothed"))
+    assert all(layer.ever_training for layer in layers)
+
+
 def test_a_model_is_read_once_and_again_after_a_change(monkeypatch):
     ours, plain = fused_twins()
     sample, reads, read = sample_for("transformer", "smoothed"), [], _model._read

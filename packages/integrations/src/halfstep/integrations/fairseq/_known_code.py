@@ -30,6 +30,7 @@ from halfstep.normalization import FusedLayerNorm
 Code = dict[tuple[Any, str], str]  # hashes, by a function's class or Python module and its name
 
 # The methods that fused code stands in for or relies on. A subclass inherits its bases' entries.
+# A second hash is of PyPI's 0.12.2, whose sinusoidal table has none: its forward also casts it.
 _METHODS: dict[type, dict[str, str]] = {
     models.BaseFairseqModel: {"get_targets": "595fee3727"},
     models.FairseqLanguageModel: {"forward": "5f7ffe60da"},
@@ -45,7 +46,7 @@ _METHODS: dict[type, dict[str, str]] = {
     roberta.RobertaClassificationHead: {"forward": "7256928c3d"},
     transformer.TransformerEncoderBase: {
         "forward": "94a2884f8f",
-        "forward_scriptable": "d02f60d810",
+        "forward_scriptable": "d02f60d810 efc2b51466",
         "forward_embedding": "5e7379f4a3",
     },
     transformer.TransformerDecoderBase: {
@@ -56,14 +57,17 @@ _METHODS: dict[type, dict[str, str]] = {
         "output_layer": "db49e024b8",
     },
     transformer_layer.TransformerEncoderLayerBase: {
-        "forward": "a32fff3247",
+        "forward": "a32fff3247 59304636c8",
         "residual_connection": "cb2914cd65",
     },
     transformer_layer.TransformerDecoderLayerBase: {
         "forward": "fd67943bcb",
         "residual_connection": "cb2914cd65",
     },
-    modules.MultiheadAttention: {"forward": "dea815c80c", "apply_sparse_mask": "e8f2e812bc"},
+    modules.MultiheadAttention: {
+        "forward": "dea815c80c 32da3a5060",
+        "apply_sparse_mask": "e8f2e812bc",
+    },
     modules.FairseqDropout: {"forward": "8eb5377bf4"},
     modules.LayerDropModuleList: {"__iter__": "511c984d54"},
     modules.LearnedPositionalEmbedding: {"forward": "83d24a1899"},
@@ -76,7 +80,7 @@ _METHODS: dict[type, dict[str, str]] = {
         "get_lprobs_and_target": "3ccc03990b",
     },
     MaskedLmLoss: {"forward": "d5a68a1523"},
-    SentencePredictionCriterion: {"forward": "40270cd358"},
+    SentencePredictionCriterion: {"forward": "40270cd358 e4fd9222f0"},
 }
 # What those call. fairseq has another cross-entropy where it finds Apex.
 _FUNCTIONS: dict[type, Code] = {

@@ -111,6 +111,10 @@ def _read_layer(name: str, layer: Any, kind: type, has_memory: bool) -> Layer:
     for attribute, option in _DECODER_OPTIONS.items():
         if getattr(layer, attribute, None) is not None:
             raise CannotFuse(option)
+    if hasattr(layer, "ever_training"):
+        # In 0.12.2, a layer whose own forward never trained generates from copies of the weights
+        # that it loaded.
+        layer.ever_training = True
 
     def surroundings(norm_name: str) -> dict[str, Any]:
         place = "pre_norm" if layer.normalize_before else "post_norm"

@@ -390,6 +390,10 @@ CHANGES = {
     "MultiheadAttention.forward has been patched": patching(modules.MultiheadAttention, "forward"),
     "Linear.forward has been patched": patching(nn.Linear, "forward"),
     "nll_loss has been patched": patching(label_smoothed_cross_entropy, "label_smoothed_nll_loss"),
+    "utils.softmax has been patched": patching(utils, "softmax"),
+    "utils.log_softmax has been patched": lambda run, patch: patch.setattr(
+        utils, "log_softmax", lambda x, dim, onnx_trace: (x.float() / 2).log_softmax(dim)
+    ),
     "encoder.layers.1: halfstep does not know Mine": subclassing("encoder.layers.1"),
     "final_layer_norm: halfstep does not know": subclassing("decoder.layers.0.final_layer_norm"),
     "the model: halfstep does not know Mine": subclassing(""),
@@ -414,6 +418,14 @@ def test_a_change_during_a_run_takes_effect_and_is_logged_once(reason, monkeypat
     assert float(results[0]["loss"]) != pytest.approx(float(before))
     (line,) = reports(caplog)
     assert reason in line
+
+
+def test_a_forward_under_no_grad_counts_as_a_patch(monkeypatch):
+    ours, plain = fused_twins()
+    kind, sample = type(ours.model.encoder), sample_for("transformer", "smoothed")
+    monkeypatch.setattr(kind, "forward", torch.no_grad()(kind.forward))
+    assert_same(results := ours(sample), plain(sample))
+    assert results[1]["encoder.layers.0.fc1.weight"] is None
 
 
 def test_an_edited_source_file_is_noticed(tmp_path, monkeypatch):

@@ -351,12 +351,12 @@ class ClippingTrainer(Trainer):
         return super().clip_grad_norm(clip_norm)
 
 
-def edited_trainer():
+def edited_trainer(line="look_and_edit(self.optimizer)"):
     """As in a copy of fairseq with a line added to its trainer.py."""
     source, mark = textwrap.dedent(inspect.getsource(Trainer.train_step)), "# clip grads"
     assert mark in source
     names = {**vars(fairseq.trainer), "look_and_edit": look_and_edit}
-    exec(source.replace(mark, "look_and_edit(self.optimizer)"), names)
+    exec(source.replace(mark, line), names)
     return type("Trainer", (Trainer,), {"train_step": names["train_step"]})
 
 
@@ -384,6 +384,37 @@ def test_user_code_sees_and_changes_what_it_would_in_fairseq(
         assert_same_step(ours, plain, precision, sample(seed))
     assert_same(ours.optimizer.seen, plain.optimizer.seen, precision_of(precision))
     backend.assert_ran("amp/scaled_norms", "optimizers/adam")
+
+
+@on_each_backend("fp32", "amp", among=("emulator", "cuda"))
+def test_a_trainer_that_multiplies_twice(backend, precision):
+    kind = edited_trainer("self.optimizer.multiply_grads(0.5)")
+    assert_same_step(*pair(backend, precision, 8.0, kind), precision, sample(0))
+
+
+@on_each_backend("fp16", among=("emulator", "cuda"))
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (Adam, "step"),
+        (fairseq.utils, "clip_grad_norm_"),
+        (fairseq.optim.FairseqOptimizer, "multiply_grads"),
+        (FP16Optimizer, "_sync_fp32_params_to_fp16"),
+    ],
+    ids=["adam", "clipping", "multiplying", "masters"],
+)
+def test_a_patch_of_what_the_kernels_replace_still_runs(
+    backend, precision, owner, name, monkeypatch
+):
+    calls, function = [], getattr(owner, name)
+    patch = functools.wraps(function)(lambda *args: calls.append(1) or function(*args))
+    monkeypatch.setattr(owner, name, patch)
+    cfg = config_of(backend.device.type, precision, ())
+    trainer = Trainer(cfg, Task(cfg.task), Model(), Criterion(None))
+    reason = fuse_optimizer(trainer)
+    take_step(trainer, sample(0))
+    assert calls
+    assert f".{name} has been patched" in reason
 
 
 @on_each_backend(*WITH_MASTERS)

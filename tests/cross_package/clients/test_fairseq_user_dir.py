@@ -251,7 +251,6 @@ def test_adam_is_fairseqs_formula(backend, data, dtype):
 )
 def test_the_criterion_is_fairseqs(backend, data, criterion, dtype, monkeypatch):
     ours, plain = pair(data, backend, criterion=criterion)
-    monkeypatch.setattr(utils, "log_softmax", lambda x, dim, onnx_trace: x.log_softmax(dim))
     sample = batch(ours)
     target = sample["target"] = sample["target"].to(backend.device)
     assert (target == ours.criterion.padding_idx).any()
@@ -267,7 +266,9 @@ def test_the_criterion_is_fairseqs(backend, data, criterion, dtype, monkeypatch)
         wrapped = ModuleProxyWrapper(parallel)  # as under DDP
         loss, size, log = ours.criterion(wrapped, sample, reduce)
         on_cpu = {**sample, "target": target.to(exact.device)}
-        expected, expected_size, expected_log = plain.criterion(plain.model, on_cpu, reduce)
+        with monkeypatch.context() as patch:  # fairseq's own is in fp32
+            patch.setattr(utils, "log_softmax", lambda x, dim, onnx_trace: x.log_softmax(dim))
+            expected, expected_size, expected_log = plain.criterion(plain.model, on_cpu, reduce)
         assert (size, log.keys()) == (expected_size, expected_log.keys())
         for key, value in expected_log.items():
             if torch.is_tensor(value):

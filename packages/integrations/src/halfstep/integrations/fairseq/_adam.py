@@ -17,6 +17,7 @@ from halfstep.core.optimizer_state.weight_storage import State
 from halfstep.core.tensors import existing_grads, sum_dtype, tuple_getter
 from halfstep.integrations.fairseq._compact_adam import CompactAdam
 from halfstep.integrations.fairseq._masters import Masters
+from halfstep.integrations.fairseq._user_code import why_not_stock_optimizers
 from halfstep.optimizers.adam import checked_adam
 from halfstep.optimizers.base import Group, evaluate
 from halfstep.optimizers.formula import Columns, Formula, Settings
@@ -29,7 +30,7 @@ def fuse_adam(optimizer: Any, cfg: Any) -> str | None:
     if isinstance(optimizer, CompactAdam):
         if cfg.optimization.use_bmuf and cfg.bmuf.average_sync:
             raise ValueError("--average-sync cannot average compact moments; use --optimizer adam")
-        return None
+        return why_not_stock_optimizers()
     # fairseq picks the second wherever it finds Apex. Both keep the same state.
     if type(optimizer) not in (Adam, FusedAdamV1):
         return "not fairseq's Adam"
@@ -38,6 +39,8 @@ def fuse_adam(optimizer: Any, cfg: Any) -> str | None:
             return f"--{option.replace('_', '-')}"
     if cfg.distributed_training.ddp_backend == "fully_sharded":
         return "--ddp-backend fully_sharded"
+    if reason := why_not_stock_optimizers():
+        return reason
     optimizer.__class__ = FusedAdam
     optimizer.__setstate__({})  # torch makes the new class's step run hooks
     optimizer.register_load_state_dict_pre_hook(_expand_compact_state)

@@ -12,7 +12,7 @@ import textwrap
 from types import CodeType
 from typing import Any
 
-from fairseq import criterions, models, modules
+from fairseq import criterions, models, modules, utils  # type: ignore[attr-defined]
 from fairseq.criterions import label_smoothed_cross_entropy as smoothed
 from fairseq.criterions.cross_entropy import CrossEntropyCriterion
 from fairseq.criterions.masked_lm import MaskedLmLoss
@@ -84,8 +84,11 @@ _METHODS: dict[type, dict[str, str]] = {
 }
 # What those call. fairseq has another cross-entropy where it finds Apex.
 _FUNCTIONS: dict[type, Code] = {
+    modules.MultiheadAttention: {(utils, "softmax"): "daacbfc6c7"},
+    CrossEntropyCriterion: {(utils, "log_softmax"): "c29d726829"},
     smoothed.LabelSmoothedCrossEntropyCriterion: {
-        (smoothed, "label_smoothed_nll_loss"): "74f0b7f054"
+        (utils, "log_softmax"): "c29d726829",
+        (smoothed, "label_smoothed_nll_loss"): "74f0b7f054",
     },
     MaskedLmLoss: {(modules, "cross_entropy"): "8f0298b3aa 4a32f45c02"},
 }
@@ -132,8 +135,12 @@ def why_unknown(module: nn.Module, *kinds: type, own_forward: bool = False) -> s
             return f"its {name} has been replaced"
         function = getattr(owner, name)
         if not (source_hash(function) in hashes.split() if hashes else _is_own(function, kind)):
-            return f"{owner.__name__}.{name} has been patched, or is of another release"
+            return patched(owner, name)
     return None
+
+
+def patched(owner: Any, name: str) -> str:
+    return f"{owner.__name__}.{name} has been patched, or is of another release"
 
 
 @functools.cache
@@ -153,15 +160,20 @@ def is_log_softmax(method: Any) -> bool:
 def source_hash(function: Any) -> str | None:
     """Of the function itself, and not of one that it wraps. None if it has no source."""
     code = getattr(function, "__code__", None)
-    return _hash_of_code(code) if isinstance(code, CodeType) else None
+    return hash_of_code(code) if isinstance(code, CodeType) else None
 
 
 @functools.lru_cache(256)
-def _hash_of_code(code: CodeType) -> str | None:
+def hash_of_code(code: CodeType) -> str | None:
     try:
         return hash_of(ast.parse(textwrap.dedent(inspect.getsource(code))).body)
     except (OSError, SyntaxError):
         return None
+
+
+def is_torchs(function: Any) -> bool:
+    """Whether its code is torch's. ``functools.wraps`` overwrites ``__module__``."""
+    return str(getattr(function, "__globals__", {}).get("__name__")).startswith("torch.")
 
 
 def _is_own(function: Any, kind: type) -> bool:

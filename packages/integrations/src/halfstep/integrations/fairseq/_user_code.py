@@ -1,19 +1,59 @@
-"""Finds out whether a user's code can run between ``multiply_grads`` and the end of a step."""
+"""Finds out whether a user has changed the code of an optimizer step, or added code to it."""
 
-import functools
-from types import CodeType
 from typing import Any
 
-from halfstep.core.torch_private import has_step_hooks
+from fairseq import utils  # type: ignore[attr-defined]
+from fairseq.optim import AMPOptimizer, FP16Optimizer, MemoryEfficientFP16Optimizer
+from fairseq.optim.adam import Adam, FairseqAdam
+from fairseq.optim.fused_adam import FusedAdamV1
 
-# The names that fairseq's train_step first uses between those two calls. Many users edit that file.
-_STOCK_NAMES = {
-    "clip_grad_norm", "clip_norm", "ddp_backend", "_check_grad_norms", "isfinite", "all", "common",
-    "amp", "FloatingPointError",
-}  # fmt: skip
-_STOCK_MODULES = ("fairseq.optim.", "fairseq.trainer", "fairseq.tasks.fairseq_task")
-_TRAINER_METHODS = ("clip_grad_norm", "_check_grad_norms")
-_OPTIMIZER_METHODS = ("clip_grad_norm", "step")
+from halfstep.core.torch_private import has_step_hooks
+from halfstep.integrations.fairseq._known_code import (
+    Code,
+    hash_of_code,
+    is_torchs,
+    patched,
+    source_hash,
+)
+
+# What the fused step stands in for or relies on. A second hash is of PyPI's 0.12.2.
+_OPTIMIZER: Code = {
+    (Adam, "step"): "474c884f24",
+    (FusedAdamV1, "step"): "a4d6012ebf f996737d03",
+    (utils, "clip_grad_norm_"): "0735bef066 c94124bc1f",
+    (FairseqAdam, "multiply_grads"): "203d02922f 444643317f",
+    (FairseqAdam, "clip_grad_norm"): "3eecf4590f",
+    (FairseqAdam, "step"): "d54d43fa61",
+    (FairseqAdam, "zero_grad"): "77a8ce8b44",
+    (FP16Optimizer, "multiply_grads"): "044b78afb9",
+    (FP16Optimizer, "clip_grad_norm"): "bae7c982d5 65f27256ea",
+    (FP16Optimizer, "step"): "9179714e21",
+    (FP16Optimizer, "zero_grad"): "7101760a0b",
+    (FP16Optimizer, "_unscale_grads"): "285e241624",
+    (FP16Optimizer, "_sync_fp16_grads_to_fp32"): "7d63d85e5f",
+    (FP16Optimizer, "_sync_fp32_params_to_fp16"): "239486debe",
+    (MemoryEfficientFP16Optimizer, "multiply_grads"): "044b78afb9",
+    (MemoryEfficientFP16Optimizer, "clip_grad_norm"): "10c552e262",
+    (MemoryEfficientFP16Optimizer, "step"): "cd3112d203",
+    (MemoryEfficientFP16Optimizer, "_unscale_grads"): "de98288a83",
+    (AMPOptimizer, "multiply_grads"): "203d02922f 444643317f",
+    (AMPOptimizer, "clip_grad_norm"): "833c79a562",
+    (AMPOptimizer, "step"): "665bc46465",
+    (AMPOptimizer, "zero_grad"): "77a8ce8b44",
+}
+_NAMES = {name for _, name in _OPTIMIZER}
+_TRAIN_STEP = ("22c984c6cd", "5be56b43a1")
+
+
+def why_not_stock_optimizers() -> str | None:
+    """Which function of fairseq's optimizers has been patched or edited, or None."""
+    for (owner, name), hashes in _OPTIMIZER.items():
+        function = getattr(owner, name)
+        if is_torchs(function):  # no_grad's wrapper, or the one that runs an optimizer's hooks
+            function = getattr(function, "__wrapped__", None)
+        if source_hash(function) not in hashes.split():
+            return patched(owner, name)
+    return None
 
 
 def is_stock_step(caller: Any, trainer: Any, optimizers: list[Any]) -> bool:
@@ -21,26 +61,13 @@ def is_stock_step(caller: Any, trainer: Any, optimizers: list[Any]) -> bool:
 
     ``optimizers`` are the Trainer's optimizer and those that it wraps, down to torch's.
     """
-    if caller.f_globals.get("__name__") != "fairseq.trainer" or not _is_unedited(caller.f_code):
-        return False
-    *wrappers, adam = optimizers
-    methods = [trainer.task.optimizer_step, *(getattr(trainer, name) for name in _TRAINER_METHODS)]
-    for wrapper in wrappers:  # each one's last base is fairseq's class, which may be patched too
-        stock = type(wrapper).__bases__[-1]
-        methods += (vars(wrapper).get(name, getattr(stock, name)) for name in _OPTIMIZER_METHODS)
-    modules = {getattr(method, "__globals__", {}).get("__name__", "") for method in methods}
     return (
-        all(name.startswith(_STOCK_MODULES) for name in modules)
-        and not has_step_hooks(adam)
-        and "step" not in vars(adam)
+        hash_of_code(caller.f_code) in _TRAIN_STEP
+        and source_hash(trainer.clip_grad_norm) == "d076b0fb2d"
+        and source_hash(trainer._check_grad_norms) == "3fbb11b4db"
+        and source_hash(trainer.task.optimizer_step) == "bee482ce56"
+        and all(_NAMES.isdisjoint(vars(optimizer)) for optimizer in optimizers)
+        and not why_not_stock_optimizers()
+        and not has_step_hooks(optimizers[-1])
         and not hasattr(trainer, "param_names")  # --debug-param-names reads the masters' gradients
     )
-
-
-@functools.cache
-def _is_unedited(code: CodeType) -> bool:
-    names = code.co_names
-    if not {"multiply_grads", "optimizer_step"} <= set(names):
-        return False
-    between = names[names.index("multiply_grads") + 1 : names.index("optimizer_step")]
-    return set(between) <= _STOCK_NAMES

@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from halfstep.core.torch_private import modules_in
-from halfstep.integrations.fairseq._known_code import source_hash
+from halfstep.integrations.fairseq._known_code import is_torchs, source_hash
 
 # Of the `set_num_updates` of fairseq's models and of its encoders, which only pass the call on.
 _PASSING_ON = ("79b544dfcb", "1d598bebc6")
@@ -25,7 +25,7 @@ def skipping_idle_walks(base: Any) -> dict[str, Any]:
         modules = modules_in(model)
         if all(module.training is mode for module in modules):
             methods = _methods(modules, base, "train")
-            if methods == {nn.Module.train} and _is_torchs(nn.Module.train):
+            if methods == {nn.Module.train} and is_torchs(nn.Module.train):
                 return model
         return base.train(model, mode)
 
@@ -49,7 +49,3 @@ def _methods(modules: list[nn.Module], base: type, name: str) -> set[Any] | None
     if any(kind.__getattr__ is not nn.Module.__getattr__ for kind in kinds):  # type: ignore[attr-defined]
         return None
     return {getattr(kind, name, None) for kind in kinds} - {None}
-
-
-def _is_torchs(function: Any) -> bool:
-    return getattr(function, "__globals__", {}).get("__name__") == nn.Module.__module__

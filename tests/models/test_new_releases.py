@@ -14,7 +14,7 @@ import torch
 
 from halfstep.models import fuse, report
 from halfstep.models.huggingface import known_code, trial
-from tests.models import decoders
+from tests.models import decoders, seq2seqs
 from tests.models.encoders import (
     CLASSES,
     assert_trains_alike,
@@ -205,3 +205,28 @@ def test_replicas_share_one_trial(release, backend, two_gpus, monkeypatch):
     torch.nn.DataParallel(model, two_gpus)(**batch)
     assert (len(trials), warnings.filters) == (1, filters)
     assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("family", "old", "new"),
+    [
+        (
+            "t5",
+            "=self.relative_attention_max_distance",
+            "=2 * self.relative_attention_max_distance",
+        ),
+        ("marian", " + self.final_logits_bias", ""),
+        ("bart", "self.config.decoder_start_token_id", "self.config.bos_token_id"),
+        (
+            "whisper",
+            "inputs_embeds = inputs_embeds.permute(0, 2, 1)",
+            "inputs_embeds = inputs_embeds.mT * (1 if attention_mask is None else 2)",
+        ),
+    ],
+)
+def test_a_change_that_a_fresh_encoder_decoder_would_hide(release, family, old, new):
+    sizes = dict(relative_attention_num_buckets=32, relative_attention_max_distance=128)
+    model = seq2seqs.tiny(seq2seqs.CLASSES[family], **sizes if family == "t5" else {})
+    with pytest.warns(UserWarning, match="outputs differ"):
+        fuse(release(model, old, new))

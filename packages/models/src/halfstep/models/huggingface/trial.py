@@ -7,6 +7,7 @@ gradients, hooks and random numbers are untouched, and its dtype does not blur t
 
 import contextvars
 import copy
+import itertools
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -41,6 +42,7 @@ _SMALL = {
     **dict.fromkeys(("intermediate_size", "hidden_dim", "d_ff", "n_inner"), _INNER_WIDTH),
     "encoder_ffn_dim": _INNER_WIDTH, "decoder_ffn_dim": _INNER_WIDTH, "decoder_attention_heads": 2,
     "decoder_vocab_size": WORDS, "num_mel_bins": 3, "max_source_positions": 9,
+    "relative_attention_num_buckets": 8, "relative_attention_max_distance": 6,
     "apply_spec_augment": False,
     "local_attention": 4, "num_labels": 2, "problem_type": None, **dict.fromkeys(_RATES, _RATE),
 }  # fmt: skip
@@ -112,10 +114,10 @@ def _verdict(module: Any, config: Any, inputs: Inputs) -> str | None:
 
 
 def _small_config(real: Any) -> Any:
-    config = copy.deepcopy(real)
+    config, tokens = copy.deepcopy(real), itertools.cycle(range(2, WORDS))
     for name, value in vars(real).items():
         if name.endswith("_token_id") and value is not None:
-            setattr(config, name, 1)
+            setattr(config, name, 1 if name == "pad_token_id" else next(tokens))
         if name.startswith("rope_") and isinstance(value, dict):
             for key, factors in value.items():
                 if type(factors) is list:  # one for each pair of a head's features
@@ -135,6 +137,8 @@ def _randomised(twin: nn.Module) -> nn.Module:
                 parameter.normal_(0, parameter.shape[-1] ** -0.5)
             else:
                 parameter.add_(torch.randn_like(parameter), alpha=0.2)
+        if hasattr(twin, "final_logits_bias"):  # a buffer of zeros
+            twin.get_buffer("final_logits_bias").normal_()
     return twin
 
 

@@ -96,7 +96,9 @@ def _source(model: Any, encoder: Any) -> tuple[Call, Call]:
     if hasattr(encoder, "conv1"):
         frames = 2 * model.config.max_source_positions
         shape = len(_RAGGED), model.config.num_mel_bins, frames
-        return {"input_features": torch.randn(shape, dtype=torch.float64)}, {}
+        audio = torch.randn(shape, dtype=torch.float64)
+        mask = torch.tensor(_RAGGED).repeat_interleave(2, 1)  # which must still be ignored
+        return {"input_features": audio, "attention_mask": mask}, {}
     return _tokens(model, torch.tensor(_RAGGED))
 
 

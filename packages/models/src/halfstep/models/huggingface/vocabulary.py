@@ -45,6 +45,7 @@ class VocabularyHead(NamedTuple):
         packing, decoder = encoded.batch.packing, self.decoder
         rows, shape = packing.read_from_batch, packing.shape
         targets = labels if rows.taken is None else labels.index_select(0, rows.taken)
+        copies = {}
         if isinstance(decoder, Linear):
             (weight,), bias = decoder.weights, (*decoder.biases, None)[0]
             loss = linear_cross_entropy(
@@ -52,6 +53,7 @@ class VocabularyHead(NamedTuple):
             )
             known, head, classes = hidden, [*self.transform], len(weight)
             tail = [decoder, Cast(dtype)]
+            copies[id(weight)] = weight.detach().to(product_dtype(weight), copy=True)
         else:  # it may have dropout, so the logits that the loss saw cannot be computed again
             known, head, tail = decoder(hidden), [*self.transform, decoder], []
             loss, classes = cross_entropy(known, targets, reduction=reduction), known.shape[1]
@@ -60,5 +62,5 @@ class VocabularyHead(NamedTuple):
             logits = rows.put_back(Chain(tail)(known)).view(*shape, -1)
             return cross_entropy(logits.flatten(0, 1), labels, reduction=reduction), logits
 
-        logits = deferred_logits(encoded, known, head, tail, (*shape, classes), dtype)
+        logits = deferred_logits(encoded, known, head, tail, (*shape, classes), dtype, copies)
         return through_logits(loss, logits, redo, known), logits

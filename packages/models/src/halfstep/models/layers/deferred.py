@@ -13,6 +13,7 @@ from torch import Tensor
 from halfstep.core.op import gradients_by_autograd
 from halfstep.core.torch_private import (
     converting_copy,
+    direct_apply,
     disable_dynamo,
     tree_leaves,
     tree_map_only,
@@ -42,7 +43,7 @@ def deferred(
     weights: Sequence[Tensor],
     shape: Sequence[int],
     dtype: torch.dtype,
-    copies: Mapping[Tensor, Tensor] | None = None,
+    copies: Mapping[int, Tensor] | None = None,
     for_gradient: Callable[[Tensor], Compute] | None = None,
     name: str = "logits",
 ) -> Tensor:
@@ -53,22 +54,22 @@ def deferred(
     through any tensor.
 
     Args:
-        copies: copies of weights that the caller has already made.
+        copies: copies of weights that the caller has already made, by each weight's ``id``.
         for_gradient: given the gradient, returns a cheaper ``compute`` for backward to use.
         name: tells apart the outputs of one forward that start with the same weight.
     """
     device, copies = activations[0].device, dict(copies or {})
     _compute_old_values(model := (id((*weights, None)[0]), name))
-    if missing := [weight for weight in weights if weight not in copies]:
+    if missing := [weight for weight in weights if id(weight) not in copies]:
         with torch.no_grad():  # one launch
-            copies.update(zip(missing, torch._foreach_mul(missing, 1), strict=True))
+            copies.update(zip(map(id, missing), torch._foreach_mul(missing, 1), strict=True))
     kept, replay = (
-        [*map(Tensor.detach, activations), *map(copies.get, weights)],
+        [*map(Tensor.detach, activations), *map(copies.get, map(id, weights))],
         _capture_state(device),
     )
     tensor = DeferredTensor(_Value(lambda: replay(compute, *kept), model), shape, dtype, device)
     choose = for_gradient or (lambda grad: compute)
-    return _Defer.apply([tensor], replay, choose, *activations, *weights)  # type: ignore[no-any-return,no-untyped-call]
+    return _defer([tensor], replay, choose, *activations, *weights)
 
 
 def through_logits(
@@ -114,6 +115,9 @@ class _Defer(torch.autograd.Function):
             return (None,) * len(ctx.needs_input_grad)
         compute = functools.partial(ctx.replay, ctx.choose(grad))
         return None, None, None, *gradients_by_autograd(compute, ctx.saved_tensors, grad)
+
+
+_defer = direct_apply(_Defer)
 
 
 class _ThroughLogits(torch.autograd.Function):

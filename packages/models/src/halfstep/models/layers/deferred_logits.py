@@ -1,7 +1,7 @@
 """A stack's deferred outputs, such as logits for the tokens that its own loss does not need."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,12 +15,13 @@ from halfstep.models.layers.parts import Chain, detached, tensors_of, with_tenso
 from halfstep.models.layers.stack import Encoded, Kept
 
 Parts = Sequence[Any]  # row-wise functions, applied in order
+Copies = Mapping[int, Tensor] | None  # as ``deferred`` takes them
 
 
 class Snapshot:
     """What a forward has kept, and some more parts, as the flat lists that ``deferred`` takes."""
 
-    def __init__(self, encoded: Encoded, known: Tensor, parts: Any) -> None:
+    def __init__(self, encoded: Encoded, known: Tensor, parts: Any, copies: Copies = None) -> None:
         layers = [each.layer for each in encoded.kept]
         self._layers = [Layer(detached(e.blocks)) if e.calls_modules else e for e in layers]
         self._parts = detached(parts)
@@ -28,7 +29,9 @@ class Snapshot:
         others = known, encoded.embedded, *encoded.shared
         self._is_given = [each is not None for each in others]
         self._activations = [*itertools.compress(others, self._is_given), *inputs]
-        self._copies = {weight: copy for e in encoded.kept for weight, copy in e.copies.items()}
+        self._copies = dict(copies or {})
+        for each in encoded.kept:
+            self._copies |= each.copies
         self._template = encoded._replace(read=None, kept=[], embedded=None, shared=Shared())  # type: ignore[arg-type]
 
     def defer(self, compute: Callable[..., Tensor], *layout: Any, **options: Any) -> Tensor:
@@ -62,6 +65,7 @@ def deferred_logits(
     tail: Parts,
     shape: Sequence[int],
     dtype: torch.dtype,
+    copies: Copies = None,
 ) -> Tensor:
     """A deferred ``tail(head(the stack's output))`` in the batch's shape.
 
@@ -72,7 +76,7 @@ def deferred_logits(
     if not is_partial:
         encoded = encoded._replace(kept=[], embedded=None, shared=Shared())
     head = [*filter(None, [encoded.final_norm]), *head] if is_partial else []
-    snapshot = Snapshot(encoded, known, [Chain(head), Chain(list(tail))])
+    snapshot = Snapshot(encoded, known, [Chain(head), Chain(list(tail))], copies)
 
     def logits(tensors: Sequence[Tensor], needs_rest: bool) -> Tensor:
         (encoded, rows, (head, tail)), places = snapshot.restore(tensors), read

@@ -69,15 +69,15 @@ class Node:
         mixers = [block.mixer.bind(bound.inner, batch) for block, bound in pairs]
         return mixers if all(mixers) else None
 
-    def copy_weights(self, layer: Layer) -> tuple[list[Stacked], dict[Tensor, Tensor]]:
-        """Copies in the products' dtype: stacked for a ``Pass``, and by parameter."""
+    def copy_weights(self, layer: Layer) -> tuple[list[Stacked], dict[int, Tensor]]:
+        """Copies in the products' dtype: stacked for a ``Pass``, and by parameter's id."""
         parameters = layer.parameters
         self._copying = self._copying or Stacking(parameters, self._linears, self.products, True)
         with torch.no_grad():
             stacked = self.stack(parameters, self._copying)
         originals = [each for places in self._linears for at in places for each in parameters[at]]
         copies = [copy for each in stacked for copy in each.copies]
-        return stacked, dict(zip(originals, copies, strict=True))
+        return stacked, dict(zip(map(id, originals), copies, strict=True))
 
     def stack(
         self, parameters: Sequence[Tensor], stacking: Stacking | None = None

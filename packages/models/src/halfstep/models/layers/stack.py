@@ -33,7 +33,7 @@ class Kept(NamedTuple):
 
     layer: Layer
     input: Tensor
-    copies: dict[Tensor, Tensor]  # of those of its weights that the forward copied
+    copies: dict[int, Tensor]  # of those of its weights that the forward copied, by their ids
 
 
 class Encoded(NamedTuple):
@@ -161,8 +161,8 @@ class Runner:
 
     def copy_weights(
         self, layer: Layer, stream: Tensor
-    ) -> tuple[list[Stacked] | None, dict[Tensor, Tensor]]:
-        """Copy a layer's weights in the products' dtype: for ``run``, and by parameter."""
+    ) -> tuple[list[Stacked] | None, dict[int, Tensor]]:
+        """Copy a layer's weights in the products' dtype: for ``run``, and by parameter's id."""
         with outside_modes():
             bound = self._bound(layer, stream)
             return bound[0].copy_weights(layer) if bound else (None, {})

@@ -335,6 +335,18 @@ def test_code_that_we_do_not_know_still_runs(backend, data, caplog, change):
     assert reason.get(change, "(Flatter has its own get_normalized_probs)") in reports(caplog)[-1]
 
 
+def test_the_first_line_names_a_wrapper_that_we_do_not_know(data, caplog, monkeypatch):
+    """As ``--ddp-backend slowmo`` adds."""
+
+    def wrapped(trainer):
+        return ModuleProxyWrapper(torch.nn.ModuleDict({"module": trainer.get_model()}))
+
+    monkeypatch.setattr(Trainer, "model", property(wrapped))
+    build(config_of(*arguments_for(data, "--cpu")), fused=True)
+    (line,) = reports(caplog)
+    assert line.endswith("left: layers (the model: halfstep does not know ModuleDict)")
+
+
 def test_enabling_twice_fuses_once(data, caplog):
     trainer = build(config_of(*arguments_for(data, "--cpu")), fused=False)
     enable()

@@ -38,12 +38,12 @@ class _Scored(NamedTuple):
 
 
 def fuse_criterion(criterion: nn.Module, model: nn.Module) -> Iterator[Outcome]:
-    """Fuse the criterion in place, and say what it will do with this model."""
+    """Fuse the criterion in place, and say what it will do with this model, wrapped or not."""
     kind, name = original_class(criterion), type(criterion).__name__
     if kind in _OVERRIDES:
         add_override(criterion, _OVERRIDES[kind])
     try:
-        read = _read(criterion, model)
+        read = _read(criterion, unwrapped(model))
     except CannotFuse as refusal:
         _logged.setdefault(criterion, set()).add(str(refusal))
         yield "layers", str(refusal)

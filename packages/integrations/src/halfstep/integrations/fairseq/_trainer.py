@@ -41,7 +41,7 @@ def _fuse(trainer: Any) -> Iterator[Outcome]:
     model, criterion = trainer.get_model(), trainer.get_criterion()
     adam = trainer.optimizer.optimizer
     yield from _norm_outcomes(fuse_norms(model))
-    yield from fuse_criterion(criterion, model)
+    yield from fuse_criterion(criterion, trainer.model)
     reason = fuse_optimizer(trainer)
     yield type(adam).__name__ if reason else "Adam", reason
 

@@ -42,6 +42,7 @@ _OPTIMIZER: Code = {
     (AMPOptimizer, "zero_grad"): "77a8ce8b44",
 }
 _NAMES = {name for _, name in _OPTIMIZER}
+_TRAINER = {"clip_grad_norm": "d076b0fb2d", "_check_grad_norms": "3fbb11b4db"}
 _TRAIN_STEP = ("22c984c6cd", "5be56b43a1")
 
 
@@ -63,8 +64,7 @@ def is_stock_step(caller: Any, trainer: Any, optimizers: list[Any]) -> bool:
     """
     return (
         hash_of_code(caller.f_code) in _TRAIN_STEP
-        and source_hash(trainer.clip_grad_norm) == "d076b0fb2d"
-        and source_hash(trainer._check_grad_norms) == "3fbb11b4db"
+        and all(source_hash(getattr(trainer, name)) == known for name, known in _TRAINER.items())
         and source_hash(trainer.task.optimizer_step) == "bee482ce56"
         and all(_NAMES.isdisjoint(vars(optimizer)) for optimizer in optimizers)
         and not why_not_stock_optimizers()

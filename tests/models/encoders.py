@@ -6,6 +6,9 @@ import pytest
 import torch
 from packaging.version import Version
 
+from halfstep.core import subclass
+from halfstep.models.huggingface import known_code
+
 transformers = pytest.importorskip("transformers")
 
 # Before 5.1, ModernBERT had code of another design, which halfstep does not fuse.
@@ -87,6 +90,11 @@ def batch_for(name, mask="right", device="cpu"):
     if name == "BertForPreTraining":
         batch["next_sentence_label"] = ids[:, 1] % 2
     return {key: value.to(device) for key, value in batch.items()}
+
+
+def pretend_a_new_release(monkeypatch):
+    monkeypatch.setattr(known_code, "release", lambda: "6.0.0")
+    monkeypatch.setattr(subclass, "_subclasses", {})  # a fused class remembers if its code was new
 
 
 def exact_twin(model):

@@ -10,7 +10,6 @@ from torch import nn
 from halfstep.amp import MixedPrecision
 from halfstep.models import fuse, report
 from halfstep.models.families import FAMILIES
-from halfstep.models.huggingface import known_code
 from halfstep.models.layers.deferred import DeferredTensor
 from halfstep.optimizers import FusedAdam
 from tests.models import decoders, encoders, seq2seqs
@@ -279,7 +278,7 @@ def test_the_report_says_why_a_part_is_left(family):
 
 
 def test_a_new_release_with_the_same_results_is_fused(family, monkeypatch):
-    monkeypatch.setattr(known_code, "release", lambda: "6.0.0")
+    encoders.pretend_a_new_release(monkeypatch)
     model, twin = pair(family)
     gains = [gain for gain in report(model).fused.values() if gain != "norm"]
     assert gains and all("same outputs and gradients in a trial" in gain for gain in gains)

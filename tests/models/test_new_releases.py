@@ -13,8 +13,8 @@ import pytest
 import torch
 
 from halfstep.models import fuse, report
-from halfstep.models.huggingface import known_code, trial
-from tests.models import decoders, seq2seqs
+from halfstep.models.huggingface import trial
+from tests.models import decoders, encoders, seq2seqs
 from tests.models.encoders import (
     CLASSES,
     assert_trains_alike,
@@ -171,13 +171,13 @@ def test_a_dropout_that_a_release_takes_out(release):
 
 @pytest.mark.parametrize("name", CLASSES)
 def test_every_head_passes_a_trial_of_the_code_that_it_has(name, monkeypatch):
-    monkeypatch.setattr(known_code, "release", lambda: "6.0.0")
+    encoders.pretend_a_new_release(monkeypatch)
     result = report(fuse(tiny(name, num_hidden_layers=1)))
     assert not result.left and "in a trial" in result.fused[""]
 
 
 def test_a_decoder_with_eager_attention_and_a_factor_for_each_frequency(monkeypatch):
-    monkeypatch.setattr(known_code, "release", lambda: "6.0.0")
+    encoders.pretend_a_new_release(monkeypatch)
     factors = dict.fromkeys(("short_factor", "long_factor"), (1.5,) * 6)
     rope = {"rope_type": "longrope", "factor": 2.0, "original_max_position_embeddings": 64}
     rope |= {name: list(values) for name, values in factors.items()}

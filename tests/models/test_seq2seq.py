@@ -206,6 +206,16 @@ def test_an_edit_of_the_encoders_output_changes_no_other(family, mask):
         assert_near(ours, theirs)
 
 
+@pytest.mark.parametrize("has_gradients", [True, False])
+def test_checkpointing_turns_the_cache_off_as_the_library_does(has_gradients):
+    fields = []
+    for each in pair("t5"):
+        each.gradient_checkpointing_enable()
+        with torch.set_grad_enabled(has_gradients):
+            fields.append([*each(**batch_for("t5"))])
+    assert fields[0] == fields[1]
+
+
 def test_a_cache_from_training_continues_and_can_be_copied():
     (model, twin), batch = pair("t5"), batch_for("t5")
     logits = []

@@ -124,6 +124,8 @@ def _gain_of(module: nn.Module, described: set[nn.Module]) -> str | None:
     if qualified_name(kind) in KNOWN_NAMES:  # it only holds parts that are reported on
         return None
     is_model = any(base.__name__ == "PreTrainedModel" for base in kind.__mro__)
+    if is_model and any(isinstance(fusion_of(each), Encoder) for each in module.modules()):
+        raise CannotFuse(f"halfstep has no fused code for {kind.__name__}, only for its layers")
     if is_model or kind.__name__.endswith(("LayerNorm", "RMSNorm")):
         raise CannotFuse(f"halfstep has no fused code for {kind.__name__}")
     return None

@@ -65,6 +65,7 @@ class PlannedCall(NamedTuple):
             return selection.take(states[-1].to(rows.dtype).flatten(0, 1))
 
         encoded = encode(states[0], stack, batch, through_state, **options)
+        dtype = encoded.dtype
         read = through_state(encoded.read, packing.read_from_batch)
         return encoded._replace(read=read), tuple(states)
 

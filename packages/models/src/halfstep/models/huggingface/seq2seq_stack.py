@@ -15,6 +15,7 @@ from halfstep.models.huggingface.call_checks import checked_shape
 from halfstep.models.huggingface.deferred_cache import deferred_cache
 from halfstep.models.huggingface.encoder import Encoder, EncoderRead
 from halfstep.models.huggingface.fusion import Call, can_defer, defined_beside
+from halfstep.models.huggingface.known_code import release
 from halfstep.models.huggingface.modules import rate_of
 from halfstep.models.huggingface.padding import masks_padding, note_refusal
 from halfstep.models.huggingface.planned_call import Memory, PlannedCall
@@ -122,7 +123,9 @@ class Seq2SeqStack(Encoder):
 
 
 def wants_a_cache(decoder: Any, config: Any, arguments: Arguments) -> bool:
-    if decoder.gradient_checkpointing and decoder.training and torch.is_grad_enabled():
+    checkpoints = decoder.gradient_checkpointing and decoder.training
+    # Earlier releases turn it off even without gradients, when nothing is checkpointed.
+    if checkpoints and (torch.is_grad_enabled() or [*map(int, release().split(".")[:2])] < [5, 24]):
         return False
     return bool(arguments.get("use_cache", config.use_cache))
 

@@ -116,6 +116,9 @@ def encode(
         stream = packing.read_from_packed.take(stream)
     if stack.final_norm:
         stream = stack.final_norm(stream)
+        # Autocast does not widen such a norm's output.
+        if any(getattr(each, "narrows", False) for each in getattr(stack.final_norm, "parts", ())):
+            dtype = stream.dtype
     first_input = rows if keeps_padding or (keeps_unread and not layers) else None
     return Encoded(batch, stream, dtype, runner.dtype, stack.final_norm, kept, first_input, shared)
 

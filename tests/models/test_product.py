@@ -5,7 +5,7 @@ import torch
 
 from halfstep.core.cpu import half_matmul
 from halfstep.models.ops.linear import linear
-from halfstep.models.ops.product import products_for
+from halfstep.models.ops.product import best_row_multiple, products_for
 from tests.models.op_reference import assert_rounded_once, check_linear
 
 
@@ -32,16 +32,36 @@ def test_output_and_gradients(backend, dtype, rows, features, outputs, weight_dt
         backend.assert_ran("models/product" if backend.name == "simd" else "models/column_sums")
 
 
-def test_adding_to_a_gradient(backend):
-    grad, weight, total = (backend.randn(*s).half() for s in [(13, 400), (400, 35), (13, 35)])
+@pytest.fixture(params=[torch.float16, torch.bfloat16], ids=str)
+def dtype_on_this_cpu(request, monkeypatch, no_matrix_hardware):
+    """bf16 is multiplied in pairs, if this CPU can."""
+    in_pairs = request.param is torch.bfloat16 and half_matmul.has_bf16_vectors_only()
+    monkeypatch.setattr(half_matmul, "has_matrix_hardware", lambda dtype: in_pairs)
+    return request.param
+
+
+@pytest.mark.parametrize("backend", ["simd"], indirect=True)
+@pytest.mark.parametrize(("has_amx", "runs"), [(False, True), (True, False)])
+def test_only_a_matrix_unit_takes_bf16_from_the_kernel(backend, has_amx, runs, monkeypatch):
+    features = {"avx512_bf16": True, "amx_bf16": has_amx}
+    monkeypatch.setattr(half_matmul, "has_matrix_hardware", lambda dtype: True)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
+    weight = torch.ones(4, 4, dtype=torch.bfloat16)
+    assert products_for(weight).reads_in_place([weight, weight], []) == runs
+    assert best_row_multiple(weight) == (1 if runs else 16)
+
+
+def test_adding_to_a_gradient(backend, dtype_on_this_cpu):
+    shapes = [(13, 400), (400, 35), (13, 35)]
+    grad, weight, total = (backend.randn(*shape, dtype=dtype_on_this_cpu) for shape in shapes)
     expected = (total.double() + grad.double() @ weight.double()).cpu()
     assert products_for(grad).input_gradient(grad, [weight], total) is total
     assert_rounded_once(total, expected)
     backend.assert_ran(*["models/product"] * (backend.name == "simd"))
 
 
-def test_an_overflow_stays_in_its_row(backend):
-    input, weight = backend.randn(13, 20).half(), backend.randn(35, 20).half()
+def test_an_overflow_stays_in_its_row(backend, dtype_on_this_cpu):
+    input, weight = (backend.randn(rows, 20, dtype=dtype_on_this_cpu) for rows in (13, 35))
     input[12, 19] = torch.inf
     assert linear(input, weight).isfinite().sum(1).tolist() == [35] * 12 + [0]
     backend.assert_ran(*["models/product"] * (backend.name == "simd"))

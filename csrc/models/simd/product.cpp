@@ -1,10 +1,11 @@
-// A product of 16-bit matrices, summed in fp32 and rounded once, for CPUs that have no instructions
-// for it. Any fast product first copies its operands into panels that suit the caches. This one
-// widens them as it does so, and rounds from registers, so no fp32 copy ever exists.
+// A product of 16-bit matrices, summed in fp32 and rounded once, for CPUs that have no matrix unit.
+// Any fast product first copies its operands into panels that suit the caches. This one widens them
+// as it does so, or pairs them for AVX512-BF16, and rounds from registers, so no fp32 copy exists.
 // Under autocast it also rounds fp32 weights as it reads them, and stores their gradients in fp32.
 #include <memory>
 
 #include "common/simd/kernel.h"
+#include "models/simd/product_pairs.h"
 #include "models/simd/product_panels.h"
 
 namespace halfstep::models {
@@ -16,7 +17,7 @@ constexpr int kTileColumns = 2 * kLanes;
 // A task keeps this block of the right operand in the second-level cache, and one panel of the left
 // operand in the first.
 constexpr i64 kBlockDepth = 384;
-constexpr i64 kBlockColumns = 96;
+constexpr i64 kBlockColumns = kLanes == 16 ? 128 : 96;
 // The left operand is widened for all tasks, this many floats at a time.
 constexpr i64 kLeftFloats = 4 << 20;
 constexpr i64 kRowsWidenedTogether = 16 * kTileRows;
@@ -40,7 +41,7 @@ class Buffer {
 using Tile = Floats[kTileRows][2];
 
 // Adds the product of two panels to the first kRows of a tile, or starts the tile with it.
-template <int kRows>
+template <int kRows, bool kPaired>
 HALFSTEP_LOOPS void multiply_panels(const float* left, const float* right, i64 depth,
                                     const float* upcoming, bool adds, Tile& tile) {
   Floats sums[kRows][2] = {};
@@ -52,9 +53,10 @@ HALFSTEP_LOOPS void multiply_panels(const float* left, const float* right, i64 d
     __builtin_prefetch(upcoming + step * (kTileRows * kTileColumns / kBlockColumns), 0, 2);
 #pragma GCC unroll 12
     for (int row = 0; row < kRows; ++row) {
-      const Floats factor = broadcast(left[row]);
-      sums[row][0] = multiply_add(factor, first, sums[row][0]);
-      sums[row][1] = multiply_add(factor, second, sums[row][1]);
+      constexpr auto add = kPaired ? add_pair_products : multiply_add;
+      const Floats factor = Floats(Words{} + read<u32>(left + row));
+      sums[row][0] = add(factor, first, sums[row][0]);
+      sums[row][1] = add(factor, second, sums[row][1]);
     }
   }
 #pragma GCC unroll 12
@@ -64,7 +66,20 @@ HALFSTEP_LOOPS void multiply_panels(const float* left, const float* right, i64 d
   }
 }
 
-template <class T, class Right, class Out>
+template <int kBreadth, bool kPaired, class T, class Stored>
+void fill(const Stack<T, Stored>& matrix, bool steps_are_rows, Range lines, Range steps,
+          float* panels) {
+  if constexpr (kPaired) {
+    if (steps_are_rows)
+      return fill_panels<kBreadth>(PairedRows<Stored>{matrix}, lines, steps, panels);
+    fill_panels_transposing<kBreadth>(PairedColumns<Stored>{matrix}, lines, steps, panels);
+  } else {
+    if (steps_are_rows) return fill_panels<kBreadth>(matrix, lines, steps, panels);
+    fill_panels_transposing<kBreadth>(matrix, lines, steps, panels);
+  }
+}
+
+template <class T, class Right, class Out, bool kPaired>
 struct Product {
   Stack<T> left;
   Stack<T, Right> right;
@@ -72,7 +87,7 @@ struct Product {
   std::vector<Right> bias;  // empty if there is none
   Out* out;
   bool adds_to_out;
-  i64 rows, depth, columns;
+  i64 rows, depth, columns;  // the depth counts a pair as one step
 
   i64 blocks() const { return pieces(depth, kBlockDepth); }
   // The blocks of the sum are nearly equal, and whole vectors long.
@@ -98,9 +113,8 @@ struct Product {
       team.run(blocks() * pieces(count, kRowsWidenedTogether), [&](i64 task) {
         const i64 block = task % blocks(), row = first + task / blocks() * kRowsWidenedTogether;
         const Range lines = {row, std::min(first + count, row + kRowsWidenedTogether)};
-        const auto fill = left_transposed ? fill_panels<kTileRows, Stack<T>>
-                                          : fill_panels_transposing<kTileRows, Stack<T>>;
-        fill(left, lines, steps_of(block), panels_at(block, row));
+        fill<kTileRows, kPaired>(left, left_transposed, lines, steps_of(block),
+                                 panels_at(block, row));
       });
 
       // Rows are shared out only if the columns leave threads idle: each share widens them anew.
@@ -127,22 +141,24 @@ struct Product {
       const Range steps = steps_of(block);
       const i64 length = steps.end - steps.begin;
       const bool is_last = block + 1 == blocks();
-      const auto fill = right_transposed ? fill_panels_transposing<kTileColumns, Stack<T, Right>>
-                                         : fill_panels<kTileColumns, Stack<T, Right>>;
-      fill(right, some_columns, steps, panels);
+      fill<kTileColumns, kPaired>(right, !right_transposed, some_columns, steps, panels);
 
       Tile* tile = sums;
       for (i64 row = some_rows.begin; row < some_rows.end; row += kTileRows) {
         const int count = int(std::min<i64>(kTileRows, some_rows.end - row));
-        const auto inner_loop = count <= kTileRows / 3       ? multiply_panels<kTileRows / 3>
-                                : count <= kTileRows * 2 / 3 ? multiply_panels<kTileRows * 2 / 3>
-                                                             : multiply_panels<kTileRows>;
+        const auto inner_loop = count <= kTileRows / 3 ? multiply_panels<kTileRows / 3, kPaired>
+                                : count <= kTileRows * 2 / 3
+                                    ? multiply_panels<kTileRows * 2 / 3, kPaired>
+                                    : multiply_panels<kTileRows, kPaired>;
         const float *from_left = panels_at(block, row), *from_right = panels;
         // Each tile of this row fetches a part of the next row's panel.
         const float* upcoming = from_left + panel_size(kTileRows, length);
         if (blocks() == 1) tile = sums;
         for (i64 column = some_columns.begin; column < some_columns.end; column += kTileColumns) {
-          for (int i = 0; is_last && i < count; ++i) prefetch(out, (row + i) * columns + column);
+          for (int i = 0; is_last && i < count; ++i) {
+            for (int at = 0; at < kTileColumns; at += kCacheLine / sizeof(Out))
+              prefetch(out, (row + i) * columns + column + at);
+          }
           inner_loop(from_left, from_right, length, upcoming, block > 0, *tile);
           if (is_last) round_tile(*tile, row, count, column);
           ++tile;
@@ -167,35 +183,37 @@ struct Product {
 
 // out = left @ right + bias, or that is added to out. Each operand is a list of contiguous pieces,
 // stacked before any transposing. No side is empty. All have the left's dtype, except that either
-// the right and the biases, or out, may be fp32.
+// the right and the biases, or out, may be fp32. `in_pairs` says that the CPU has AVX512-BF16.
 void product(Team team, const Arrays& left, bool left_transposed, const Arrays& right,
              bool right_transposed, const Arrays& biases, Array out, bool adds_to_out, i64 depth,
-             i64 columns) {
-  const auto run = [&](auto type, auto right_type, auto out_type) {
+             i64 columns, bool in_pairs) {
+  const auto run = [&](auto paired, auto type, auto right_type, auto out_type) {
     using Right = decltype(right_type);
     using Out = decltype(out_type);
     const i64 rows = out.size / columns;
     std::vector<Right> bias;
     for (const Array& part : biases)
       bias.insert(bias.end(), part.as<Right>(), part.as<Right>() + part.size);
-    Product<decltype(type), Right, Out>{{left, left_transposed ? rows : depth},
-                                        {right, right_transposed ? depth : columns},
-                                        left_transposed,
-                                        right_transposed,
-                                        std::move(bias),
-                                        out.as<Out>(),
-                                        adds_to_out,
-                                        rows,
-                                        depth,
-                                        columns}
+    Product<decltype(type), Right, Out, paired>{{left, left_transposed ? rows : depth},
+                                                {right, right_transposed ? depth : columns},
+                                                left_transposed,
+                                                right_transposed,
+                                                std::move(bias),
+                                                out.as<Out>(),
+                                                adds_to_out,
+                                                rows,
+                                                pieces(depth, paired ? 2 : 1),
+                                                columns}
         .run(team.sized_for(out.size * depth / 32));
   };
   if (!adds_to_out) prefer_huge_pages(out);
-  const auto run_in = [&](auto type) {
-    if (right[0].dtype == Dtype::kFloat) return run(type, float{}, type);
-    out.dtype == Dtype::kFloat ? run(type, type, float{}) : run(type, type, type);
+  const auto run_in = [&](auto paired, auto type) {
+    if (right[0].dtype == Dtype::kFloat) return run(paired, type, float{}, type);
+    out.dtype == Dtype::kFloat ? run(paired, type, type, float{}) : run(paired, type, type, type);
   };
-  left[0].dtype == Dtype::kHalf ? run_in(half{}) : run_in(bfloat16{});
+  if (left[0].dtype == Dtype::kHalf) return run_in(std::false_type{}, half{});
+  if (in_pairs) return run_in(std::bool_constant<kLanes == 16>{}, bfloat16{});
+  run_in(std::false_type{}, bfloat16{});
 }
 HALFSTEP_KERNEL(models, product);
 

@@ -325,6 +325,20 @@ def test_products(program, monkeypatch):
     program.assert_ran("models/product")
 
 
+def test_products_in_pairs(program, request, monkeypatch):
+    """Narrower builds ignore the request. So must the test, if the instructions would trap."""
+    build = request.node.callspec.id
+    is_real = "avx512" in (vector_width() if build == "tsan" else build) and "portable" not in build
+    can_run = not is_real or bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    monkeypatch.setattr(half_matmul, "has_matrix_hardware", lambda dtype: can_run)
+    monkeypatch.setattr(half_matmul, "has_bf16_vectors_only", lambda: True)
+    # Odd sums, pieces that split a pair, and several blocks of the sum.
+    for shape in [(1, 1, [1]), (5, 17, [33, 7, 130]), (26, 803, [19]), (771, 33, [9, 8])]:
+        op_reference.check_linear(program, *shape, bfloat16)
+        op_reference.check_linear(program, *shape, bfloat16, float32)
+    program.assert_ran("models/product")
+
+
 @pytest.mark.extended
 def test_address_sanitizer_reports_a_write_past_the_end():
     with (

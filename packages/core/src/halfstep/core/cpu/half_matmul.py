@@ -15,9 +15,9 @@ from halfstep.core.cpu.cpu_matmul import (
     padded_size,
     prefers_onednn,
 )
-from halfstep.core.torch_private import onednn_has_bf16
+from halfstep.core.torch_private import onednn_has_bf16, run_while_tracing
 
-__all__ = ["addmm", "has_matrix_hardware"]
+__all__ = ["addmm", "has_bf16_vectors_only", "has_matrix_hardware"]
 
 # Operands are upcast in tiles of at most this many rows and columns. That bounds the scratch
 # memory at 108 MiB a thread, and a tile is still used thousands of times for each conversion.
@@ -59,6 +59,7 @@ class _Scratch(threading.local):
 _scratch = _Scratch()
 
 
+@run_while_tracing
 def has_matrix_hardware(dtype: torch.dtype) -> bool:
     """Whether torch's own products in this dtype run on instructions made for it."""
     if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
@@ -67,6 +68,12 @@ def has_matrix_hardware(dtype: torch.dtype) -> bool:
         return dtype == torch.bfloat16 and onednn_has_bf16()
     feature = "amx_fp16" if dtype == torch.float16 else "avx512_bf16"
     return bool(torch.cpu.get_capabilities().get(feature))
+
+
+def has_bf16_vectors_only() -> bool:
+    """Whether this CPU has AVX512-BF16 but not AMX, as a Zen 4 or 5 does."""
+    features = torch.cpu.get_capabilities()
+    return bool(features.get("avx512_bf16") and not features.get("amx_bf16"))
 
 
 def addmm(

@@ -50,7 +50,7 @@ def best_row_multiple(weight: Tensor) -> int:
     """
     dtype = product_dtype(weight)
     is_onednn = weight.is_cpu and dtype in HALF_DTYPES and half_matmul.has_matrix_hardware(dtype)
-    return 16 if is_onednn else 1
+    return 16 if is_onednn and not (_in_pairs(dtype) and backend_for(weight) == "simd") else 1
 
 
 class Products:
@@ -157,8 +157,17 @@ def _on_kernel(
 ) -> Tensor:
     operands = [left], left_transposed, list(right), right_transposed, list(biases)
     depth = left.shape[0 if left_transposed else 1]
-    LIBRARY.call("product", *operands, out, adds, depth, out.shape[1])
+    LIBRARY.call("product", *operands, out, adds, depth, out.shape[1], _in_pairs(left.dtype))
     return out
+
+
+def _in_pairs(dtype: torch.dtype) -> bool:
+    """Whether the SIMD kernel has the same instructions for this dtype as oneDNN."""
+    return (
+        dtype == torch.bfloat16
+        and half_matmul.has_matrix_hardware(dtype)
+        and half_matmul.has_bf16_vectors_only()
+    )
 
 
 def products_for(like: Tensor, is_empty: bool = False) -> Products:
@@ -168,7 +177,7 @@ def products_for(like: Tensor, is_empty: bool = False) -> Products:
         return Products(dtype, not is_empty and _has_fp32_results(like.device, dtype))
     widens = dtype in HALF_DTYPES and not half_matmul.has_matrix_hardware(dtype)
     # On macOS, torch's fp32 products run on a matrix unit.
-    if widens and sys.platform != "darwin" and backend_for(like) == "simd":
+    if (widens or _in_pairs(dtype)) and sys.platform != "darwin" and backend_for(like) == "simd":
         return _SimdProducts(dtype, True)
     return _CpuProducts(dtype, widens)
 

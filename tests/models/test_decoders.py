@@ -196,8 +196,9 @@ def test_a_large_head_skips_its_logits_only_where_that_saves(monkeypatch):
     check_step(fused, plain, batch(num_items_in_batch=29), defers=False)  # 21 rows of 24 features
     doubled = {name: tensor.repeat(2, 1) for name, tensor in batch().items()}
     check_step(fused, plain, doubled)
-    with torch.autocast("cpu", torch.bfloat16):
-        check_step(fused, plain, doubled, defers=False, dtype=torch.bfloat16)
+    for dtype, defers in [(torch.bfloat16, True), (torch.float16, False)]:
+        with torch.autocast("cpu", dtype):
+            check_step(fused, plain, doubled, defers=defers, dtype=dtype)
 
 
 @pytest.mark.parametrize("backend", ["cuda-torch"], indirect=True)

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import float16, float32
+from torch import bfloat16, float16, float32
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -92,6 +92,31 @@ def test_16_bit_input_with_fp32_weights_under_autocast(backend):
     (input, weight, bias), target = case(backend, float32)
     with torch.autocast(backend.device.type, float16):
         check(backend, [input.half(), weight, bias], target)
+
+
+@pytest.mark.parametrize("backend", ["torch", "simd"], indirect=True)
+@pytest.mark.parametrize("has_hardware", [True, False])
+@pytest.mark.parametrize("stored", [bfloat16, float32], ids=str)
+@pytest.mark.parametrize(("rows", "reduction"), [(11, "mean"), (51, "mean"), (51, "none")])
+def test_a_cpu_multiplies_in_bf16_if_it_has_the_instructions(
+    backend, has_hardware, stored, rows, reduction, monkeypatch
+):
+    monkeypatch.setattr(_linear, "has_matrix_hardware", lambda dtype: has_hardware)
+    layer, target = case(backend, stored, shape=(rows,))
+    with torch.autocast("cpu", bfloat16, enabled=stored is float32):
+        check(backend, layer, target, reduction=reduction)
+        with Products(1) as products:
+            loss = linear_cross_entropy(*leaves(*layer[:2]), target, reduction=reduction)
+            loss.sum().backward()
+    dtypes = {matrix.dtype for matrices in products.seen for matrix in matrices}
+    assert dtypes == {bfloat16 if has_hardware else float32}
+
+
+def test_the_choice_of_bf16_products_compiles():
+    input, weight = torch.randn(2, 20, 16, dtype=bfloat16)
+    compiled = torch.compile(linear_cross_entropy, fullgraph=True, backend="eager")
+    operands = input, weight, torch.arange(20)
+    assert torch.equal(compiled(*operands), linear_cross_entropy(*operands))
 
 
 class WideProducts(TorchDispatchMode):

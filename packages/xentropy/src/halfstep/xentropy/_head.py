@@ -8,6 +8,7 @@ from torch import Tensor
 
 from halfstep.core.cpu.cpu_matmul import add_matmul_
 from halfstep.core.cuda.alignment import aligned_classes, padded_rows
+from halfstep.core.tensors import sum_dtype
 
 # A CPU multiplies this many classes at a time for each thread, so that their weights stay in cache.
 _CPU_BLOCK_CLASSES = 1024
@@ -47,7 +48,7 @@ class Head:
 
 
 class CpuHead(Head):
-    """The layer on a CPU. A 16-bit weight is upcast a block at a time, and never copied whole."""
+    """The layer on a CPU. Its weight is converted a block at a time, and never copied whole."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
         self.weight, self.bias, self._dtype = weight, bias, dtype
@@ -61,25 +62,26 @@ class CpuHead(Head):
         return logits
 
     def input_gradient(self, grad: Tensor) -> Tensor:
-        total = grad.new_empty(len(grad), self.weight.shape[1])
+        total = grad.new_empty(len(grad), self.weight.shape[1], dtype=sum_dtype(grad))
         for block, weight in self._weight_blocks():
             _multiply(total, grad[:, block], weight, adds=block.start > 0)
         return total
 
     @staticmethod
     def weight_gradient(grad: Tensor, input: Tensor, total: Tensor | None) -> Tensor:
-        out = input.new_empty(grad.shape[1], input.shape[1]) if total is None else total
+        shape = grad.shape[1], input.shape[1]
+        out = input.new_empty(shape, dtype=sum_dtype(input)) if total is None else total
         for block in _blocks(len(out)):
             _multiply(out[block], grad[:, block].t(), input, adds=total is not None)
         return out
 
     @staticmethod
     def scaled_weight_gradient(grad: Tensor, input: Tensor, factor: Tensor, like: Tensor) -> Tensor:
-        out, input = like.new_empty(like.shape), input * factor
+        out = like.new_empty(like.shape)
         for block in _blocks(len(out)):
             part = out[block]
-            wide = part if part.dtype == input.dtype else input.new_empty(part.shape)
-            part.copy_(_multiply(wide, grad[:, block].t(), input, adds=False))
+            wide = part if part.dtype == factor.dtype else factor.new_empty(part.shape)
+            part.copy_(_multiply(wide, grad[:, block].t(), input, adds=False).mul_(factor))
         return out
 
     def _weight_blocks(self) -> Iterator[tuple[slice, Tensor]]:
@@ -87,8 +89,8 @@ class CpuHead(Head):
 
 
 def head_for(input: Tensor) -> type[Head]:
-    """The class for this device. 16-bit products are never a CPU's."""
-    return CpuHead if input.is_cpu and input.itemsize > 2 else Head
+    """The class for this device. fp16 products are never a CPU's."""
+    return CpuHead if input.is_cpu and input.dtype != torch.float16 else Head
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
@@ -98,7 +100,10 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _multiply(out: Tensor, left: Tensor, right: Tensor, adds: bool) -> Tensor:
-    return add_matmul_(out, left, right, beta=int(adds))
+    if out.dtype == left.dtype:
+        return add_matmul_(out, left, right, beta=int(adds))
+    product = torch.mm(left, right)  # torch has no fp32 result for it on a CPU
+    return out.add_(product) if adds else out.copy_(product)
 
 
 def _blocks(classes: int) -> list[slice]:

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from halfstep.core.chunks import row_chunks
 from halfstep.core.cpu.cpu_matmul import padded_size, prefers_onednn
+from halfstep.core.cpu.half_matmul import has_matrix_hardware
 from halfstep.core.op import Tensors, contiguous, define_op, empty_like
 from halfstep.core.tensors import sum_dtype, without_autocast
 from halfstep.xentropy import _cuda
@@ -65,13 +66,19 @@ class _Gradients(NamedTuple):
 
 
 def product_dtype(input: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype:
-    """The dtype of the matmuls: 16 bits only where their output can be fp32."""
+    """The dtype of the matmuls: 16 bits only on hardware for them, and if nothing underflows.
+
+    fp16 needs products with an fp32 output for that, which only a GPU has.
+    """
     wide = sum_dtype(input, weight, bias)
-    if not input.is_cuda or torch.version.cuda is None or wide == torch.float64:
+    is_gpu = input.is_cuda and torch.version.cuda is not None
+    if not (is_gpu or input.is_cpu) or wide == torch.float64:
         return wide
     dtype = input.dtype if input.dtype == weight.dtype else wide
     if torch.is_autocast_enabled(kind := input.device.type):
         dtype = torch.get_autocast_dtype(kind)
+    if input.is_cpu:
+        return dtype if dtype == torch.bfloat16 and has_matrix_hardware(dtype) else wide
     if dtype == torch.bfloat16 and torch.cuda.get_device_capability(input.device)[0] < 8:
         return wide
     return dtype
@@ -247,7 +254,8 @@ def _padding_rows(rows: int, operands: LinearOperands) -> int:
     """How many ignored rows to add to the last chunk, so that oneDNN sees few distinct shapes."""
     most, shape = _chunk_rows(operands), operands.linear_weight.shape
     last = rows % most
-    return min(padded_size(last), most) - last if prefers_onednn(last, *shape) else 0
+    is_onednn = operands.dtype == torch.bfloat16 or prefers_onednn(last, *shape)
+    return min(padded_size(last), most) - last if is_onednn else 0
 
 
 LINEAR_CROSS_ENTROPY = define_op(

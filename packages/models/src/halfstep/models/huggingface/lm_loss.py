@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from halfstep.core.cpu.half_matmul import has_matrix_hardware
 from halfstep.core.cuda import is_capturing
 from halfstep.core.cuda.alignment import aligned_classes
-from halfstep.core.tensors import HALF_DTYPES, ORDINARY_TYPES
+from halfstep.core.tensors import ORDINARY_TYPES
 from halfstep.models.huggingface.fusion import Call, Fusion, can_defer
 from halfstep.models.huggingface.guards import has_hooks
 from halfstep.models.huggingface.losses import CAUSAL, check_loss, loss_functions, per_item
@@ -168,8 +168,8 @@ def _saves_by_skipping_logits(rows: Tensor, weight: Tensor) -> bool:
         return False
     if weight.numel() <= _SMALL_HEAD:
         return True
-    # On a CPU linear cross-entropy multiplies in fp32, which would leave that hardware idle.
-    if rows.is_cpu and dtype in HALF_DTYPES and has_matrix_hardware(dtype):
+    # On a CPU linear cross-entropy multiplies fp16 in fp32, which would leave that hardware idle.
+    if rows.is_cpu and dtype == torch.float16 and has_matrix_hardware(dtype):
         return False
     # It holds an fp32 gradient and a copy of the weight, which outweigh the logits of fewer rows.
     return len(rows) >= weight.shape[1]

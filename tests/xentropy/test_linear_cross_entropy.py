@@ -112,6 +112,27 @@ def test_a_cpu_multiplies_in_bf16_if_it_has_the_instructions(
     assert dtypes == {bfloat16 if has_hardware else float32}
 
 
+@pytest.mark.parametrize("backend", ["torch", "simd"], indirect=True)
+@pytest.mark.parametrize("stored", [bfloat16, float32], ids=str)
+def test_a_mean_that_all_classes_share_cancels_before_rounding(backend, stored, monkeypatch):
+    monkeypatch.setattr(_linear, "has_matrix_hardware", lambda dtype: True)
+    input, target = backend.randn(64, 64, dtype=bfloat16) / 100, torch.arange(64)
+    weight = (backend.randn(9000, 64) + 30 * backend.randn(64)).to(bfloat16) / 32
+
+    def gradient(loss_of, dtype):
+        x, w = input.to(dtype, copy=True).requires_grad_(), weight.to(dtype)
+        with torch.autocast("cpu", bfloat16):
+            return torch.autograd.grad(loss_of(x, w), x)[0]
+
+    def plain(x, w):
+        return F.cross_entropy(F.linear(x, w), target, reduction="sum")
+
+    ours = gradient(lambda x, w: linear_cross_entropy(x, w, target, reduction="sum"), stored)
+    exact = gradient(plain, torch.float64)
+    assert (ours - exact).norm() <= 2 * (gradient(plain, stored) - exact).norm()
+    backend.assert_ran("xentropy/backward")
+
+
 def test_the_choice_of_bf16_products_compiles():
     input, weight = torch.randn(2, 20, 16, dtype=bfloat16)
     compiled = torch.compile(linear_cross_entropy, fullgraph=True, backend="eager")

@@ -48,10 +48,11 @@ class Head:
 
 
 class CpuHead(Head):
-    """The layer on a CPU. Its weight is converted a block at a time, and never copied whole."""
+    """The layer on a CPU. A 16-bit weight is upcast a block at a time, and never copied whole."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
-        self.weight, self.bias, self._dtype = weight, bias, dtype
+        self.weight = weight.to(dtype) if dtype == torch.bfloat16 else weight
+        self.bias, self._dtype = bias, dtype
 
     def logits(self, input: Tensor) -> Tensor:
         logits = input.new_empty(len(input), len(self.weight))
@@ -62,7 +63,9 @@ class CpuHead(Head):
         return logits
 
     def input_gradient(self, grad: Tensor) -> Tensor:
-        total = grad.new_empty(len(grad), self.weight.shape[1], dtype=sum_dtype(grad))
+        if grad.dtype == torch.bfloat16:  # blocks would be rounded before their sums cancel
+            return torch.mm(grad, self.weight).float()
+        total = grad.new_empty(len(grad), self.weight.shape[1])
         for block, weight in self._weight_blocks():
             _multiply(total, grad[:, block], weight, adds=block.start > 0)
         return total

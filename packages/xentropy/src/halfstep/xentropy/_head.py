@@ -8,7 +8,6 @@ from torch import Tensor
 
 from halfstep.core.cpu.cpu_matmul import add_matmul_
 from halfstep.core.cuda.alignment import aligned_classes, padded_rows
-from halfstep.core.tensors import sum_dtype
 
 # A CPU multiplies this many classes at a time for each thread, so that their weights stay in cache.
 _CPU_BLOCK_CLASSES = 1024
@@ -51,8 +50,7 @@ class CpuHead(Head):
     """The layer on a CPU. A 16-bit weight is upcast a block at a time, and never copied whole."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
-        self.weight = weight.to(dtype) if dtype == torch.bfloat16 else weight
-        self.bias, self._dtype = bias, dtype
+        self.weight, self.bias, self._dtype = weight, bias, dtype
 
     def logits(self, input: Tensor) -> Tensor:
         logits = input.new_empty(len(input), len(self.weight))
@@ -63,8 +61,6 @@ class CpuHead(Head):
         return logits
 
     def input_gradient(self, grad: Tensor) -> Tensor:
-        if grad.dtype == torch.bfloat16:  # blocks would be rounded before their sums cancel
-            return torch.mm(grad, self.weight).float()
         total = grad.new_empty(len(grad), self.weight.shape[1])
         for block, weight in self._weight_blocks():
             _multiply(total, grad[:, block], weight, adds=block.start > 0)
@@ -72,28 +68,56 @@ class CpuHead(Head):
 
     @staticmethod
     def weight_gradient(grad: Tensor, input: Tensor, total: Tensor | None) -> Tensor:
-        shape = grad.shape[1], input.shape[1]
-        out = input.new_empty(shape, dtype=sum_dtype(input)) if total is None else total
+        out = input.new_empty(grad.shape[1], input.shape[1]) if total is None else total
         for block in _blocks(len(out)):
             _multiply(out[block], grad[:, block].t(), input, adds=total is not None)
         return out
 
     @staticmethod
     def scaled_weight_gradient(grad: Tensor, input: Tensor, factor: Tensor, like: Tensor) -> Tensor:
-        out = like.new_empty(like.shape)
+        out, input = like.new_empty(like.shape), input * factor
         for block in _blocks(len(out)):
             part = out[block]
-            wide = part if part.dtype == factor.dtype else factor.new_empty(part.shape)
-            part.copy_(_multiply(wide, grad[:, block].t(), input, adds=False).mul_(factor))
+            wide = part if part.dtype == input.dtype else input.new_empty(part.shape)
+            part.copy_(_multiply(wide, grad[:, block].t(), input, adds=False))
         return out
 
     def _weight_blocks(self) -> Iterator[tuple[slice, Tensor]]:
         return ((block, self.weight[block].to(self._dtype)) for block in _blocks(len(self.weight)))
 
 
+class Bf16CpuHead(CpuHead):
+    """The layer on a CPU's bf16 instructions, where torch rounds each product's result to bf16."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
+        super().__init__(weight.to(dtype), bias, dtype)
+
+    def input_gradient(self, grad: Tensor) -> Tensor:
+        """In one product: blocks would be rounded before their sums cancel."""
+        return torch.mm(grad, self.weight).float()
+
+    @staticmethod
+    def weight_gradient(grad: Tensor, input: Tensor, total: Tensor | None) -> Tensor:
+        shape = grad.shape[1], input.shape[1]
+        out = input.new_empty(shape, dtype=torch.float32) if total is None else total
+        store = Tensor.copy_ if total is None else Tensor.add_
+        for block in _blocks(len(out)):
+            store(out[block], torch.mm(grad[:, block].t(), input))
+        return out
+
+    @staticmethod
+    def scaled_weight_gradient(grad: Tensor, input: Tensor, factor: Tensor, like: Tensor) -> Tensor:
+        out = like.new_empty(like.shape)
+        for block in _blocks(len(out)):
+            torch.mul(torch.mm(grad[:, block].t(), input).float(), factor, out=out[block])
+        return out
+
+
 def head_for(input: Tensor) -> type[Head]:
-    """The class for this device. fp16 products are never a CPU's."""
-    return CpuHead if input.is_cpu and input.dtype != torch.float16 else Head
+    """The class for this device and dtype. fp16 products are never a CPU's."""
+    if not input.is_cpu or input.dtype == torch.float16:
+        return Head
+    return Bf16CpuHead if input.dtype == torch.bfloat16 else CpuHead
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
@@ -103,10 +127,7 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _multiply(out: Tensor, left: Tensor, right: Tensor, adds: bool) -> Tensor:
-    if out.dtype == left.dtype:
-        return add_matmul_(out, left, right, beta=int(adds))
-    product = torch.mm(left, right)  # torch has no fp32 result for it on a CPU
-    return out.add_(product) if adds else out.copy_(product)
+    return add_matmul_(out, left, right, beta=int(adds))
 
 
 def _blocks(classes: int) -> list[slice]:

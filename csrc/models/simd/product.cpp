@@ -54,6 +54,7 @@ HALFSTEP_LOOPS void multiply_panels(const float* left, const float* right, i64 d
 #pragma GCC unroll 12
     for (int row = 0; row < kRows; ++row) {
       constexpr auto add = kPaired ? add_pair_products : multiply_add;
+      // As bits, since a pair may read as a NaN that `broadcast` is free to change.
       const Floats factor = Floats(Words{} + read<u32>(left + row));
       sums[row][0] = add(factor, first, sums[row][0]);
       sums[row][1] = add(factor, second, sums[row][1]);

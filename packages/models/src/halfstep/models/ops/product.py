@@ -50,7 +50,7 @@ def best_row_multiple(weight: Tensor) -> int:
     """
     dtype = product_dtype(weight)
     is_onednn = weight.is_cpu and dtype in HALF_DTYPES and half_matmul.has_matrix_hardware(dtype)
-    return 16 if is_onednn and not (_in_pairs(dtype) and backend_for(weight) == "simd") else 1
+    return 16 if is_onednn and not _takes_kernel(weight, dtype) else 1
 
 
 class Products:
@@ -170,16 +170,24 @@ def _in_pairs(dtype: torch.dtype) -> bool:
     )
 
 
+def _widens(dtype: torch.dtype) -> bool:
+    return dtype in HALF_DTYPES and not half_matmul.has_matrix_hardware(dtype)
+
+
+def _takes_kernel(like: Tensor, dtype: torch.dtype) -> bool:
+    """For a tensor on a CPU. On macOS, torch's fp32 products run on a matrix unit."""
+    is_quicker = (_widens(dtype) or _in_pairs(dtype)) and sys.platform != "darwin"
+    return is_quicker and backend_for(like) == "simd"
+
+
 def products_for(like: Tensor, is_empty: bool = False) -> Products:
     """The route for operands of this device and dtype. Only torch's takes an empty operand."""
     dtype = like.dtype
     if is_empty or not like.is_cpu:
         return Products(dtype, not is_empty and _has_fp32_results(like.device, dtype))
-    widens = dtype in HALF_DTYPES and not half_matmul.has_matrix_hardware(dtype)
-    # On macOS, torch's fp32 products run on a matrix unit.
-    if (widens or _in_pairs(dtype)) and sys.platform != "darwin" and backend_for(like) == "simd":
+    if _takes_kernel(like, dtype):
         return _SimdProducts(dtype, True)
-    return _CpuProducts(dtype, widens)
+    return _CpuProducts(dtype, _widens(dtype))
 
 
 @functools.cache

@@ -70,9 +70,11 @@ CLIENTS = {
         is_quick=False,
         more_tests=(
             "tests/cross_package/clients/test_fairseq_layers.py",
+            "tests/cross_package/clients/test_fairseq_fallbacks.py",
             "tests/cross_package/clients/test_fairseq_runs.py",
             "tests/cross_package/clients/test_fairseq_user_dir.py",
             "tests/cross_package/clients/test_fairseq_optimizer.py",
+            "tests/cross_package/clients/test_fairseq_user_code.py",
             "tests/cross_package/clients/test_fairseq_benchmark.py",
             "tests/cross_package/clients/test_fairseq_walks.py",
         ),

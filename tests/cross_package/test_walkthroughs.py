@@ -23,9 +23,12 @@ pytestmark = pytest.mark.extended
 PAGE = Path(__file__).parents[2] / "BUILD.md"
 
 
-@pytest.fixture(scope="module")
-def added(tmp_path_factory):
-    """The page's Python files as one module, with its C++ files in a copy of csrc."""
+@pytest.fixture(scope="session")
+def built(tmp_path_factory):
+    """The page's Python files as one module, and a copy of csrc with its C++ files.
+
+    A process can register an op only once, and a worker may leave this file and come back.
+    """
     root = tmp_path_factory.mktemp("walkthroughs")
     shutil.copytree(_kernel.SOURCE_ROOT, root / "csrc", ignore=shutil.ignore_patterns("*.cpp"))
     for name in ("module.cpp", "team.cpp"):  # the shipped kernels would only slow the build
@@ -42,8 +45,16 @@ def added(tmp_path_factory):
                 exec(compile(text, path, "exec"), vars(module))
             else:
                 (root / path).write_text(text)
+    return module, root / "csrc"
+
+
+@pytest.fixture(scope="module")
+def added(built):
+    module, sources = built
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, module.__name__, module)
         for user in (_kernel, _build):
-            patch.setattr(user, "SOURCE_ROOT", root / "csrc")
+            patch.setattr(user, "SOURCE_ROOT", sources)
         patch.setattr(_simd, "LIBRARY", Library("optimizers"))
         yield module
 

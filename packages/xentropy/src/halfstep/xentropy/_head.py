@@ -57,20 +57,20 @@ class CpuHead(Head):
         for block, weight in self._weight_blocks():
             if self.bias is not None:
                 logits[:, block] = self.bias[block].to(self._dtype)
-            _multiply(logits[:, block], input, weight.t(), adds=self.bias is not None)
+            add_matmul_(logits[:, block], input, weight.t(), beta=int(self.bias is not None))
         return logits
 
     def input_gradient(self, grad: Tensor) -> Tensor:
         total = grad.new_empty(len(grad), self.weight.shape[1])
         for block, weight in self._weight_blocks():
-            _multiply(total, grad[:, block], weight, adds=block.start > 0)
+            add_matmul_(total, grad[:, block], weight, beta=int(block.start > 0))
         return total
 
     @staticmethod
     def weight_gradient(grad: Tensor, input: Tensor, total: Tensor | None) -> Tensor:
         out = input.new_empty(grad.shape[1], input.shape[1]) if total is None else total
         for block in _blocks(len(out)):
-            _multiply(out[block], grad[:, block].t(), input, adds=total is not None)
+            add_matmul_(out[block], grad[:, block].t(), input, beta=int(total is not None))
         return out
 
     @staticmethod
@@ -79,7 +79,7 @@ class CpuHead(Head):
         for block in _blocks(len(out)):
             part = out[block]
             wide = part if part.dtype == input.dtype else input.new_empty(part.shape)
-            part.copy_(_multiply(wide, grad[:, block].t(), input, adds=False))
+            part.copy_(add_matmul_(wide, grad[:, block].t(), input, beta=0))
         return out
 
     def _weight_blocks(self) -> Iterator[tuple[slice, Tensor]]:
@@ -124,10 +124,6 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
     if left.itemsize > 2:
         return torch.mm(left, right)
     return torch.mm(left, right, out_dtype=torch.float32)
-
-
-def _multiply(out: Tensor, left: Tensor, right: Tensor, adds: bool) -> Tensor:
-    return add_matmul_(out, left, right, beta=int(adds))
 
 
 def _blocks(classes: int) -> list[slice]:

@@ -11,22 +11,10 @@ from tests.cross_package.clients.fairseq_models import (
     twins,
 )
 
-KINDS = [
-    ("transformer", "smoothed"),
-    ("transformer_lm", "plain"),
-    ("roberta", "masked"),
-    ("roberta", "classes"),
-    ("bart_base", "plain"),
-    ("bart_base", "classes"),
-]
-
 PRE_NORM = {"encoder_normalize_before": True, "decoder_normalize_before": True}
 
-LAYERDROP = {"encoder_layerdrop": 0.5, "decoder_layerdrop": 0.5}
 
-each_kind = pytest.mark.parametrize(("arch", "criterion"), KINDS)
-
-
+@pytest.fixture(autouse=True, name="packings")
 def watch_packings(monkeypatch, caplog):
     """The packing of each encoder and decoder that ran fused."""
     caplog.set_level(logging.INFO)

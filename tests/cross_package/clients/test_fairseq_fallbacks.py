@@ -17,7 +17,7 @@ from tests.cross_package.clients.fairseq_layers import (
     PRE_NORM,
     fused_twins,
     reports,
-    watch_packings,
+    watch_packings,  # noqa: F401
 )
 from tests.cross_package.clients.fairseq_models import (
     HEAD,
@@ -29,11 +29,6 @@ from tests.cross_package.clients.fairseq_models import (
     sample_for,
     twins,
 )
-
-
-@pytest.fixture(autouse=True)
-def packings(monkeypatch, caplog):
-    return watch_packings(monkeypatch, caplog)
 
 
 def test_a_model_is_read_once_and_again_after_a_change(monkeypatch):

@@ -12,13 +12,10 @@ from torch import bfloat16, float16, float32, nn
 
 from halfstep.integrations.fairseq import _model
 from tests.cross_package.clients.fairseq_layers import (
-    KINDS,
-    LAYERDROP,
     PRE_NORM,
-    each_kind,
     fused_twins,
     reports,
-    watch_packings,
+    watch_packings,  # noqa: F401
 )
 from tests.cross_package.clients.fairseq_models import (
     PAD,
@@ -31,10 +28,18 @@ from tests.cross_package.clients.fairseq_models import (
     twins,
 )
 
+KINDS = [
+    ("transformer", "smoothed"),
+    ("transformer_lm", "plain"),
+    ("roberta", "masked"),
+    ("roberta", "classes"),
+    ("bart_base", "plain"),
+    ("bart_base", "classes"),
+]
 
-@pytest.fixture(autouse=True)
-def packings(monkeypatch, caplog):
-    return watch_packings(monkeypatch, caplog)
+LAYERDROP = {"encoder_layerdrop": 0.5, "decoder_layerdrop": 0.5}
+
+each_kind = pytest.mark.parametrize(("arch", "criterion"), KINDS)
 
 
 @each_kind

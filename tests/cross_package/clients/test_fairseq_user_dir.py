@@ -24,6 +24,7 @@ import halfstep
 from halfstep.integrations.fairseq import USER_DIR, enable
 from tests.apex.models import give_gradients, parameters
 from tests.cross_package.clients.baseline import WITHOUT_SHIM
+from tests.cross_package.clients.fairseq_layers import reports
 from tests.support.compare import assert_close
 from tests.support.layouts import leaves
 
@@ -137,10 +138,6 @@ def train(trainer, steps):
 def assert_same_losses(losses, expected, dtype=float32):
     """16-bit runs round differently at each norm."""
     assert losses == pytest.approx(expected, rel=max(1e-5, 2 * torch.finfo(dtype).eps))
-
-
-def reports(caplog):
-    return [r.message for r in caplog.records if r.name == "halfstep.integrations.fairseq"]
 
 
 def layout(value):

@@ -183,7 +183,11 @@ def _call_layers() -> None:
     for dtype, head_size in itertools.product(_DTYPES, (64, 128, 7)):
         input = _leaf(2, 3 * head_size, dtype=dtype)
         qkv = take_rows(input, index, index)
-        ATTENTION(AttentionOperands(qkv, None, spans, None, 1, 2, 0.0, 1.0)).sum().backward()
+        plain = AttentionOperands(qkv, None, spans, None, 1, 2, 0.0, 1.0)
+        disentangled = plain._replace(
+            context=torch.ones(2, 2, 1), positions=index, before=1, after=1, buckets=spans[0] * 0
+        )
+        (ATTENTION(plain) + ATTENTION(disentangled)).sum().backward()
         table = torch.ones(2, head_size // 2 * 2)
         ROTARY(RotaryOperands(input, table, table, index, 2))
         column_sums(input.detach(), dtype=torch.float32)

@@ -30,9 +30,12 @@ using Sums = float[kPieceSize];
 
 // A row of `q` starts with a query, and a row of `kv` ends with a key and a value. For
 // self-attention they are one tensor, whose rows have three parts.
+// With kDisentangled, `bias` is [2 * heads, term_rows, bias_width]: the queries' terms and the
+// keys', by the bucket of their distance. A row that is padding then gives every row the same
+// score.
 struct Task {
   const Params& params;
-  int head, rows, key_rows, keys, pieces;
+  int head, rows, key_rows, real_keys, keys, pieces;
   int slot, lane;  // this thread's group, and its place in that
   i64 first_row, first_key_row, width;
 
@@ -40,7 +43,7 @@ struct Task {
     const i64 span = i64(blockIdx.x / params.heads) * 3;
     first_row = params.spans[span], rows = params.spans[span + 1];
     first_key_row = params.key_spans[span], key_rows = params.key_spans[span + 1];
-    keys = params.key_spans[span + 2];
+    real_keys = params.key_spans[span + 2], keys = kDisentangled ? key_rows : real_keys;
     head = blockIdx.x % params.heads, width = i64(params.heads) * params.head_size;
     pieces = (params.head_size + kPieceSize - 1) / kPieceSize;
     slot = threadIdx.x / kGroup, lane = threadIdx.x % kGroup;
@@ -62,6 +65,15 @@ struct Task {
   __forceinline__ i64 entry(int row) const { return (first_row + row) * params.heads + head; }
 
   __forceinline__ int position(int row) const { return params.positions[first_row + row]; }
+
+  // Where a row's terms start: side 0 has those for a query, and side 1 those for a key.
+  __forceinline__ i64 terms_at(int side, int row) const {
+    return (i64(side * params.heads + head) * params.term_rows + first_row + row) *
+           params.bias_width;
+  }
+  __forceinline__ int bucket(int distance) const {
+    return params.buckets[distance + params.before];
+  }
 
   __forceinline__ void fetch_keys(Keys& to) const {
     fetch(to.k, params.kv + key_at(0), params.kv_parts, keys);
@@ -151,11 +163,22 @@ struct Task {
   // Adds the row's scores for this thread's keys. Returns a bit for each, set if it is visible.
   __forceinline__ u32 add_scores(float (&scores)[kOwnKeys], int row, const Head& query,
                                  const Keys& shared) const {
+    if (kDisentangled && row >= real_keys) return ~0u;
     add_dots(scores, query, params.scale, shared.k);
     if (!params.positions) return ~0u;
     const int from = position(row);
-    const i64 centre = i64(head) * params.bias_width + params.bias_width / 2;
     u32 visible = 0;
+    if constexpr (kDisentangled) {
+      const float *of_query = params.bias + terms_at(0, row),
+                  *of_keys = params.bias + terms_at(1, 0);
+      for_own_keys(real_keys, [&](int own, int key) {
+        const int column = bucket(shared.positions[key] - from);
+        const float terms = of_query[column] + of_keys[key * params.bias_width + column];
+        scores[own] = fmaf(terms, params.scale, scores[own]), visible |= 1u << own;
+      });
+      return visible;
+    }
+    const i64 centre = i64(head) * params.bias_width + params.bias_width / 2;
     for_own_keys(keys, [&](int own, int key) {
       const int distance = shared.positions[key] - from;
       visible |= u32(-params.before <= distance && distance <= params.after) << own;

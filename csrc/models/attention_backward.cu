@@ -1,6 +1,7 @@
 // The gradients of Q, K, V and the bias. The weights are worked out again from the log-sum-exps.
 // Each group of threads also owns some keys, and sums their gradients over all queries in its
 // registers. `grad_bias` is null, or [sequences, heads, bias_width]: each block's own sums.
+// With kDisentangled it is like `bias`.
 #include "models/attention.cuh"
 
 constexpr int kGroupKeys = kMostKeys / kTile;
@@ -49,6 +50,42 @@ __forceinline__ void add_to_bias(const Task& task, const Weights* grad_scores,
   });
 }
 
+__forceinline__ void clear_terms(const Task& task) {
+  float *of_queries = task.params.grad_bias + task.terms_at(0, 0),
+        *of_keys = task.params.grad_bias + task.terms_at(1, 0);
+#pragma unroll 1
+  for (int at = threadIdx.x; at < task.rows * task.params.bias_width; at += kThreads) {
+    of_queries[at] = of_keys[at] = 0.0f;
+  }
+}
+
+// Adds a tile's first `count` rows, which are real. Along a row or a column, the scores that share
+// a bucket are adjacent. The thread that has the first of them adds them all, so none races.
+__forceinline__ void add_to_terms(const Task& task, const Weights* grad_scores, int first,
+                                  int count, const int* positions) {
+  const Params& params = task.params;
+  const auto bucket = [&](int row, int key) {
+    return task.bucket(positions[key] - positions[first + row]);
+  };
+  const int keys = task.real_keys;
+#pragma unroll 1
+  for (int at = threadIdx.x; at < count * keys; at += kThreads) {
+    const int row = at / keys, key = at % keys, column = bucket(row, key);
+    if (key == 0 || bucket(row, key - 1) != column) {
+      float sum = 0.0f;
+#pragma unroll 1
+      for (int i = key; i < keys && bucket(row, i) == column; ++i) sum += grad_scores[row][i];
+      params.grad_bias[task.terms_at(0, first + row) + column] = sum * params.scale;
+    }
+    if (row == 0 || bucket(row - 1, key) != column) {
+      float sum = 0.0f;
+#pragma unroll 1
+      for (int i = row; i < count && bucket(i, key) == column; ++i) sum += grad_scores[i][key];
+      params.grad_bias[task.terms_at(1, key) + column] += sum * params.scale;
+    }
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(kThreads)
     attention_backward(const GRID_CONSTANT Params params) {
   __shared__ Keys shared;
@@ -57,14 +94,16 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   __shared__ Weights exchanged[kTile];  // the weights, and then the scores' gradients
   const Task task(params);
   task.fetch_keys(shared);
-  if (params.grad_bias) for_own_entries(params, [](float& sum, int) { sum = 0.0f; });
+  const bool sums_table = !kDisentangled && params.grad_bias;
+  if constexpr (kDisentangled) clear_terms(task);
+  if (sums_table) for_own_entries(params, [](float& sum, int) { sum = 0.0f; });
 
   Sums grad_k[kGroupKeys] = {}, grad_v[kGroupKeys] = {};
   for (int first = 0; first < task.rows; first += kTile) {
     const int count = min(kTile, task.rows - first);
     task.fetch(q, params.q + task.query_at(first), params.q_parts, count);
     task.fetch(grad, params.grad + task.output_at(first), 1, count);
-    if (params.grad_bias && int(threadIdx.x) < count) {
+    if (sums_table && int(threadIdx.x) < count) {
       positions[threadIdx.x] = task.position(first + threadIdx.x);
     }
     __syncthreads();
@@ -93,8 +132,9 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     add_to_keys(task, grad_v, exchanged, grad, count);
     __syncthreads();
 
+    const bool is_constant = kDisentangled && row >= task.real_keys;
     task.for_own_keys(keys, [&](int own, int key) {
-      exchanged[task.slot][key] = weights[own] * (grad_weights[own] - mean);
+      exchanged[task.slot][key] = is_constant ? 0.0f : weights[own] * (grad_weights[own] - mean);
     });
     __syncthreads();
     add_to_keys(task, grad_k, exchanged, q, count);
@@ -102,7 +142,10 @@ extern "C" __global__ void __launch_bounds__(kThreads)
       Element* grad_q = params.grad_q + task.query_at(row);
       task.write_mixture(grad_q, exchanged[task.slot], shared.k, params.scale);
     }
-    if (params.grad_bias) add_to_bias(task, exchanged, positions, count, shared.positions);
+    if (sums_table) add_to_bias(task, exchanged, positions, count, shared.positions);
+    if constexpr (kDisentangled) {
+      add_to_terms(task, exchanged, first, min(count, task.real_keys - first), shared.positions);
+    }
     __syncthreads();
   }
 

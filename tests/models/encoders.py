@@ -19,6 +19,8 @@ PREFIXES = (
     "XLMRoberta",
     "Electra",
     "DistilBert",
+    "MPNet",
+    "DebertaV2",
     *["ModernBert"] * HAS_MODERNBERT,
 )
 COMMON_HEADS = (
@@ -56,6 +58,10 @@ def tiny(name="BertForSequenceClassification", dropout=0.0, **options):
     else:
         rates = ("hidden_dropout_prob", "attention_probs_dropout_prob")
         sizes["intermediate_size"] = 72
+    if name.startswith("Deberta"):  # as in v3, with so few buckets that distances share them
+        sizes |= dict(relative_attention=True, pos_att_type=["p2c", "c2p"], share_att_key=True)
+        sizes |= dict(position_buckets=4, max_relative_positions=5, norm_rel_ebd="layer_norm")
+        sizes |= dict(position_biased_input=False, pooler_hidden_size=WIDTH)
     if name.startswith("Electra"):
         sizes |= dict(embedding_size=24, summary_last_dropout=dropout)
     settings = sizes | dict.fromkeys(rates, dropout) | dict(max_position_embeddings=80) | options
@@ -100,7 +106,7 @@ def pretend_a_new_release(monkeypatch):
 def exact_twin(model):
     twin = copy.deepcopy(model).to("cpu", torch.float64)
     for each in twin.modules():
-        if isinstance(each, torch.nn.Conv1d):  # so that it takes the same audio
+        if isinstance(each, (torch.nn.Conv1d, torch.nn.Conv2d)):  # to take the same audio or images
             each.register_forward_pre_hook(_in_float64)
     return twin
 

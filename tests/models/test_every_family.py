@@ -1,5 +1,6 @@
 """What must hold of a fused model, for every family. A new family adds a line to ``MODELS``."""
 
+import contextlib
 import copy
 import io
 
@@ -12,7 +13,7 @@ from halfstep.models import fuse, report
 from halfstep.models.families import FAMILIES
 from halfstep.models.layers.deferred import DeferredTensor
 from halfstep.optimizers import FusedAdam
-from tests.models import decoders, encoders, seq2seqs
+from tests.models import decoders, encoders, images, seq2seqs
 from tests.models.encoders import (
     MASKS,
     assert_near,
@@ -22,7 +23,7 @@ from tests.models.encoders import (
 )
 from tests.support.ranks import run_ranks
 
-# By the family's package: a model with a label for each token, and a linear layer for LoRA.
+# By the family's package: a model with a label for each token or image, and a linear for LoRA.
 MODELS = {
     "bert": (encoders.tiny, "BertForMaskedLM", "query"),
     "roberta": (encoders.tiny, "RobertaForTokenClassification", "value"),
@@ -30,6 +31,10 @@ MODELS = {
     "electra": (encoders.tiny, "ElectraForTokenClassification", "key"),
     "distilbert": (encoders.tiny, "DistilBertForMaskedLM", "lin1"),
     "modernbert": (encoders.tiny, "ModernBertForMaskedLM", "Wqkv"),
+    "mpnet": (encoders.tiny, "MPNetForMaskedLM", "q"),
+    "deberta_v2": (encoders.tiny, "DebertaV2ForTokenClassification", "key_proj"),
+    "vit": (images.tiny, "ViTForImageClassification", "v_proj" if images.HAS_NEW_VIT else "value"),
+    "dinov2": (images.tiny, "Dinov2ForImageClassification", "fc2"),
     "llama": (decoders.tiny, "LlamaForCausalLM", "q_proj"),
     "mistral": (decoders.tiny, "MistralForCausalLM", "v_proj"),
     "qwen2": (decoders.tiny, "Qwen2ForCausalLM", "up_proj"),
@@ -81,12 +86,18 @@ def has_layers(family):
     return MODELS[family][0] is not decoders.tiny
 
 
+def has_images(family):
+    return MODELS[family][0] is images.tiny
+
+
 def is_seq2seq(family):
     return family in seq2seqs.CLASSES
 
 
 def batch_for(family, mask="ragged", device="cpu"):
     """Labels fall on padding too, and some are ignored in the middle of a row."""
+    if has_images(family):
+        return images.batch_for("Classification", device)
     batch = encoders.batch_for("ForTokenClassification", mask, device)
     batch["labels"][:, 2] = 1
     batch["labels"] = batch["labels"].contiguous()
@@ -157,7 +168,9 @@ def test_lora_added_after_a_step(family):
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_gradient_checkpointing(family, reentrant):
     model, twin = pair(family)
-    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    refusal = pytest.raises(ValueError, match="does not support")  # transformers' own, for MPNet
+    with contextlib.nullcontext() if twin.supports_gradient_checkpointing else refusal:
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     assert_step_alike(model, twin, batch_for(family))
 
 
@@ -202,7 +215,7 @@ def test_export(family):
     (model, twin), first, second = pair(family), batch_for(family, "right"), batch_for(family)
     for each in (first, second):
         del each["labels"]
-        each |= {} if MODELS[family][0] is encoders.tiny else {"use_cache": False}
+        each |= {"use_cache": False} if is_seq2seq(family) or not has_layers(family) else {}
         each |= {"decoder_input_ids": each["attention_mask"] + 3} if is_seq2seq(family) else {}
     if family.endswith("moe"):  # which tokens an expert takes is not known to the exporter
         model.config._experts_implementation = "batched_mm"
@@ -245,7 +258,7 @@ def test_a_gradient_over_thousands_of_tokens_is_summed_in_fp32(family, level):
     """Each sequence is the same, so that a sum in bf16 would stop growing at 256 of them."""
     model = build(family).to(torch.bfloat16).float()
     one = {
-        name: value[:1] if value.dim() > 2 else value[:1, :3]
+        name: value[:1] if value.dim() != 2 else value[:1, :3]
         for name, value in batch_for(family, "full").items()
     }
     twin, many = (
@@ -274,7 +287,8 @@ def test_the_report_says_why_a_part_is_left(family):
     model.get_submodule(name).register_forward_hook(lambda *_: None)
     expected = "no fused code" if family.endswith("moe") else "has a hook"
     result = report(model)
-    assert expected in (result.left | result.fused)[""]  # T5 keeps its fused loss
+    whole = "dinov2" if family == "dinov2" else ""  # whose classifier has no fused code of its own
+    assert expected in (result.left | result.fused)[whole]  # T5 keeps its fused loss
 
 
 def test_a_new_release_with_the_same_results_is_fused(family, monkeypatch):
@@ -283,7 +297,8 @@ def test_a_new_release_with_the_same_results_is_fused(family, monkeypatch):
     gains = [gain for gain in report(model).fused.values() if gain != "norm"]
     assert gains and all("same outputs and gradients in a trial" in gain for gain in gains)
     output, _ = assert_step_alike(model, twin, batch_for(family, "right"))
-    assert isinstance(output.logits, DeferredTensor) != family.endswith("moe")
+    is_eager = family.endswith("moe") or has_images(family)
+    assert isinstance(output.logits, DeferredTensor) != is_eager
 
 
 def train_every_family(backend):

@@ -43,7 +43,7 @@ def test_an_encoder_decoder_s_step_runs_on_fused_layers(model, products, most_la
     assert work["launches"] <= most_launches
 
 
-@pytest.mark.parametrize("route", [name for name in host_step.ROUTES if "BERT" in name])
+@pytest.mark.parametrize("route", [name for name in host_step.ROUTES if "BERT-" in name])
 def test_a_bert_step_makes_at_most_10_000_calls(route):
     with host_step.contenders([route], torch.float16) as made:
         work = host_timing.count_work(made[route])

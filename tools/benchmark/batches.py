@@ -58,6 +58,10 @@ def batch_of(lengths: Tensor, config: Any, head: str) -> Batch:
         mask = torch.arange(int(lengths.max())) < lengths[:, None]
         return torch.randint(3, config.vocab_size, mask.shape, generator=generator), mask
 
+    if head.endswith("ImageClassification"):
+        pixels = torch.tensor(config.image_size).expand(2).tolist()
+        images = torch.randn(len(lengths), config.num_channels, *pixels, generator=generator)
+        return {"pixel_values": images, "labels": torch.arange(len(lengths)) % 2}
     sides = lengths.view(len(lengths), -1).T
     if head.startswith("Whisper"):  # every clip is padded to 30 seconds, and none of it is masked
         shape = len(lengths), config.num_mel_bins, 2 * config.max_source_positions

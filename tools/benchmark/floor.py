@@ -1,8 +1,8 @@
 """The product floor: the matrix products that a step needs on real tokens, at their best speed.
 
 They are found by watching the unfused model's linear layers. Attention's own products are left out,
-which can only lower the floor. Only on audio are they too large for that: there attention over the
-clip and the convolutions count, as linear layers of as many multiplications.
+which can only lower the floor. Only on audio and images are they too large for that: there
+attention over the input and the convolutions count, as linear layers of as many multiplications.
 """
 
 import functools
@@ -66,7 +66,9 @@ class _Watcher(TorchFunctionMode):
         elif function is F.scaled_dot_product_attention:
             self.before_attention.update(self.outputs)
             self.attention.append(args[:2])
-        elif function is F.conv1d:
+        elif function is F.softmax:  # in a model that has only eager attention
+            self.before_attention.update(self.outputs)
+        elif function in (F.conv1d, F.conv2d):
             self.convolutions.append((args[0], args[1], result))
         return result
 
@@ -82,7 +84,7 @@ def needed_products(model: Any, batch: Batch) -> list[Product]:
     with _Watcher() as watcher:
         model(**probe)
     if not watcher.before_attention:
-        raise ValueError(f"{type(model).__name__} does not call scaled_dot_product_attention")
+        raise ValueError(f"{type(model).__name__} has no attention")
     products: list[Product] = []
 
     def add(rows: str, inputs: int, outputs: int, passes_back: bool, trains: bool) -> None:
@@ -92,11 +94,13 @@ def needed_products(model: Any, batch: Batch) -> list[Product]:
     for (input, trains), outputs in watcher.outputs.items():
         is_real = input.shape[1] > 1 if is_seq2seq else (input, trains) in watcher.before_attention
         rows = "sequences" if input.dim() == 2 else "real" if is_real else "read"
+        if input.dim() == 3 and input.shape[1] == 2 * getattr(model.config, "position_buckets", 0):
+            rows = "distances"
         add(rows, input.shape[-1], outputs, input.requires_grad, trains)
     for input, weight, output in watcher.convolutions:
         rows = "frames" if output.shape[-1] == input.shape[-1] else "real"
         add(rows, weight[0].numel(), len(weight), input.requires_grad, weight.requires_grad)
-    for query, key in watcher.attention if "input_features" in batch else ():
+    for query, key in watcher.attention if "input_ids" not in batch else ():
         (_, heads, queries, size), keys = query.shape, key.shape[2]
         if keys > 1:  # the scores, and then the weighted sum of the values
             rows = "real" if queries > 1 else "read"
@@ -109,10 +113,14 @@ def count_rows(batch: Batch, config: Any) -> dict[str, int]:
     """An encoder-decoder's source has the "real" rows, and its target the "read" ones."""
     labels = batch["labels"]
     frames = batch["input_features"][:, 0].numel() if "input_features" in batch else 0
-    real = frames // 2 if frames else int(batch["attention_mask"].sum())
+    if "pixel_values" in batch:
+        real = len(labels) * (1 + (config.image_size // config.patch_size) ** 2)
+    else:
+        real = frames // 2 if frames else int(batch["attention_mask"].sum())
+    distances = 2 * batch["input_ids"].shape[1] - 1 if "input_ids" in batch else 0
     pools_all = labels.dim() == 1 and getattr(config, "classifier_pooling", None) == "mean"
     read = real if pools_all else int((labels != IGNORED).sum())
-    return {"real": real, "read": read, "sequences": len(labels), "frames": frames}
+    return dict(real=real, read=read, sequences=len(labels), frames=frames, distances=distances)
 
 
 def floor_of(model: Any, batches: Sequence[Batch], setup: Setup) -> Contender:

@@ -39,7 +39,7 @@ from tools.benchmark.host_timing import (
     table,
     warmed_up,
 )
-from tools.benchmark.models import BART, BERT, FLAN_T5, WHISPER, Model
+from tools.benchmark.models import BART, BERT, DEBERTA, FLAN_T5, MPNET, VIT, WHISPER, Model
 
 STOCK = "stock autocast"
 _SMALL_SHAPES = (2, 3), (2, 2)  # of the source and the target
@@ -58,6 +58,11 @@ ROUTES = {
     "BERT-base, 32 x 16, our attention": Route(BERT, [(32, 16)]),
     "BERT-base, 32 x 128, flash attention": Route(BERT, [(32, 128)]),
     "BERT-base, 32 x 128, padded attention": Route(BERT, [(32, 128)], 75),
+    "MPNet-base, 32 x 16": Route(MPNET, [(32, 16)]),
+    "MPNet-base, 32 x 128": Route(MPNET, [(32, 128)]),
+    "DeBERTa-v3-base, 32 x 16": Route(DEBERTA, [(32, 16)]),
+    "DeBERTa-v3-base, 32 x 128": Route(DEBERTA, [(32, 128)]),
+    "ViT-base, 4 images": Route(VIT, [(4, 197)]),
     "flan-t5-small, 16 x 32, to 24": Route(FLAN_T5, [(16, 66), (16, 55)]),
     "BART-base, 16 x 32, to 24": Route(BART, [(16, 66), (16, 55)]),
     "whisper-tiny, 4 clips": Route(WHISPER, [(4, 1500), (4, 51)]),
@@ -66,8 +71,10 @@ ROUTES = {
 
 def _small(model: Model) -> tuple[nn.Module, Batch]:
     """A model with all of its layers, and a batch of ``_SMALL_SHAPES``."""
-    sizes = dict(width=8, inner=8, words=8, positions=4, audio_positions=3, audio_bins=2)
-    model = model.resized(**sizes)
+    sizes = dict(width=8, inner=8, words=8, positions=5, audio_positions=3, audio_bins=2)
+    model = model.resized(**sizes, buckets=2)
+    if "Image" in model.head:
+        model = model.with_config(image_size=(1, 2), patch_size=1)
     config, lengths = model.configuration(), torch.tensor([[3, 2], [1, 1]])
     return model.build(), batch_of(lengths, config, model.head)
 

@@ -65,7 +65,7 @@ class NullGpu(Gpu):
 def torch_as_on_a_gpu() -> Iterator[None]:
     """For both contenders: takes out host work that only the CPU's ops do."""
     foreach_norm, foreach_mul, torch_mm = torch._foreach_norm, torch._foreach_mul, torch.mm
-    torch_attention = F.scaled_dot_product_attention
+    torch_attention, torch_bmm = F.scaled_dot_product_attention, torch.bmm
 
     def attention(
         query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, **options: Any
@@ -91,6 +91,11 @@ def torch_as_on_a_gpu() -> Iterator[None]:
             return torch_mm(left, right, **out)
         return torch_mm(*_factors(left.shape[0], right.shape[1], out_dtype))  # only CUDA has it
 
+    def bmm(left: Tensor, right: Tensor, out_dtype: Any = None, **out: Any) -> Tensor:
+        if out_dtype is None:
+            return torch_bmm(left, right, **out)
+        return torch_bmm(*_factors(left.shape[1], right.shape[2], out_dtype, left.shape[0]))
+
     with contextlib.ExitStack() as stack:
         for name in _MULTI_TENSOR_OPS:
             first_only = functools.partial(_on_first_tensor, getattr(torch, name))
@@ -101,13 +106,14 @@ def torch_as_on_a_gpu() -> Iterator[None]:
         stack.callback(torch._C._set_mkldnn_enabled, torch._C._get_mkldnn_enabled())
         torch._C._set_mkldnn_enabled(False)  # oneDNN sets up each product anew
         stack.enter_context(mock.patch.object(torch, "mm", mm))
+        stack.enter_context(mock.patch.object(torch, "bmm", bmm))
         stack.enter_context(mock.patch.object(F, "scaled_dot_product_attention", attention))
         yield
 
 
 @functools.cache
-def _factors(rows: int, columns: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    return torch.zeros(rows, 4, dtype=dtype), torch.zeros(4, columns, dtype=dtype)
+def _factors(rows: int, columns: int, dtype: torch.dtype, *batch: int) -> tuple[Tensor, Tensor]:
+    return torch.zeros(*batch, rows, 4, dtype=dtype), torch.zeros(*batch, 4, columns, dtype=dtype)
 
 
 def _on_first_tensor(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -145,7 +151,7 @@ def halfstep_as_on(gpu: NullGpu) -> Iterator[None]:
         (torch_private, "current_stream", lambda index: 0),
         (scale_state, "_Reading", lambda counter: no_reading),
         (wrap, "cpu_mode", lambda *_: no_context),
-        (product, "_has_fp32_results", lambda device, dtype: True),
+        (product, "has_fp32_results", lambda device, dtype: True),
         (backends, "_agree", lambda *_: True),
         (torch.backends.cuda, "is_flash_attention_available", lambda: True),
         (first_use, "passes_check", lambda *_, **__: True),

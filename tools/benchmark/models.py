@@ -13,7 +13,7 @@ from tools.benchmark.batches import Lengths, cola, log_normal, pairs, unpadded
 
 # What the families' configurations call each size.
 _NAMES = {
-    "width": ("hidden_size", "d_model", "d_kv"),
+    "width": ("hidden_size", "d_model", "d_kv", "pooler_hidden_size"),
     "inner": ("intermediate_size", "d_ff", "encoder_ffn_dim", "decoder_ffn_dim"),
     "heads": (
         "num_attention_heads", "num_heads", "encoder_attention_heads", "decoder_attention_heads",
@@ -24,6 +24,8 @@ _NAMES = {
     "words": ("vocab_size",),
     "positions": ("max_position_embeddings", "max_target_positions"),
     "audio_positions": ("max_source_positions",),
+    "buckets": ("position_buckets",),
+    "pixels": ("image_size",),
     "audio_bins": ("num_mel_bins",),
 }  # fmt: skip
 
@@ -88,6 +90,15 @@ XLM_R = Model("XLM-R base", "XLMRobertaForSequenceClassification", {"vocab_size"
 MODERNBERT = Model(
     "ModernBERT-base", "ModernBertForSequenceClassification", {"classifier_pooling": "mean"}
 )
+MPNET = Model("MPNet-base", "MPNetForSequenceClassification", {})
+DEBERTA = Model(
+    "DeBERTa-v3-base",
+    "DebertaV2ForSequenceClassification",
+    dict(hidden_size=768, num_hidden_layers=12, num_attention_heads=12, intermediate_size=3072)
+    | dict(relative_attention=True, pos_att_type=["p2c", "c2p"], position_buckets=256)
+    | dict(share_att_key=True, norm_rel_ebd="layer_norm", position_biased_input=False),
+)
+VIT = Model("ViT-base", "ViTForImageClassification", {})
 FLAN_T5 = Model(
     "flan-t5-small",
     "T5ForConditionalGeneration",
@@ -109,6 +120,9 @@ STEPS = [
     Step(BERT_LORA, "32 x 16", log_normal(32, 16)),
     Step(XLM_R, "32 x 16", log_normal(32, 16)),
     Step(MODERNBERT, "32 x 16", log_normal(32, 16)),
+    Step(MPNET, "32 x 16", log_normal(32, 16)),
+    Step(DEBERTA, "32 x 16", log_normal(32, 16)),
+    Step(VIT, "4 images", unpadded(4, 197)),
     Step(BERT, "32 x 18, no padding", unpadded(32, 18)),
     Step(BERT_MLM, "8 x 128, no padding", unpadded(8, 128)),
     Step(FLAN_T5, "16 x 32, to 24", pairs(16, 32, 24)),
@@ -116,4 +130,5 @@ STEPS = [
     Step(WHISPER, "4 clips, to 24", log_normal(4, 24)[:1]),  # the clips decide its time
     Step(BERT, "32 x 128, no padding", unpadded(32, 128), gpu_only=True),
     Step(MODERNBERT, "32 x 128", log_normal(32, 128), gpu_only=True),
+    Step(DEBERTA, "32 x 128", log_normal(32, 128), gpu_only=True),
 ]

@@ -71,7 +71,7 @@ class Work:
     def __post_init__(self) -> None:
         if self.setup.quick:
             layers = self.model.config.get("num_hidden_layers", 2)
-            sizes = dict(width=64, inner=128, words=_FEW_WORDS, audio_positions=20)
+            sizes = dict(width=64, inner=128, words=_FEW_WORDS, audio_positions=20, pixels=32)
             self.model = self.model.resized(**sizes, layers=layers)
             self.lengths = [_shrunk(lengths) for lengths in self.lengths]
         config = self.model.configuration()

@@ -134,6 +134,7 @@ def install() -> None:
     kernels: dict[str, Kernel] = {
         "mm.dtype": functools.partial(_product_as, torch.mm),
         "mm.dtype_out": functools.partial(_product_as, torch.mm),
+        "bmm.dtype": functools.partial(_product_as, torch.bmm),
         "addmm.dtype": functools.partial(_product_as, torch.addmm),
         "addmm.dtype_out": functools.partial(_product_as, torch.addmm),
         "record_stream": lambda tensor, stream: None,

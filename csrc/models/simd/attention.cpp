@@ -34,12 +34,12 @@ struct Workspace {
         scores(longest, kBlockQueries),
         result(kBlockQueries, operands.size),
         q(operands.size),
-        bias(operands.bias_width) {}
+        bias(operands.table_width()) {}
 
   void take_keys(const Task& task) const {
     task.keys_in(task.kv).widen(task.keys, task.size, 1, k);
     task.values_in(task.kv).widen(task.keys, task.size, 1, v);
-    if (task.bias) bias.copy_from(task.bias.row<float>(task.head, task.bias_width));
+    if (task.table_width()) bias.copy_from(task.bias.row<float>(task.head, task.bias_width));
   }
 
   void take_queries(const Task& task, Block block) const {
@@ -49,7 +49,8 @@ struct Workspace {
   void score(const Task& task, Block tile, i64 at) const {
     multiply(as_is({k, tile.first_key}), q.columns, {scores, at},
              {tile.keys, task.size, tile.queries});
-    if (task.bias) bias.add_to(scores[at], task.window.positions, tile);
+    if (task.table_width()) bias.add_to(scores[at], task.window.positions, tile);
+    if (task.buckets) task.terms_in(task.bias).add_to(scores[at], tile);
     if (task.window.positions) hide_outside(task.window, tile, scores[at]);
   }
 };
@@ -67,7 +68,7 @@ struct BackwardWorkspace : Workspace {
         grad_weights(longest, kBlockQueries),
         factor(kTileKeys, kBlockQueries),
         grad(operands.size),
-        grad_bias(operands.bias_width) {}
+        grad_bias(operands.table_width()) {}
 };
 
 Dropout dropout_of(Array seed, int threshold, float scale) {
@@ -76,11 +77,13 @@ Dropout dropout_of(Array seed, int threshold, float scale) {
 }
 
 void attention_forward(Team team, Array q, Array kv, Array bias, Array spans, Array key_spans,
-                       Array positions, Array seed, Array output, Array log_sums, i64 heads,
-                       i64 size, i64 q_parts, i64 kv_parts, i64 bias_width, float scale, int before,
-                       int after, int keep_threshold, float keep_scale) {
-  const Operands operands = {q,    kv,      bias,     spans,      key_spans, positions, heads,
-                             size, q_parts, kv_parts, bias_width, scale,     before,    after};
+                       Array positions, Array buckets, Array seed, Array output, Array log_sums,
+                       i64 heads, i64 size, i64 q_parts, i64 kv_parts, i64 bias_width,
+                       i64 term_rows, float scale, int before, int after, int keep_threshold,
+                       float keep_scale) {
+  const Operands operands = {q,         kv,    bias,   spans,   key_spans, positions,
+                             buckets,   heads, size,   q_parts, kv_parts,  bias_width,
+                             term_rows, scale, before, after};
   const Dropout dropout = dropout_of(seed, keep_threshold, keep_scale);
   for_each_task<Workspace>(team, operands, [&](const Task& task, const Workspace& space) {
     space.take_keys(task);
@@ -112,21 +115,25 @@ void attention_forward(Team team, Array q, Array kv, Array bias, Array spans, Ar
 }
 HALFSTEP_KERNEL(models, attention_forward);
 
-// `grad_bias` is None, or [sequences, heads, bias_width]: each task's own sums.
+// `grad_bias` is None, or [sequences, heads, bias_width]: each task's own sums. With `buckets` it
+// is like `bias`.
 void attention_backward(Team team, Array q, Array kv, Array bias, Array spans, Array key_spans,
-                        Array positions, Array seed, Array log_sums, Array grad, Array grad_q,
-                        Array grad_kv, Array grad_bias, i64 heads, i64 size, i64 q_parts,
-                        i64 kv_parts, i64 bias_width, float scale, int before, int after,
-                        int keep_threshold, float keep_scale) {
-  const Operands operands = {q,    kv,      bias,     spans,      key_spans, positions, heads,
-                             size, q_parts, kv_parts, bias_width, scale,     before,    after};
+                        Array positions, Array buckets, Array seed, Array log_sums, Array grad,
+                        Array grad_q, Array grad_kv, Array grad_bias, i64 heads, i64 size,
+                        i64 q_parts, i64 kv_parts, i64 bias_width, i64 term_rows, float scale,
+                        int before, int after, int keep_threshold, float keep_scale) {
+  const Operands operands = {q,         kv,    bias,   spans,   key_spans, positions,
+                             buckets,   heads, size,   q_parts, kv_parts,  bias_width,
+                             term_rows, scale, before, after};
   const Dropout dropout = dropout_of(seed, keep_threshold, keep_scale);
+  const bool sums_table = grad_bias && !buckets;
   const auto work = [&](const Task& task, const BackwardWorkspace& space) {
     // With no window, the first block writes the sums of all keys.
-    const i64 overwritten = positions || !task.rows ? 0 : task.keys;
+    const i64 overwritten = task.window.positions || !task.rows ? 0 : task.keys;
     std::fill(space.grad_k[overwritten], space.grad_k[task.key_rows], 0.0f);
     std::fill(space.grad_v[overwritten], space.grad_v[task.key_rows], 0.0f);
-    if (grad_bias) space.grad_bias.clear();
+    if (sums_table) space.grad_bias.clear();
+    if (buckets) task.terms_in(grad_bias).clear(task.rows);
     space.take_keys(task);
     for (i64 row = 0; row < task.rows; row += kBlockQueries) {
       const Block block = task.block(row);
@@ -150,7 +157,8 @@ void attention_backward(Team team, Array q, Array kv, Array bias, Array spans, A
       });
       block.for_each_tile([&](Block tile, i64 at) {
         differentiate(space.scores[at], space.grad_weights[at], tile, means, space.factor[0]);
-        if (grad_bias) space.grad_bias.add(space.factor[0], task.window.positions, tile);
+        if (sums_table) space.grad_bias.add(space.factor[0], task.window.positions, tile);
+        if (buckets) task.terms_in(grad_bias).add(space.factor[0], tile);
         multiply(as_is(space.factor), space.q.rows, {space.grad_k, tile.first_key},
                  {tile.keys, queries, size}, adds);
         multiply(transposed(space.factor), {space.k, tile.first_key}, space.result,
@@ -160,7 +168,7 @@ void attention_backward(Team team, Array q, Array kv, Array bias, Array spans, A
     }
     task.keys_in(grad_kv).assign(space.grad_k, task.key_rows, size);
     task.values_in(grad_kv).assign(space.grad_v, task.key_rows, size);
-    if (grad_bias) space.grad_bias.copy_to(grad_bias.row<float>(task.number, bias_width));
+    if (sums_table) space.grad_bias.copy_to(grad_bias.row<float>(task.number, bias_width));
   };
   for_each_task<BackwardWorkspace>(team, operands, work);
 }

@@ -6,6 +6,7 @@
 
 #include "common/simd/team.h"
 #include "models/simd/attention_positions.h"
+#include "models/simd/attention_terms.h"
 
 namespace halfstep::models::attention {
 
@@ -34,16 +35,19 @@ struct Rows {
 };
 
 // A row of `q` starts with a query, and a row of `kv` ends with a key and a value. For
-// self-attention they are one tensor, whose rows have three parts.
+// self-attention they are one tensor, whose rows have three parts. With `buckets`, `bias` holds the
+// terms of disentangled attention, [2 * heads, term_rows, bias_width].
 struct Operands {
-  Array q, kv, bias, spans, key_spans, positions;
-  i64 heads, size, q_parts, kv_parts, bias_width;
+  Array q, kv, bias, spans, key_spans, positions, buckets;
+  i64 heads, size, q_parts, kv_parts, bias_width, term_rows;
   float scale;
   int before, after;
+
+  i64 table_width() const { return buckets ? 0 : bias_width; }
 };
 
 struct Task : Operands {
-  i64 head, first_row, rows, first_key_row, key_rows, keys;
+  i64 head, first_row, rows, first_key_row, key_rows, real_keys, keys;
   i64 number;
   Window window;
 
@@ -51,8 +55,16 @@ struct Task : Operands {
     const i64* span = spans.row<i64>(number / heads, 3);
     const i64* key_span = key_spans.row<i64>(number / heads, 3);
     head = number % heads, first_row = span[0], rows = span[1];
-    first_key_row = key_span[0], key_rows = key_span[1], keys = key_span[2];
-    window = {positions.row<i64>(first_row, 1), before, after};
+    first_key_row = key_span[0], key_rows = key_span[1], real_keys = key_span[2];
+    keys = buckets ? key_rows : real_keys;
+    window = {buckets ? nullptr : positions.row<i64>(first_row, 1), before, after};
+  }
+
+  Terms terms_in(Array array) const {
+    float* const first = array.row<float>(head * term_rows + first_row, bias_width);
+    const i64 *at = positions.row<i64>(first_row, 1), *centre = buckets.as<i64>() + before;
+    return {first, first + heads * term_rows * bias_width, bias_width, at, centre, real_keys,
+            scale};
   }
 
   // This head in a tensor that is laid out like the output, like `q`, or like `kv`.

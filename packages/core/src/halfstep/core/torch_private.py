@@ -30,7 +30,7 @@ __all__ = [
     "mark_stepped", "modules_in", "onednn_has_bf16", "parameters_in", "pop_dispatch_mode",
     "pop_function_mode", "run_composite_kernel", "run_while_tracing", "running_ddp",
     "set_takes_grad_scaler", "step_pre_hooks", "stored_values", "takes_grad_scaler", "tensor_hooks",
-    "tree_leaves", "tree_map_only", "uncompiled", "update_scale_", "version_of",
+    "tree_leaves", "tree_map_only", "uncompiled", "unscripted", "update_scale_", "version_of",
     "without_global_step_hooks", "wrapper_tensor",
 ]  # fmt: skip
 
@@ -178,6 +178,12 @@ def run_while_tracing(function: _Function) -> _Function:
     """``torch.compiler.assume_constant_result``, without its slow import of Dynamo."""
     vars(function)["_dynamo_marked_constant"] = True
     return function
+
+
+def unscripted(function: Any) -> Any:
+    """The Python function that ``torch.jit.script`` was given, or any other as it is."""
+    is_scripted = isinstance(function, torch.jit.ScriptFunction)
+    return getattr(function, "_torchdynamo_inline", function) if is_scripted else function
 
 
 def uncompiled(model: nn.Module) -> nn.Module:

@@ -3,14 +3,18 @@
 from halfstep.models.families import (
     bart,
     bert,
+    deberta_v2,
+    dinov2,
     distilbert,
     electra,
     gpt2,
     llama,
     modernbert,
+    mpnet,
     qwen,
     roberta,
     t5,
+    vit,
     whisper,
 )
 from halfstep.models.huggingface.losses import LOSSES
@@ -18,7 +22,7 @@ from halfstep.models.huggingface.modules import ACTIVATIONS
 
 FAMILIES = (
     bert.BERT, roberta.ROBERTA, roberta.XLM_ROBERTA, electra.ELECTRA, distilbert.DISTILBERT,
-    modernbert.MODERNBERT,
+    modernbert.MODERNBERT, mpnet.MPNET, deberta_v2.DEBERTA_V2, vit.VIT, dinov2.DINOV2,
     t5.T5, t5.MT5, bart.BART, bart.MBART, bart.MARIAN, whisper.WHISPER,
     llama.LLAMA, llama.MISTRAL, qwen.QWEN2, qwen.QWEN3, qwen.QWEN2_MOE, qwen.QWEN3_MOE, gpt2.GPT2,
 )  # fmt: skip

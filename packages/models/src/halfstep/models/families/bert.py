@@ -24,7 +24,7 @@ from halfstep.models.layers.refusal import CannotFuse
 
 
 def read_layer(layer: Any, config: Any) -> list[Block]:
-    attention, attended, output = layer.attention.self, layer.attention.output, layer.output
+    attention, attended = layer.attention.self, layer.attention.output
     projections = attention.query, attention.key, attention.value
     heads = attention.num_attention_heads
     return [
@@ -35,14 +35,18 @@ def read_layer(layer: Any, config: Any) -> list[Block]:
             dropout=rate(attended.dropout),
             post_norm=norm(attended.LayerNorm),
         ),
-        Block(
-            inward=linear(layer.intermediate.dense),
-            mixer=activation(layer.intermediate.intermediate_act_fn),
-            outward=linear(output.dense),
-            dropout=rate(output.dropout),
-            post_norm=norm(output.LayerNorm),
-        ),
+        read_feed_forward(layer),
     ]
+
+
+def read_feed_forward(layer: Any) -> Block:
+    return Block(
+        inward=linear(layer.intermediate.dense),
+        mixer=activation(layer.intermediate.intermediate_act_fn),
+        outward=linear(layer.output.dense),
+        dropout=rate(layer.output.dropout),
+        post_norm=norm(layer.output.LayerNorm),
+    )
 
 
 def read_attention(module: Any, heads: int, width: int, config: Any) -> Attention:
@@ -66,7 +70,7 @@ def embed(model: Any, arguments: Arguments) -> Tensor:
     return model.embeddings(**{name: arguments.get(name) for name in names})  # type: ignore[no-any-return]
 
 
-def _read_transform(model: Any) -> list[Any]:
+def read_transform(model: Any) -> list[Any]:
     transform = model.cls.predictions.transform
     return [
         linear(transform.dense),
@@ -96,7 +100,7 @@ _HEAD_CLASSES = (
     "Pooler", "OnlyMLMHead", "OnlyNSPHead", "PreTrainingHeads", "LMPredictionHead",
     "PredictionHeadTransform",
 )  # fmt: skip
-_MASKED_LM = MaskedLm(_read_transform, "cls.predictions.decoder")
+_MASKED_LM = MaskedLm(read_transform, "cls.predictions.decoder")
 
 BERT = Family(
     "bert",

@@ -15,13 +15,16 @@ def _read_transform(model: Any) -> list[Any]:
     return [linear(model.lm_head.dense), Activation("gelu"), norm(model.lm_head.layer_norm)]
 
 
+HEADS: dict[str, Any] = {
+    **bert.HEADS,
+    "ForSequenceClassification": Head(first_by_classifier),
+    "ForMaskedLM": MaskedLm(_read_transform, "lm_head.decoder"),
+}
+
+
 def _family(package: str, prefix: str) -> Family:
-    fusions: dict[str, Any] = {
-        **bert.HEADS,
-        "Model": dataclasses.replace(bert.ENCODER, called={"embeddings": f"{prefix}Embeddings"}),
-        "ForSequenceClassification": Head(first_by_classifier),
-        "ForMaskedLM": MaskedLm(_read_transform, "lm_head.decoder"),
-    }
+    encoder = dataclasses.replace(bert.ENCODER, called={"embeddings": f"{prefix}Embeddings"})
+    fusions = {"Model": encoder, **HEADS}
     parts = *bert.LAYER_CLASSES, "Pooler", "LMHead", "ClassificationHead"
     return Family(
         package,

@@ -1,14 +1,11 @@
 """T5, flan-T5 and mT5: RMS norms before each block, relative biases, and scores with no scale."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from halfstep.core.amp_modes import outside_modes
-from halfstep.core.tensors import sum_dtype
 from halfstep.models.huggingface.arguments import Arguments
 from halfstep.models.huggingface.family import Family
 from halfstep.models.huggingface.known_code import release
@@ -23,6 +20,7 @@ from halfstep.models.huggingface.modules import (
     rate_of,
 )
 from halfstep.models.huggingface.planned_call import Embedded
+from halfstep.models.huggingface.relative_bias import bias_table
 from halfstep.models.huggingface.rms_norm import RmsNorm
 from halfstep.models.huggingface.seq2seq import Seq2SeqLm
 from halfstep.models.huggingface.seq2seq_stack import Seq2SeqStack
@@ -82,21 +80,11 @@ def _embed(stack: Any, arguments: Arguments) -> Embedded:
         hidden = stack.embed_tokens(arguments["input_ids"])
     first = stack.block[0].layer[0].SelfAttention  # every layer uses this one's bias
     sizes = first.relative_attention_num_buckets, first.relative_attention_max_distance
-    of_distance = getattr(type(first), "_relative_position_bucket")  # noqa: B009
-    buckets = _buckets(of_distance, hidden.shape[1], hidden.device, not first.is_decoder, *sizes)
-    bias = first.relative_attention_bias(buckets)
-    with outside_modes():
-        bias = bias.T.contiguous().to(sum_dtype(hidden))
+    bucket_of = getattr(type(first), "_relative_position_bucket")  # noqa: B009
+    bias = bias_table(
+        first.relative_attention_bias, hidden, bucket_of, not first.is_decoder, *sizes
+    )
     return Embedded(Dropout(rate(stack.dropout))(hidden), bias=bias)
-
-
-@functools.lru_cache(256)
-def _buckets(
-    of_distance: Callable[..., Tensor], length: int, device: torch.device, *settings: Any
-) -> Tensor:
-    """The bucket of each distance from a query to a key, from the most negative."""
-    with outside_modes(), torch.inference_mode(False):
-        return of_distance(torch.arange(1 - length, length, device=device), *settings)
 
 
 def _t5_scale(model: Any) -> float:

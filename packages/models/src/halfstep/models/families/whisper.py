@@ -10,11 +10,12 @@ from torch import Tensor
 from halfstep.core.tensors import ORDINARY_TYPES
 from halfstep.models.families.bart import head_size, read_layer
 from halfstep.models.huggingface.arguments import Arguments
+from halfstep.models.huggingface.encoder import OPTIONS
 from halfstep.models.huggingface.family import Family
 from halfstep.models.huggingface.modules import rate_of
 from halfstep.models.huggingface.planned_call import PlannedCall
 from halfstep.models.huggingface.seq2seq import Seq2SeqLm
-from halfstep.models.huggingface.seq2seq_stack import OPTIONS, Seq2SeqStack
+from halfstep.models.huggingface.seq2seq_stack import Seq2SeqStack
 from halfstep.models.layers.parts import Dropout
 from halfstep.models.layers.plan import Reads
 from halfstep.models.layers.refusal import CannotFuse

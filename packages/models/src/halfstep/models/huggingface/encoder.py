@@ -36,10 +36,11 @@ from halfstep.models.layers.refusal import CannotFuse
 from halfstep.models.layers.stack import Encoded, Stack
 from halfstep.models.ops.product import best_row_multiple
 
+# An encoder ignores `num_items_in_batch` and `use_cache`.
+OPTIONS = {"output_attentions", "output_hidden_states", "return_dict", "num_items_in_batch"}
 _UNDERSTOOD = {
-    "input_ids", "inputs_embeds", "token_type_ids", "position_ids", "attention_mask",
-    "output_attentions", "output_hidden_states", "return_dict",
-    "use_cache", "num_items_in_batch",  # an encoder ignores these two
+    "input_ids", "inputs_embeds", "token_type_ids", "position_ids", "attention_mask", "use_cache",
+    *OPTIONS,
 }  # fmt: skip
 _ATTENTIONS = ("eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3")
 
@@ -61,6 +62,8 @@ class EncoderRead(NamedTuple):
     pooled: Reads  # what its pooler reads: nothing, if it has none
     # The narrowest window, if the model gives a query that sees no key an average of all values.
     averaging_window: int | None
+    ties_last_state: bool
+    can_defer_padding: bool = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,20 +74,25 @@ class Encoder(Fusion[EncoderRead]):
         output: the name of the class that it returns.
         called: the modules that ``embed`` calls, each with the name of its class.
         embed: from the model and a call's arguments, to the first layer's input.
-        layers: the path of the list of layers. The fused code replaces its top module.
+        layers: the path of the list of layers, or the paths that releases give it. The fused code
+            replaces its top module.
         read_layer: from a layer's module, and the model's configuration, to its blocks.
         final_norm, final_dropout: the names of the modules after the last layer.
         fp32_linears: the name of the linear layers that the family's reader lets stay in fp32.
+        ties_last_state: whether the last of the hidden states is from after the final norm.
+        padding_sees_all: whether a padding token's attention averages its whole padded sequence.
     """
 
     output: str
     called: Mapping[str, str]
     embed: Callable[[Any, Arguments], Tensor | Embedded]
-    layers: str
+    layers: str | tuple[str, ...]
     read_layer: Callable[[Any, Any], list[Block]]
     final_norm: str | None = None
     final_dropout: str | None = None
     fp32_linears: str | None = None
+    ties_last_state: bool = True
+    padding_sees_all: bool = False
 
     gain = "whole layers"
 
@@ -104,12 +112,14 @@ class Encoder(Fusion[EncoderRead]):
                 raise CannotFuse(f"{name} is of another class, which may take other arguments")
         if "rotary_emb" in self.called and [*module.rotary_emb.parameters()]:
             raise CannotFuse("its rotary positions are trained")
-        replaced = self.layers.partition(".")[0], self.final_norm, self.final_dropout
+        paths = (self.layers,) if isinstance(self.layers, str) else self.layers
+        path = next((each for each in paths if hasattr(module, each.partition(".")[0])), paths[0])
+        replaced = path.partition(".")[0], self.final_norm, self.final_dropout
         for name in filter(None, replaced):
             check_known(name, getattr(module, name), no_hooks=True, fp32=self.fp32_linears)
         layers = [
             Layer(self.read_layer(each, config), _checkpoint_of(each))
-            for each in module.get_submodule(self.layers)
+            for each in module.get_submodule(path)
         ]
         if not layers:
             raise CannotFuse("it has no layers")
@@ -121,7 +131,7 @@ class Encoder(Fusion[EncoderRead]):
         mixers = (block.mixer for layer in layers for block in layer.blocks)
         windows = [min(window) for each in mixers if (window := getattr(each, "window", None))]
         window = min(windows) if windows and attention == "eager" else None
-        return EncoderRead(Stack(layers, final), _pooled(module), window)
+        return EncoderRead(Stack(layers, final), _pooled(module), window, self.ties_last_state)
 
     def check_role(self, config: Any) -> None:
         if getattr(config, "is_decoder", False) or getattr(config, "is_causal", False):
@@ -155,12 +165,21 @@ class Encoder(Fusion[EncoderRead]):
 
     def describe(self, module: Any, reads: Reads = Reads(tokens=True)) -> str:  # noqa: B008
         reads = _with_outputs(self.recall(module), module.config, {}, reads)[0]
-        phrases = [describe_padding(module, reads)]
+        phrases = [self.describe_padding(module, reads)]
         if reads == Reads(first=True):
             phrases.insert(0, "runs the last layer on the first token only")
         if refusal := memo_of(module).refusal:
             phrases.append(f"but its last call ran transformers' own layers, because {refusal}")
-        return "; ".join(phrases)
+        return "; ".join(filter(None, phrases))
+
+    def describe_padding(self, module: Any, reads: Reads) -> str:
+        return describe_padding(module, reads)
+
+    def pooled(self, module: Any, last: Tensor) -> dict[str, Tensor | None]:
+        """The output's fields that follow ``last_hidden_state``."""
+        if not hasattr(module, "pooler"):
+            return {}
+        return {"pooler_output": None if module.pooler is None else module.pooler(last)}
 
     def plan(
         self, module: Any, arguments: Arguments, reads: Reads, causal: bool = False
@@ -177,21 +196,23 @@ class Encoder(Fusion[EncoderRead]):
             # Add alignment rows only when callers cannot see them: skipped padding holds zeros.
             is_shown = (reads.tokens and not reads.masks_padding) or reads.labels is not None
             multiple = 1 if is_shown else best_row_multiple(read.stack.layers[0].parameters[0])
-            packing = plan(arguments.get("attention_mask"), reads, shape, device, multiple, causal)
+            mask = arguments.get("attention_mask")
+            packing = plan(mask, reads, shape, device, multiple, causal, self.padding_sees_all)
             defers = reads.padding_later and packing.skips_padding
             if (window := read.averaging_window) is not None:
-                check_window(arguments.get("attention_mask"), reads, window)
+                check_window(mask, reads, window)
         note_batch(module, packing)
         return PlannedCall(self.embed, module, arguments, read.stack, packing, wants_states, defers)
 
     def _output(self, planned: PlannedCall, request: Request, call: Call) -> Any:
         module = planned.module
-        encoded, states = planned.run()
+        encoded, states = planned.run(ties_last_state=self.ties_last_state)
         request.encoded = encoded
-        last = states[-1] if states else planned.padded(encoded.read, encoded.dtype)
-        fields: dict[str, Tensor | None] = {"last_hidden_state": last}
-        if hasattr(module, "pooler"):
-            fields["pooler_output"] = None if module.pooler is None else module.pooler(last)
+        if states and self.ties_last_state:
+            last = states[-1]
+        else:
+            last = planned.padded(encoded.read, encoded.dtype)
+        fields = {"last_hidden_state": last, **self.pooled(module, last)}
         output = defined_beside(module, self.output)(**fields, hidden_states=states)
         if call.arguments.get("return_dict", module.config.return_dict):
             return output
@@ -202,7 +223,7 @@ class Encoder(Fusion[EncoderRead]):
 
 
 def _checkpoint_of(layer: Any) -> Any:
-    is_on = layer.gradient_checkpointing and layer.training
+    is_on = getattr(layer, "gradient_checkpointing", False) and layer.training
     return getattr(layer, "_gradient_checkpointing_func") if is_on else None  # noqa: B009
 
 
@@ -227,9 +248,11 @@ def _with_outputs(
         raise CannotFuse("attentions are wanted")
     if wants_states not in (True, False, None) or type(wants_states) is int:
         raise CannotFuse("only some hidden states are wanted")
-    is_untied = vars(config).get("tie_last_hidden_states") is False
-    if wants_states and is_untied and read.stack.final_norm:
-        raise CannotFuse("the last hidden state is wanted from before the final norm")
+    is_changed = vars(config).get("tie_last_hidden_states") is (not read.ties_last_state)
+    if wants_states and is_changed and read.stack.final_norm:
+        raise CannotFuse("the last hidden state is wanted from the other side of the final norm")
+    if reads.padding_later and not read.can_defer_padding:
+        reads = reads._replace(tokens=True, padding_later=False)
     pooled = read.pooled
     if wants_states or pooled.tokens:
         reads = reads._replace(tokens=True, padding_later=False, masks_padding=False)

@@ -33,7 +33,7 @@ from halfstep.models.huggingface.known_code import (
     release,
     why_unknown,
 )
-from halfstep.models.huggingface.trial_calls import encoder_calls
+from halfstep.models.huggingface.trial_calls import encoder_calls, image_calls
 from halfstep.models.layers.refusal import CannotFuse
 from halfstep.models.layers.watch import Watch
 
@@ -109,7 +109,8 @@ class Fusion(Generic[Read]):
 
     def trial_inputs(self, module: Any) -> Iterator[dict[str, Any]]:
         """The calls on which new code must give the fused code's results."""
-        return encoder_calls(module)
+        takes_images = getattr(module, "main_input_name", None) == "pixel_values"
+        return image_calls(module) if takes_images else encoder_calls(module)
 
     def recall(self, module: Any) -> Read:
         """What ``read`` returns for the module as it stands now."""

@@ -19,6 +19,7 @@ _SKIPPABLE_HOOKS = ("transformers.utils.output_capturing", "torch.utils.module_t
 _TORCH_CLASSES = (
     nn.Linear, nn.Dropout, nn.LayerNorm, FusedLayerNorm, nn.Identity, nn.Tanh, nn.ReLU, nn.GELU,
     nn.SiLU, nn.ModuleList, nn.ModuleDict, nn.ParameterDict, nn.CrossEntropyLoss, nn.Embedding,
+    nn.Conv1d,
 )  # fmt: skip
 APEX_RMS_NORM = "apex.normalization.fused_layer_norm.FusedRMSNorm"  # which some releases' T5 takes
 LORA_LINEAR = "peft.tuners.lora.layer.Linear"

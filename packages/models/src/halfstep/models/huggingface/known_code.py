@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from halfstep.core.amp_modes import is_avoidable
+from halfstep.core.torch_private import unscripted
 from halfstep.models.layers.code_hash import code_of, hash_of
 
 TABLE = Path(__file__).with_name("known_code.json")
@@ -97,7 +98,7 @@ def _without_amps_wrapper(function: Any) -> Any:
 
 def _comes_from(function: Any, module: Any) -> bool:
     """Whether a function is the module's own, with none but transformers' wrappers around it."""
-    function = _without_amps_wrapper(function)
+    function = unscripted(_without_amps_wrapper(function))
     # transformers has the `kernels` package turn some functions into modules.
     if isinstance(function, nn.Module) and _is_from(function.forward, "kernels"):
         return _comes_from(inspect.getclosurevars(function.forward).nonlocals.get("func"), module)

@@ -58,6 +58,9 @@ class MaskedLm(Fusion[VocabularyHead]):
         loss = getattr(module, "mlm_loss_fct", nn.CrossEntropyLoss)  # DistilBERT keeps its loss
         if loss is not nn.CrossEntropyLoss and not _is_plain_loss(loss):
             raise CannotFuse("its loss has been changed")
+        return self.read_head(module)
+
+    def read_head(self, module: Any) -> VocabularyHead:
         transform, decoder = self.read_transform(module), attrgetter(self.decoder)(module)
         if self.has_loss_function:
             check_loss(module, MASKED, features(decoder))

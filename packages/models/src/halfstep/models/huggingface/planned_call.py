@@ -9,7 +9,7 @@ from torch import Tensor
 from halfstep.core.amp_modes import outside_modes
 from halfstep.models.huggingface.arguments import Arguments
 from halfstep.models.layers.block import Shared
-from halfstep.models.layers.packing import Batch, Packing, Selection
+from halfstep.models.layers.packing import Batch, Buckets, Packing, Selection
 from halfstep.models.layers.stack import Encoded, Stack, encode, output_dtype
 
 
@@ -19,6 +19,10 @@ class Embedded(NamedTuple):
     hidden: Tensor  # [sequences, length, features]
     rotary: Mapping[str, tuple[Tensor, Tensor]] = {}  # as in a ``Batch``
     bias: Tensor | None = None  # as in a ``Shared``
+    memory: Tensor | None = None  # as in a ``Shared``
+    buckets: Buckets | None = None
+    # From ``hidden`` and the first layer's output, both padded, to the second layer's input.
+    after_first_layer: Callable[[Tensor, Tensor], Tensor] | None = None
 
 
 class Memory(NamedTuple):
@@ -41,33 +45,41 @@ class PlannedCall(NamedTuple):
     layerdrop: float = 0.0  # the chance that a layer is left out
 
     def run(
-        self, keeps_unread: bool = False, memory: Memory | None = None
+        self, keeps_unread: bool = False, memory: Memory | None = None, ties_last_state: bool = True
     ) -> tuple[Encoded, tuple[Tensor, ...] | None]:
         """The layers' output, and the hidden states if they are wanted."""
         start, packing, stack = self.embed(self.module, self.arguments), self.packing, self.stack
-        embedded, rotary, bias = start if isinstance(start, Embedded) else Embedded(start)
+        start = start if isinstance(start, Embedded) else Embedded(start)
+        embedded = start.hidden
         if embedded.shape[:-1] != packing.shape or embedded.device != packing.device:
             raise ValueError("the embeddings changed the batch's shape or device; do not fuse")
         if self.layerdrop:  # drawn as transformers draws it
             layers = [each for each in stack.layers if not torch.rand([]) < self.layerdrop]
             stack = stack._replace(layers=layers)
-        batch = Batch(packing, rotary, source=memory and memory.packing)
+        batch = Batch(packing, start.rotary, None, memory and memory.packing, start.buckets)
         options: Any = {"keeps_unread": keeps_unread, "keeps_padding": self.defers_padding}
-        options["shared"] = Shared(memory.rows if memory else None, bias)
-        if not self.wants_hidden_states:
+        options["shared"] = Shared(memory.rows if memory else start.memory, start.bias)
+        if not (self.wants_hidden_states or start.after_first_layer):
             return encode(embedded, stack, batch, None, **options), None
-        dtype = output_dtype(embedded)
+        dtype, between = output_dtype(embedded), [*filter(None, [start.after_first_layer])]
         states = [embedded.to(dtype) if embedded.is_cuda else embedded]
 
         def through_state(rows: Tensor, selection: Selection) -> Tensor:
             """Record a hidden state, and continue from it so that it gets the full gradient."""
-            states.append(self.padded(rows, torch.promote_types(rows.dtype, dtype), selection))
+            if not (self.wants_hidden_states or between):
+                return rows
+            state = self.padded(rows, torch.promote_types(rows.dtype, dtype), selection)
+            states.append(between.pop()(states[0], state) if between else state)
             return selection.take(states[-1].to(rows.dtype).flatten(0, 1))
 
+        final_norm = None if ties_last_state else stack.final_norm
+        if final_norm:
+            stack = stack._replace(final_norm=None)
         encoded = encode(states[0], stack, batch, through_state, **options)
         dtype = encoded.dtype
         read = through_state(encoded.read, packing.read_from_batch)
-        return encoded._replace(read=read), tuple(states)
+        encoded = encoded._replace(read=final_norm(read) if final_norm else read)
+        return encoded, tuple(states) if self.wants_hidden_states else None
 
     def padded(
         self, rows: Tensor, dtype: torch.dtype | None = None, selection: Selection | None = None

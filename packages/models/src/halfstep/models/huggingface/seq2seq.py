@@ -14,6 +14,7 @@ from torch import Tensor
 
 from halfstep.core.amp_modes import outside_modes
 from halfstep.models.huggingface.arguments import Arguments
+from halfstep.models.huggingface.encoder import OPTIONS
 from halfstep.models.huggingface.fusion import (
     Call,
     Fusion,
@@ -26,7 +27,7 @@ from halfstep.models.huggingface.guards import has_hooks, why_unknown_module
 from halfstep.models.huggingface.lm_loss import check_head, loss_of_seq2seq
 from halfstep.models.huggingface.padding import note_refusal
 from halfstep.models.huggingface.planned_call import Memory, PlannedCall
-from halfstep.models.huggingface.seq2seq_stack import OPTIONS, Seq2SeqStack, wants_a_cache
+from halfstep.models.huggingface.seq2seq_stack import Seq2SeqStack, wants_a_cache
 from halfstep.models.huggingface.trial_calls import seq2seq_calls
 from halfstep.models.huggingface.vocabulary import VocabularyHead
 from halfstep.models.layers.deferred import through_logits

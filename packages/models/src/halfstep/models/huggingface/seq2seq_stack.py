@@ -13,7 +13,7 @@ from halfstep.core.tensors import ORDINARY_TYPES
 from halfstep.models.huggingface.arguments import Arguments
 from halfstep.models.huggingface.call_checks import checked_shape
 from halfstep.models.huggingface.deferred_cache import deferred_cache
-from halfstep.models.huggingface.encoder import Encoder, EncoderRead
+from halfstep.models.huggingface.encoder import OPTIONS, Encoder, EncoderRead
 from halfstep.models.huggingface.fusion import Call, can_defer, defined_beside
 from halfstep.models.huggingface.known_code import release
 from halfstep.models.huggingface.modules import rate_of
@@ -24,7 +24,6 @@ from halfstep.models.layers.plan import Reads, plan
 from halfstep.models.layers.refusal import CannotFuse
 from halfstep.models.layers.stack import Encoded
 
-OPTIONS = {"output_attentions", "output_hidden_states", "return_dict", "num_items_in_batch"}
 _OWN = {"input_ids", "inputs_embeds", "attention_mask", "use_cache", *OPTIONS}
 
 

@@ -42,8 +42,9 @@ _SMALL = {
     **dict.fromkeys(("intermediate_size", "hidden_dim", "d_ff", "n_inner"), _INNER_WIDTH),
     "encoder_ffn_dim": _INNER_WIDTH, "decoder_ffn_dim": _INNER_WIDTH, "decoder_attention_heads": 2,
     "decoder_vocab_size": WORDS, "num_mel_bins": 3, "max_source_positions": 9,
-    "relative_attention_num_buckets": 8, "relative_attention_max_distance": 6,
-    "apply_spec_augment": False,
+    "apply_spec_augment": False, "attention_head_size": _HEAD_SIZE, "pooler_hidden_size": _WIDTH,
+    "position_buckets": 4, "max_relative_positions": 6,
+    "image_size": 6, "patch_size": 2, "mlp_ratio": 5, "drop_path_rate": 0.0,
     "local_attention": 4, "num_labels": 2, "problem_type": None, **dict.fromkeys(_RATES, _RATE),
 }  # fmt: skip
 
@@ -125,6 +126,8 @@ def _small_config(real: Any) -> Any:
     for name, value in _SMALL.items():
         if hasattr(config, name):
             setattr(config, name, value)
+    if hasattr(config, "relative_attention_max_distance"):  # MPNet lacks it, and needs 32 buckets
+        config.relative_attention_num_buckets, config.relative_attention_max_distance = 8, 6
     if attention_of(config) != "eager":  # the others need a GPU
         setattr(config, "_attn_implementation", "sdpa")  # noqa: B010
     return config

@@ -28,7 +28,7 @@ def encoder_calls(model: Any) -> Iterator[Call]:
     yield {"input_ids": ids, "return_dict": False}
     others: Call = {"inputs_embeds": model.get_input_embeddings()(ids).detach(), "input_ids": None}
     if "token_type_ids" in names:
-        others["token_type_ids"] = ids % model.config.type_vocab_size
+        others["token_type_ids"] = ids % max(model.config.type_vocab_size, 1)
     if "position_ids" in names and ids.dim() == 2:  # not every choice model reshapes them
         others["position_ids"] = ids % 7
     yield batch | others | {"output_hidden_states": True}
@@ -36,6 +36,19 @@ def encoder_calls(model: Any) -> Iterator[Call]:
         batch |= _labels_for(model, ids, model(**batch), names)
         yield batch
         yield batch | {"num_items_in_batch": 50}
+    yield batch | {EVALUATES: True}
+
+
+def image_calls(model: Any) -> Iterator[Call]:
+    config, names = model.config, inspect.signature(model.forward).parameters
+    shape = 3, config.num_channels, config.image_size, config.image_size
+    batch: Call = {"pixel_values": torch.randn(shape, dtype=torch.float64)}
+    if "labels" in names:
+        batch["labels"] = torch.tensor([1, 0, 1])
+    yield batch
+    yield batch | {"output_hidden_states": True}
+    wider = {"pixel_values": batch["pixel_values"].repeat(1, 1, 1, 2), "return_dict": False}
+    yield batch | wider | dict.fromkeys({"interpolate_pos_encoding"} & names.keys(), True)
     yield batch | {EVALUATES: True}
 
 

@@ -15,6 +15,7 @@ from halfstep.models.layers.norm import Norm
 from halfstep.models.layers.packing import Batch, Selection
 from halfstep.models.layers.parts import Called, map_tensors, tensors_of
 from halfstep.models.layers.residual import AddNorm
+from halfstep.models.ops.add import dropout_add
 from halfstep.models.ops.linear import Linear
 
 Seeds = Sequence[Tensor | None]  # two for each block: its mixer's and its dropout's
@@ -24,15 +25,16 @@ Checkpoint = Callable[..., Tensor]  # takes a function and its arguments, as tor
 class Shared(NamedTuple):
     """What every layer of a stack may read beside its input. Each gets a gradient."""
 
-    memory: Tensor | None = None  # an encoder's output, on the rows of ``Batch.source``
+    # An encoder's output, on the rows of ``Batch.source``; or a row for each of ``Batch.buckets``.
+    memory: Tensor | None = None
     bias: Tensor | None = None  # the table of a ``biased`` attention
 
 
 class Block(NamedTuple):
-    """``post_norm(x + dropout(outward(mixer(inward(pre_norm(x))))))``, on packed rows.
+    """``post_norm(x + gain * dropout(outward(mixer(inward(pre_norm(x))))))``, on packed rows.
 
-    ``x`` is the residual stream, and what is added to it is the branch. For cross-attention,
-    ``source`` makes the keys and values from the memory.
+    ``x`` is the residual stream, and what is added to it is the branch. For cross-attention and
+    disentangled attention, ``source`` makes the mixer's context from the memory.
     """
 
     inward: Linear | Called
@@ -41,7 +43,9 @@ class Block(NamedTuple):
     dropout: float = 0.0
     pre_norm: Norm | None = None
     post_norm: Norm | None = None
+    gain: Tensor | None = None  # for each feature of the branch
     source: Linear | Called | None = None
+    source_dropout: float = 0.0  # on the memory
     fp16_limit: float | None = None  # for a layer's last block: an fp16 stream saturates there
 
     @property
@@ -64,7 +68,10 @@ class Block(NamedTuple):
         inner = self.inward(stream if self.pre_norm is None else self.pre_norm(stream))
         context: list[Any] = [shared.bias] if self.is_biased else []
         if self.source is not None:
-            context = [self.source(shared.memory)]  # type: ignore[arg-type]
+            memory: Any = shared.memory
+            if p := self.source_dropout:
+                memory = dropout_add(memory, None, source_seed(seeds[0]), p, batch.masks)
+            context = [self.source(memory)]
         if isinstance(self.mixer, Called):
             mixed = self.mixer(inner)
         elif mix is None:
@@ -72,8 +79,15 @@ class Block(NamedTuple):
         else:
             mixed = mix(inner, *context)
         branch = self.outward(rows.take(mixed))
-        add = AddNorm(self.dropout, self.post_norm)
-        return add(branch, rows.take(stream), seeds[1], batch.masks)
+        p = self.dropout
+        if self.gain is not None:
+            branch, p = dropout_add(branch, None, seeds[1], p, batch.masks) * self.gain, 0.0
+        return AddNorm(p, self.post_norm)(branch, rows.take(stream), seeds[1], batch.masks)
+
+
+def source_seed(mixers: Any) -> Tensor:
+    """The seed of ``source_dropout``, from the mixer's."""
+    return ~mixers  # type: ignore[no-any-return]
 
 
 class Layer:
@@ -87,7 +101,11 @@ class Layer:
         self.blocks, self.checkpoint = tuple(blocks), checkpoint
         self.fp16_limit = blocks[-1].fp16_limit
         self.parameters = tuple(tensors_of(self.blocks))
-        self.rates = [p for each in blocks for p in (getattr(each.mixer, "p", 0), each.dropout)]
+        self.rates = [
+            p
+            for each in blocks
+            for p in (getattr(each.mixer, "p", 0) or each.source_dropout, each.dropout)
+        ]
         self.bound: dict[Hashable, Any] = {}  # the runner's nodes for this kind of layer
         # After this block's mixer, each row is on its own, so unread rows can be left out.
         attending = [at for at, each in enumerate(blocks) if isinstance(each.mixer, Attention)]

@@ -13,10 +13,13 @@ from torch import Tensor
 
 from halfstep.core.tensors import without_autocast
 from halfstep.models.layers.block import Block
+from halfstep.models.layers.gain import BoundGainAdd
 from halfstep.models.layers.parts import Fp32Linear
 from halfstep.models.layers.residual import AddNorm, PreNorm
+from halfstep.models.ops.add import plan_add
 from halfstep.models.ops.column_sums import bind_column_sums
 from halfstep.models.ops.linear import Linear
+from halfstep.models.ops.masks import masks_for
 from halfstep.models.ops.product import keeping_dtype, products_for
 
 
@@ -57,7 +60,7 @@ class BoundLinear(NamedTuple):
 
 
 class BoundNorm(NamedTuple):
-    part: Any  # a bound PreNorm or AddNorm
+    part: Any  # a bound PreNorm or AddNorm, or a BoundGainAdd
     at: slice
     adds: bool = True  # whether it adds a branch to the stream
 
@@ -72,6 +75,7 @@ class BoundBlock(NamedTuple):
     sum_biases: Callable[[Tensor, Tensor], tuple[Sequence[Tensor], Sequence[Tensor]]]
     source: BoundLinear | None
     sum_source_biases: Any
+    drop_source: Any  # a launch of `plan_add`, for the memory and for its gradient
     is_biased: bool
 
 
@@ -115,22 +119,27 @@ def bind_blocks(blocks: Sequence[Block], stream: Tensor, like: Tensor) -> list[B
             part = PreNorm(pending or 0.0, norm).bind(like if adds else None, stream, like.dtype)
             pre = BoundNorm(part, places(1 + (norm.bias is not None)), adds)
         norm, pending = block.post_norm, block.dropout
-        if norm or outward.place < 0 or not (following and following.pre_norm):
+        if block.gain is not None:
+            part = None if norm else BoundGainAdd.bind(block.gain, branch, stream, block.dropout)
+            post, pending = BoundNorm(part, places(1)), None
+        elif norm or outward.place < 0 or not (following and following.pre_norm):
             part, pending = AddNorm(block.dropout, norm).bind(branch, stream), None
             post = BoundNorm(part, places(1 + (norm.bias is not None) if norm else 0))
         if any(each and each.part is None for each in (pre, post)):
             return None
         sums = _bias_sums(block, inward, outward, inner, like)
-        source = source_sums = None
+        source = source_sums = drop_source = None
         if block.source is not None:
             source = bind_linear(parts.source)
             memory = like.new_empty(0, parts.source.weights[0].shape[1])
-            if not _fits(parts.source, memory) or sum(source.rows) != 2 * inner.shape[1]:
+            if not _fits(parts.source, memory) or sum(source.rows) != 2 * mixed.shape[1]:
                 return None
+            if p := block.source_dropout:
+                drop_source = plan_add(memory, None, memory.dtype, p, masks_for(memory))
             if biases := parts.source.biases:
                 keys = like.new_empty(0, sum(source.rows))
                 source_sums = bind_column_sums(keys, keys, biases[0].dtype)
-        context = source, source_sums, block.is_biased
+        context = source, source_sums, drop_source, block.is_biased
         bound.append(BoundBlock(pre, inward, inner, outward, post, sums, *context))
     return bound
 

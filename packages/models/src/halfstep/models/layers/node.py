@@ -18,7 +18,7 @@ from halfstep.core.amp_modes import outside_modes
 from halfstep.core.op import gradients_by_autograd, needs_torch_ops
 from halfstep.core.tensors import aligned
 from halfstep.core.torch_private import direct_apply
-from halfstep.models.layers.block import Block, Layer, Seeds, Shared
+from halfstep.models.layers.block import Block, Layer, Seeds, Shared, source_seed
 from halfstep.models.layers.bound_block import BoundBlock, bind_blocks
 from halfstep.models.layers.packing import Batch, Selection
 from halfstep.models.layers.parts import with_tensors
@@ -105,9 +105,8 @@ class Node:
         output, dtype, seeds = self.products.output, self.like.dtype, this.seeds
         saved: list[Any] = []
         branch = seed = None  # a branch that the next block's norm adds to the stream
-        for index, (pre, inward, _, outward, post, _, source, _, is_biased) in enumerate(
-            self.blocks
-        ):
+        for index, block in enumerate(self.blocks):
+            pre, inward, _, outward, post, _, source, _, drop_source, is_biased = block
             mixer, for_pre, for_post = this.mixers[index], (), ()
             if pre:
                 normed, stream, for_pre = pre.part.forward(branch, stream, parameters[pre.at], seed)
@@ -115,7 +114,10 @@ class Node:
                 normed = stream if stream.dtype is dtype else stream.to(dtype)
             inner, context = output(normed, *stacked[inward.place][:2]), (bias,) * is_biased
             if source:
-                context = (output(memory, *stacked[source.place][:2]),)
+                given = memory
+                if drop_source:
+                    given = drop_source(memory, None, source_seed(seeds[2 * index]))
+                context = (output(given, *stacked[source.place][:2]),)
             mixed, for_mixer = mixer.forward(inner, seeds[2 * index], *context)
             if this.rows and index == self.last_attention:
                 mixed, stream = this.rows.take(mixed), this.rows.take(stream)
@@ -153,7 +155,7 @@ class Node:
         grad_stream: Any = grad
         grad_memory = grad_bias = None
         for index in range(len(self.blocks) - 1, -1, -1):
-            pre, inward, _, outward, post, sum_biases, source, sum_source, _ = self.blocks[index]
+            pre, inward, _, outward, post, sum_biases, source, *_ = block = self.blocks[index]
             mixer = this.mixers[index]
             for_pre, for_mixer, for_post, (normed, mixed) = saved[4 * index : 4 * index + 4]
             rows = this.rows if index == self.last_attention else None
@@ -178,16 +180,18 @@ class Node:
                 whole = outward.products.weight_gradient(grad_branch, mixed, outward.dtype)
                 grads[outward.weights] = outward.split(whole)
             if source:
-                (grad_keys,) = grad_context
+                (grad_keys,), drop = grad_context, block.drop_source
+                seed = source_seed(seeds[2 * index]) if drop else None
                 if wants_inputs[1]:
-                    grad_memory = products.input_gradient(
-                        grad_keys, weights[source.place], grad_memory
-                    )
+                    own = products.input_gradient(grad_keys, weights[source.place])
+                    own = drop(own, None, seed) if drop else own
+                    grad_memory = own if grad_memory is None else grad_memory.add_(own)
                 if True in wanted[source.weights]:
-                    whole = products.weight_gradient(grad_keys, memory, source.dtype)
+                    given = drop(memory, None, seed) if drop else memory
+                    whole = products.weight_gradient(grad_keys, given, source.dtype)
                     grads[source.weights] = source.split(whole)
                 if True in wanted[source.biases]:
-                    grads[source.biases] = source.split(sum_source(grad_keys, None)[0])
+                    grads[source.biases] = source.split(block.sum_source_biases(grad_keys, None)[0])
                 del grad_keys
             elif grad_context and wants_inputs[2]:
                 grad_bias = grad_context[0] if grad_bias is None else grad_bias + grad_context[0]

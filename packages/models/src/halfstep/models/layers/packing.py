@@ -159,6 +159,14 @@ class Rest(NamedTuple):
     from_batch: Selection  # the rows that the forward read, followed by those that it did not
 
 
+class Buckets(NamedTuple):
+    """Which row of the relative-position embeddings each distance from a query to a key takes."""
+
+    # int64 [2 * padded length - 1], from the most negative distance. Equal entries are adjacent.
+    of_distance: Tensor
+    size: int  # how many rows there are
+
+
 class Batch(NamedTuple):
     """What the layers know of a batch, beside its rows."""
 
@@ -168,3 +176,4 @@ class Batch(NamedTuple):
     # What dropout draws. The runner fixes it, since the backend may change before a replay.
     masks: Kept | None = None
     source: Packing | None = None
+    buckets: Buckets | None = None  # for disentangled attention

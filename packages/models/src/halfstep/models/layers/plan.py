@@ -37,11 +37,13 @@ def plan(
     device: torch.device,
     multiple: int,
     causal: bool = False,
+    padding_sees_all: bool = False,
 ) -> Packing:
     """Plan a batch. Raises CannotFuse for a mask whose meaning depends on the library's version.
 
     If there is enough unread padding, some is kept to make the row count a ``multiple``. If
-    attention is ``causal``, the tokens after a sequence's last read row are left out too.
+    attention is ``causal``, the tokens after a sequence's last read row are left out too. If
+    ``padding_sees_all``, a sequence is computed whole as soon as any of its padding is read.
     """
     size = shape[0] * shape[1]
     is_real, has_label = _on_host(mask, reads.labels, shape)
@@ -49,8 +51,12 @@ def plan(
     if not min(keys):
         raise CannotFuse("a sequence has no real token")
     is_read = _read_rows(is_real, has_label, reads)
-    read_count = int(is_read.count_nonzero())
     is_computed = is_read | (is_real & _is_seen(is_read, is_real) if causal else is_real)
+    if padding_sees_all:
+        is_computed |= (is_read > is_real).any(1, keepdim=True)
+        if reads.tokens:  # such a caller keeps nothing for computing unread rows later
+            is_read = is_computed.clone()
+    read_count = int(is_read.count_nonzero())
     skipped = size - int(is_computed.count_nonzero())
     skips = not reads.padding_later or skipped >= _LEAST_SAVING * size
     if not skips:

@@ -128,7 +128,7 @@ class Runner:
 
     def __init__(self, batch: Batch, dtype: torch.dtype) -> None:
         masks = masks_for(batch.packing.spans.new_empty(0, dtype=dtype))
-        self.batch, self.dtype = Batch(batch.packing, batch.rotary, masks, batch.source), dtype
+        self.batch, self.dtype = batch._replace(masks=masks), dtype
         self._by_kind: dict[tuple[object, ...], _Bound | None] = {}
 
     def run(
@@ -198,7 +198,8 @@ def _saturated(stream: Tensor, limit: float) -> Tensor:
 
 def _check_memory(memory: Tensor, widths: set[int], batch: Batch) -> None:
     """A kernel would misread a memory of another shape."""
-    rows, device = batch.source and batch.source.rows, batch.packing.device
+    rows = batch.buckets.size if batch.buckets else batch.source and batch.source.rows
+    device = batch.packing.device
     if {(rows, width) for width in widths} != {memory.shape} or memory.device != device:
         raise ValueError(
             f"cross-attention takes {rows} rows of {min(widths)} features on {device}, but the "

@@ -43,6 +43,10 @@ def _probe(backend: Any, like: AttentionOperands) -> Tensors:
     if like.positions is not None:  # with holes, and a last row that sees no key
         positions = torch.tensor([0, 1, 2, *range(1, 34, 2), 4, 50], device=device)
         operands = operands._replace(positions=positions, before=9, after=4)
+    if like.buckets is not None:
+        terms, buckets = values(4 * 22, 26, 2, torch.float32), torch.arange(101, device=device) // 4
+        terms = terms.view(4, 22, 26)
+        operands = operands._replace(context=terms, buckets=buckets, before=50, after=50)
     if like.source_spans is not None:
         spans = torch.tensor([[0, 23, 21], [23, 5, 5]], device=device)
         context = values(28, 2 * 2 * head_size, seed=2)

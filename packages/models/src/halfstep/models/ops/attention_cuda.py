@@ -14,12 +14,13 @@ from halfstep.models.ops.attention_operands import AttentionOperands
 
 _OPERANDS = (
     "const Element* q; const Element* kv; const float* bias; "
-    "const i64* spans; const i64* key_spans; const i64* positions; const u64* seed"
+    "const i64* spans; const i64* key_spans; const i64* positions; const i64* buckets; "
+    "const u64* seed"
 )
 _GRADIENTS = "const Element* grad; Element* grad_q; Element* grad_kv; float* grad_bias"
 _SETTINGS = (
-    "int heads; int head_size; int q_parts; int kv_parts; int bias_width; float scale; "
-    "int before; int after; int keep_threshold; float keep_scale; int aligned"
+    "int heads; int head_size; int q_parts; int kv_parts; int bias_width; int term_rows; "
+    "float scale; int before; int after; int keep_threshold; float keep_scale; int aligned"
 )
 
 FORWARD = Kernel(
@@ -48,7 +49,7 @@ def bind(like: AttentionOperands, aligned: bool = True) -> BoundKernels:
     """The operands must fit. Raises KernelsUnavailableError now, if a launch would."""
     qkv, size = like.qkv, like.head_size
     gpu, blocks, launches = gpu_of(qkv), like.spans.shape[0] * like.heads, []
-    for variant in _variants(qkv.dtype, size > _USUAL_HEAD_SIZE):
+    for variant in _variants(qkv.dtype, size > _USUAL_HEAD_SIZE, like.buckets is not None):
         gpu.load(variant)
         launches += [functools.partial(gpu.launch, variant, blocks)]
     return BoundKernels(like, launches[0], launches[1], aligned and size * qkv.itemsize % 16 == 0)
@@ -72,10 +73,16 @@ def backward(
 
 
 @functools.cache
-def _variants(dtype: torch.dtype, has_wide_heads: bool) -> list[Variant]:
+def _variants(dtype: torch.dtype, has_wide_heads: bool, is_disentangled: bool) -> list[Variant]:
     size = MOST_HEAD_BYTES // dtype.itemsize if has_wide_heads else _USUAL_HEAD_SIZE
     threads = _TILE_QUERIES * size * dtype.itemsize // 16  # each has 16 bytes of a head
     return [
-        kernel.variant(threads, Element=dtype, kMostKeys=_MOST_KEYS, kMostHeadSize=size)
+        kernel.variant(
+            threads,
+            Element=dtype,
+            kMostKeys=_MOST_KEYS,
+            kMostHeadSize=size,
+            kDisentangled=is_disentangled,
+        )
         for kernel in (FORWARD, BACKWARD)
     ]

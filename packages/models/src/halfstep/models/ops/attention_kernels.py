@@ -22,14 +22,17 @@ class BoundKernels:
     def __init__(
         self, like: AttentionOperands, forward: Launch, backward: Launch, *more_scalars: Any
     ) -> None:
-        _, context, spans, _, heads, _, p, scale, positions, before, after, source_spans, _ = like
+        context, spans, _, heads, _, p, scale, positions, before, after, source_spans = like[1:12]
         self._forward, self._backward = forward, backward
         size, self._is_cross = like.head_size, source_spans is not None
         self._heads, self._width, self._sequences = heads, heads * size, spans.shape[0]
-        self._layout = spans, spans if source_spans is None else source_spans, positions
+        key_spans = spans if source_spans is None else source_spans
+        self._layout = spans, key_spans, positions, like.buckets
+        self._has_terms = like.buckets is not None
         parts = (1, 2) if self._is_cross else (3, 3)
-        bias_width = 0 if context is None or self._is_cross else context.shape[1]
-        sizes = heads, size, *parts, bias_width
+        bias_width = 0 if context is None or self._is_cross else context.shape[-1]
+        term_rows = 0 if context is None or like.buckets is None else context.shape[1]
+        sizes = heads, size, *parts, bias_width, term_rows
         self._scalars = (*sizes, scale, before, after, *keep_rule(p), *more_scalars)
 
     def forward(
@@ -52,15 +55,18 @@ class BoundKernels:
         context: Any = None,
         wants_bias: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        """The gradients of ``qkv`` and of the context. A bias gets one only if it is wanted."""
+        """The gradients of ``qkv`` and of the context. A table gets one only if it is wanted."""
         grad_qkv = torch.empty_like(qkv)
         if self._is_cross:
             grad_kv = torch.empty_like(context)
             tensors = qkv, context, None, *self._layout, seed, log_sums, grad, grad_qkv, grad_kv
             self._backward((*tensors, None), self._scalars)
             return grad_qkv, grad_kv
+        tensors = qkv, qkv, context, *self._layout, seed, log_sums, grad, grad_qkv, grad_qkv
+        if self._has_terms:
+            self._backward((*tensors, grad_terms := torch.empty_like(context)), self._scalars)
+            return grad_qkv, grad_terms
         # Each sequence has sums of its own, so that the kernels need no atomics.
         sums = context.new_empty(self._sequences, *context.shape) if wants_bias else None
-        tensors = qkv, qkv, context, *self._layout, seed, log_sums, grad, grad_qkv, grad_qkv
         self._backward((*tensors, sums), self._scalars)
         return grad_qkv, None if sums is None else sums.sum(0, dtype=torch.float32)

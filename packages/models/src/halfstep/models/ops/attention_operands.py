@@ -14,6 +14,11 @@ class AttentionOperands(NamedTuple):
     [source rows, 2 * width], each row a key and a value. It takes no positions.
     Without them a ``context`` is a bias [heads, 2 * length - 1] in the dtype of sums, whose middle
     entry is for a key at the query's own position. It needs positions, all below ``length``.
+
+    With ``buckets`` it is disentangled attention, and the context is [2 * heads, rows, columns] in
+    the dtype of sums: terms for the queries, and then for the keys. A score takes its query's and
+    its key's term from the column of their distance, before it is scaled. A row that is no key
+    gives the same weight to every row of its sequence. The window must hide nothing.
     """
 
     qkv: Tensor  # [rows, 3 * width]: a query, a key and a value, each of `heads` heads
@@ -30,6 +35,8 @@ class AttentionOperands(NamedTuple):
     after: int = 0
     source_spans: Tensor | None = None
     max_source_keys: int = 0
+    # int64 [before + 1 + after]: a column for each distance. Equal entries are adjacent.
+    buckets: Tensor | None = None
 
     @property
     def head_size(self) -> int:
@@ -42,7 +49,7 @@ class AttentionOperands(NamedTuple):
 
     @property
     def bias(self) -> Tensor | None:
-        return self.context if self.source_spans is None else None
+        return self.context if self.source_spans is None and self.buckets is None else None
 
 
 def empty_outputs(operands: AttentionOperands) -> tuple[Tensor, Tensor]:

@@ -46,7 +46,8 @@ class _Padded:
         if context is not None and operands.source_spans is not None:
             kv, key_spans = context, operands.source_spans
         self.queries = _Layout(spans, spans[:, 1], rows, max_seqlen)
-        self.keys = _Layout(key_spans, key_spans[:, 2], kv.shape[0], operands.max_keys)
+        keys = key_spans[:, 2 if operands.buckets is None else 1]
+        self.keys = _Layout(key_spans, keys, kv.shape[0], operands.max_keys)
         width, by_head = heads * operands.head_size, (heads, operands.head_size)
         self.q = self.queries.pad(widened(qkv[:, :width]).unflatten(1, by_head))
         pairs = widened(kv[:, -2 * width :]).unflatten(1, (2, *by_head))
@@ -61,6 +62,14 @@ class _Padded:
             hidden = hidden | (self._distance > operands.after)
         if (bias := operands.bias) is not None:
             scores = scores + bias[:, self._distance + bias.shape[1] // 2].transpose(0, 1)
+        if context is not None and operands.buckets is not None:
+            buckets = operands.buckets[self._distance + operands.before][:, None].expand_as(scores)
+            of_queries, of_keys = map(self.queries.pad, context.transpose(0, 1).chunk(2, 1))
+            terms = of_queries.gather(3, buckets) + of_keys.gather(3, buckets.mT).mT
+            is_key = torch.arange(max_seqlen, device=qkv.device) < spans[:, 2:]
+            hidden = hidden | (is_key[:, :, None] > is_key[:, None])
+            self.is_real_query, self._buckets = is_key[:, None, :, None], buckets
+            scores = (scores + terms * scale).where(self.is_real_query, 0)
         self._hidden = hidden[:, None]
         self._sees_none = self._hidden.all(-1, keepdim=True)
         self._scores = scores.masked_fill(self._hidden, -torch.inf).masked_fill(self._sees_none, 0)
@@ -89,6 +98,13 @@ class _Padded:
         spread = grad_scores.new_zeros(*grad_scores.shape[:3], width + 1)
         return spread.scatter_(3, entry.expand_as(grad_scores), grad_scores)[..., :-1].sum((0, 2))
 
+    def sums_by_bucket(self, grad_scores: Tensor, width: int) -> Tensor:
+        """The gradient of disentangled attention's terms."""
+        zeros = grad_scores.new_zeros(*grad_scores.shape[:3], width)
+        sides = (self._buckets, grad_scores), (self._buckets.mT, grad_scores.mT)
+        sums = torch.cat([self.queries.pack(zeros.scatter_add(3, *side)) for side in sides], 1)
+        return torch.unflatten(sums, 1, (-1, width)).transpose(0, 1).contiguous()
+
 
 def composite(operands: AttentionOperands) -> Tensor:
     with without_autocast(operands.qkv.device):
@@ -112,12 +128,16 @@ def backward(
         weights = padded.weights()
         grad_weights = padded.drop(grad @ padded.v.mT)
         grad_scores = weights * (grad_weights - (weights * grad_weights).sum(-1, keepdim=True))
+        if operands.buckets is not None:
+            grad_scores = grad_scores.where(padded.is_real_query, 0)
         grad_q = padded.queries.pack(grad_scores @ padded.k * operands.scale)
         grad_k = padded.keys.pack(grad_scores.mT @ padded.q * operands.scale)
         grad_v = padded.keys.pack(padded.drop(weights).mT @ grad)
         if operands.source_spans is not None:
             return grad_q.to(dtype).contiguous(), torch.cat([grad_k, grad_v], 1).to(dtype)
         grad_qkv = torch.cat([grad_q, grad_k, grad_v], 1).to(dtype)
+        if operands.buckets is not None and (terms := operands.context) is not None:
+            return grad_qkv, padded.sums_by_bucket(grad_scores * operands.scale, terms.shape[2])
         if bias is None or not wanted[1]:
             return grad_qkv, None
         return grad_qkv, padded.sums_by_distance(grad_scores, bias.shape[1])

@@ -59,9 +59,9 @@ class Products:
     # Whether backward should reuse forward's rounded weights, rather than round them again.
     keeps_copies = True
 
-    def __init__(self, dtype: torch.dtype, has_fp32_results: bool) -> None:
+    def __init__(self, dtype: torch.dtype, can_store_fp32: bool) -> None:
         self.dtype = dtype
-        self._has_fp32_results = has_fp32_results and dtype in HALF_DTYPES
+        self._has_fp32_results = can_store_fp32 and dtype in HALF_DTYPES
 
     def reads_in_place(self, weights: Sequence[Tensor], biases: Sequence[Tensor]) -> bool:
         """Whether these need no stacking or rounding first."""
@@ -184,14 +184,14 @@ def products_for(like: Tensor, is_empty: bool = False) -> Products:
     """The route for operands of this device and dtype. Only torch's takes an empty operand."""
     dtype = like.dtype
     if is_empty or not like.is_cpu:
-        return Products(dtype, not is_empty and _has_fp32_results(like.device, dtype))
+        return Products(dtype, not is_empty and has_fp32_results(like.device, dtype))
     if _takes_kernel(like, dtype):
         return _SimdProducts(dtype, True)
     return _CpuProducts(dtype, _widens(dtype))
 
 
 @functools.cache
-def _has_fp32_results(device: torch.device, dtype: torch.dtype) -> bool:
+def has_fp32_results(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether a GPU can store a product of 16-bit matrices in fp32."""
     if device.type != "cuda" or torch.version.cuda is None:
         return False

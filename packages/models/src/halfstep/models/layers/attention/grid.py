@@ -142,8 +142,8 @@ def band(queries: range, keys: range, window: Window, device: torch.device) -> T
 def _is_by_position(packing: Packing, settings: Settings | None) -> bool:
     if settings is None or packing.from_batch.taken is None:  # where the rows lie by position
         return False
-    needs_distances = settings.biased or (settings.window and not settings.is_triangular(packing))
-    return bool(needs_distances) and not packing.is_gapless
+    is_windowed = settings.window and not settings.is_triangular(packing)
+    return bool(settings.biased or settings.buckets or is_windowed) and not packing.is_gapless
 
 
 def _always_sees_a_key(packing: Packing, window: Window) -> bool:

@@ -9,6 +9,7 @@ from halfstep import backend_for
 from halfstep.core.amp_modes import outside_modes
 from halfstep.core.op import gradients_by_autograd, needs_torch_ops
 from halfstep.core.tensors import aligned, sum_dtype
+from halfstep.models.layers.attention import disentangled
 from halfstep.models.layers.attention.cpu import CpuRoute
 from halfstep.models.layers.attention.cpu_flash import CpuFlashRoute
 from halfstep.models.layers.attention.flash import FlashRoute
@@ -33,12 +34,15 @@ class _Plan(NamedTuple):
 class Attention(NamedTuple):
     """From [rows, 3 * width], each row a query, a key and a value, to [rows, width].
 
-    A query that sees no key gives zeros. Two kinds take one more tensor, the context:
+    A query that sees no key gives zeros. Three kinds take one more tensor, the context:
 
     - ``cross``: the rows are queries alone. The context is [source rows, 2 * width], each row a key
       and a value, packed by ``batch.source``.
     - ``biased``: the context is a table [heads, 2 * padded length - 1] in fp32, or fp64 for fp64.
       The entry at ``key position - query position + length - 1`` is added to the scaled score.
+    - ``disentangled``: the context is [``batch.buckets``, 2 * width], each row a relative
+      position's key and query. A score sums three products: query and key, query and position's
+      key, key and position's query. A row that is padding averages all its sequence's values.
     """
 
     heads: int
@@ -50,6 +54,7 @@ class Attention(NamedTuple):
     causal: bool = False  # whether a query sees no key at a later position
     cross: bool = False
     biased: bool = False
+    disentangled: bool = False
 
     def __call__(
         self, inner: Tensor, batch: Batch, seed: Tensor | None, *context: Tensor
@@ -89,11 +94,17 @@ class Attention(NamedTuple):
             )
             scale = size**-0.5 if self.scale is None else self.scale
             window = self._window_in(packing)
-            settings = Settings(self.heads, size, self.p, scale, window, source, self.biased)
+            buckets = batch.buckets if self.disentangled else None
+            kind = window, source, self.biased, buckets.size if buckets else 0
+            settings = Settings(self.heads, size, self.p, scale, *kind)
             rotation = None
             if self.rotary is not None:
                 rotation = Rotation(like, packing, settings, batch.rotary[self.rotary])
-            route = choose_route(like, packing, settings, self.is_eager)
+            route = (
+                disentangled.choose_route(like, packing, settings, buckets)
+                if buckets
+                else choose_route(like, packing, settings, self.is_eager)
+            )
             packing.attention_plans[key] = _Plan(settings, rotation, route)
         return packing.attention_plans[key]  # type: ignore[no-any-return]
 
@@ -103,6 +114,12 @@ class Attention(NamedTuple):
             raise ValueError(f"{width} features are no {parts} of {self.heads} heads")
         if self.window and min(self.window) < 0:
             raise ValueError(f"a window must not be negative, got {self.window}")
+        if self.disentangled:
+            if self.window or self.rotary or self.causal or self.biased or self.cross:
+                raise ValueError("disentangled attention is of no other kind as well")
+            distances = 2 * batch.packing.shape[1] - 1
+            if batch.buckets is None or batch.buckets.of_distance.shape != (distances,):
+                raise ValueError(f"disentangled attention needs buckets for {distances} distances")
         if not self.cross:
             return
         if self.window or self.rotary or self.causal or self.biased:
@@ -127,7 +144,7 @@ class Attention(NamedTuple):
 def _check_context(
     context: tuple[Tensor, ...], inner: Tensor, packing: Packing, settings: Settings
 ) -> None:
-    count = int(bool(settings.source or settings.biased))
+    count = int(bool(settings.source or settings.biased or settings.buckets))
     if len(context) != count:
         raise TypeError(f"this attention takes {count} context tensors, got {len(context)}")
     if not context:
@@ -135,6 +152,9 @@ def _check_context(
     if settings.source:
         name, dtype = "keys and values", inner.dtype
         shape = settings.source.rows, 2 * inner.shape[1]
+    elif settings.buckets:
+        name, dtype = "relative positions", inner.dtype
+        shape = settings.buckets, 2 * settings.heads * settings.head_size
     else:
         name, dtype = "bias table", sum_dtype(inner)
         shape = settings.heads, 2 * packing.shape[1] - 1

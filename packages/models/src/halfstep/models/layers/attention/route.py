@@ -23,6 +23,7 @@ class Settings(NamedTuple):
     window: Window | None  # None if it would hide no key of this batch
     source: Packing | None = None  # of the keys and values, in cross-attention
     biased: bool = False
+    buckets: int = 0  # how many there are, in disentangled attention
 
     def is_causal(self, packing: Packing) -> bool:
         """Whether the window hides the later keys, and no others."""

@@ -22,6 +22,7 @@ from halfstep.models.ops.attention import ATTENTION, AttentionOperands
 from halfstep.models.ops.column_sums import column_sums
 from halfstep.models.ops.rotary import ROTARY, RotaryOperands
 from halfstep.models.ops.rows import take_rows
+from halfstep.models.ops.softmax import Scoring, bind_softmax
 from halfstep.normalization import dropout_add_layer_norm, layer_norm, rms_norm
 from halfstep.optimizers import FusedAdam, FusedLAMB, FusedSGD
 from halfstep.xentropy import cross_entropy
@@ -191,6 +192,11 @@ def _call_layers() -> None:
         table = torch.ones(2, head_size // 2 * 2)
         ROTARY(RotaryOperands(input, table, table, index, 2))
         column_sums(input.detach(), dtype=torch.float32)
+    for dtype, buckets in itertools.product(_DTYPES, (None, index[:1])):
+        scoring = Scoring(torch.ones(1, 8).bool(), 1, 1, 1.0, 0.0, dtype, 0, buckets, 1)
+        softmax, scores = bind_softmax(scoring), torch.ones(1, 8, 8)
+        softmax.forward(scores, torch.ones(2, 8, 1), None)
+        softmax.backward(scores, torch.ones(2, 8, 1), None, scores)
 
 
 def _call_steps() -> None:

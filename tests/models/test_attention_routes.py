@@ -13,6 +13,7 @@ import halfstep
 from halfstep.core import _backend_mode, torch_private
 from halfstep.core.cuda import KernelsUnavailableError, gpu_of
 from halfstep.models.layers.attention import Attention
+from halfstep.models.layers.attention.dense import DenseRoute
 from halfstep.models.layers.attention.flash import FlashRoute
 from halfstep.models.layers.attention.kernel import KernelRoute
 from halfstep.models.layers.attention.padded import EfficientRoute
@@ -87,13 +88,14 @@ def route_of(backend, name="ragged", dtype=float16, size=16, **options):
         (dict(name="padding", cross=True), FlashRoute),
         (dict(cross=True, dtype=float32), EfficientRoute),
         (dict(biased=True), EfficientRoute),
-        (dict(biased=True, is_eager=True), None),
+        (dict(biased=True, is_eager=True), DenseRoute),
         (dict(size=192), FlashRoute),
         (dict(size=200), EfficientRoute),
         (dict(dtype=float32), EfficientRoute),
         (dict(size=12), None),
         (dict(dtype=torch.float64), None),
-        (dict(is_eager=True), None),
+        (dict(is_eager=True), DenseRoute),
+        (dict(is_eager=True, causal=True), None),
     ],
 )
 def test_the_choice(backend, ampere, case, expected):
@@ -103,7 +105,7 @@ def test_the_choice(backend, ampere, case, expected):
 def test_a_gpu_before_ampere(backend, gpu, monkeypatch):
     monkeypatch.setattr(gpu, "capability", 75)
     assert route_of(backend) is EfficientRoute
-    assert route_of(backend, dtype=bfloat16) is None
+    assert route_of(backend, dtype=bfloat16) is DenseRoute
     for name in ("full", "ragged"):
         check_mixer(backend, Attention(HEADS, P), batch_of(*BATCHES[name], backend.device), float16)
 

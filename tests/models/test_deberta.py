@@ -20,6 +20,7 @@ from tests.models.encoders import (
 
 TAGGER, MASKED_LM = "DebertaV2ForTokenClassification", "DebertaV2ForMaskedLM"
 CLASSIFIER = "DebertaV2ForSequenceClassification"
+LONG_KERNELS = "models/softmax", "models/bucket_sums"
 V2 = {"conv_kernel_size": 3, "conv_act": "gelu"}
 
 
@@ -79,7 +80,7 @@ def test_logits_at_padding(name, options, padding_has_labels):
 def test_long_sequences(backend, name):
     model, twin = pair(name, backend.device, max_relative_positions=40, position_buckets=16)
     assert_trains_alike(model, twin, sized_batch(name, backend.device, is_long=True))
-    backend.assert_ran("normalization/backward")
+    backend.assert_ran(*["models/attention_backward"] if backend.name == "simd" else LONG_KERNELS)
 
 
 @pytest.mark.parametrize("is_long", [False, True])

@@ -3,22 +3,15 @@
 Each row's products with all buckets of distances take one batched product. A score then picks two.
 """
 
-import functools
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from halfstep.core.op import gradients_by_autograd
-from halfstep.core.tensors import aligned, sum_dtype, without_autocast
-from halfstep.models.layers.attention import distances
-from halfstep.models.layers.attention.grid import Grid, Group, by_length, extents
+from halfstep.core.tensors import sum_dtype, without_autocast
+from halfstep.models.layers.attention.dense import DenseRoute
 from halfstep.models.layers.attention.route import Gradients, Route, Saved, Settings
 from halfstep.models.layers.packing import Buckets, Packing
 from halfstep.models.ops import product
-from halfstep.models.ops.add import dropout_add
 from halfstep.models.ops.attention import ATTENTION, AttentionOperands, BoundKernels, bind_kernels
-from halfstep.models.ops.masks import masks_for
 
 
 def choose_route(like: Tensor, packing: Packing, settings: Settings, buckets: Buckets) -> Route:
@@ -31,7 +24,7 @@ def choose_route(like: Tensor, packing: Packing, settings: Settings, buckets: Bu
     )
     if kernels := bind_kernels(operands):
         return _KernelRoute(kernels, operands, buckets)
-    return _PaddedRoute(like, packing, settings, buckets)
+    return DenseRoute(like, packing, settings, buckets.of_distance)
 
 
 class _KernelRoute(Route):
@@ -83,74 +76,3 @@ class _KernelRoute(Route):
                 return torch.bmm(content, positions.mT, torch.float32), content, positions
             content, positions = content.float(), positions.float()
             return torch.bmm(content, positions.mT), content, positions
-
-
-class _PaddedRoute(Route):
-    """On torch's ops. Backward computes the scores again, so only one layer's are ever held."""
-
-    def __init__(
-        self, like: Tensor, packing: Packing, settings: Settings, buckets: Buckets
-    ) -> None:
-        self._settings, self._masks = settings, masks_for(like)
-        self._dtype = sum_dtype(like) if like.is_cpu else like.dtype
-        needed = extents(packing, settings)
-        # A CPU gains from groups of similar lengths. A GPU would only have more to launch.
-        (members,) = by_length([needed if like.is_cpu else [0] * len(needed)], needed)
-        self._grid = Grid(like, packing, members, settings)
-        self._buckets = []
-        for length in (group.length for group in self._grid.groups):
-            entries = distances.entries(buckets.of_distance[None], range(length), range(length))
-            self._buckets.append(distances.spread(entries, length))
-
-    def forward(self, qkv: Tensor, seed: Tensor | None, *context: Tensor) -> tuple[Tensor, Saved]:
-        return self.replay(qkv, (), seed, *context), (qkv, *context)
-
-    def backward(
-        self, saved: Saved, seed: Tensor | None, grad: Tensor, wants_output: bool
-    ) -> Gradients:
-        inputs = [each.detach().requires_grad_() for each in saved]
-        grads: Any = gradients_by_autograd(
-            lambda qkv, table: self.replay(qkv, (), seed, table), inputs, grad
-        )
-        return aligned(grads[0]), None, aligned(grads[1])
-
-    def replay(self, qkv: Tensor, saved: Saved, seed: Tensor | None, *context: Tensor) -> Tensor:
-        grid, settings = self._grid, self._settings
-        with without_autocast(qkv.device):
-            # Scaled first, so that no product overflows fp16.
-            table = context[0].to(self._dtype) * settings.scale
-            table = table.unflatten(1, (2, settings.heads, -1)).permute(1, 2, 3, 0)
-            attend = functools.partial(self._attend, table, seed if settings.p else None)
-            groups = grid.split(qkv, grid.inputs), grid.groups, self._buckets
-            outputs = [*map(attend, range(len(grid.groups)), *groups)]
-            return grid.join([each.to(qkv.dtype) for each in outputs], grid.outputs)
-
-    def _attend(
-        self,
-        table: Tensor,
-        seed: Tensor | None,
-        number: int,
-        padded: Tensor,
-        group: Group,
-        buckets: Tensor,
-    ) -> Tensor:
-        """``table`` is [2, heads, head size, buckets], and ``buckets`` [1, queries, keys]."""
-        (heads, size, p, scale), (sequences, length, is_key) = self._settings[:4], group
-        parts = padded.view(sequences, length, 3, heads, size).permute(2, 3, 0, 1, 4)
-        query, key, value = parts.to(self._dtype, memory_format=torch.contiguous_format).unbind()
-        shape = heads, sequences, length, length
-
-        def term(content: Tensor, positions: Tensor, index: Tensor) -> Tensor:
-            """In fp32, since many scores may share an entry, and their gradients are summed."""
-            products = (content.flatten(1, 2) @ positions).to(sum_dtype(content))
-            return products.view(*shape[:3], -1).gather(3, index.expand(shape))
-
-        scores = term(query, table[0], buckets) + term(key, table[1], buckets.mT).mT
-        scores += (query * scale) @ key.mT
-        if is_key is not None:
-            scores = scores.masked_fill_(~is_key[:, None], -torch.inf)
-            scores = scores.masked_fill_(~is_key[:, :, None], 0)
-        weights = scores.softmax(-1).to(self._dtype).reshape(-1, length)
-        if seed is not None:
-            weights = dropout_add(weights, None, seed ^ number if number else seed, p, self._masks)
-        return (weights.view(shape) @ value).permute(1, 2, 0, 3).flatten(2)

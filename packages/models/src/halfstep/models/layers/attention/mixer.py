@@ -12,6 +12,7 @@ from halfstep.core.tensors import aligned, sum_dtype
 from halfstep.models.layers.attention import disentangled
 from halfstep.models.layers.attention.cpu import CpuRoute
 from halfstep.models.layers.attention.cpu_flash import CpuFlashRoute
+from halfstep.models.layers.attention.dense import DenseRoute
 from halfstep.models.layers.attention.flash import FlashRoute
 from halfstep.models.layers.attention.kernel import KernelRoute
 from halfstep.models.layers.attention.padded import EfficientRoute, attend
@@ -183,7 +184,9 @@ def choose_route(
     if takes_torchs and EfficientRoute.is_usable(*case):
         return EfficientRoute(*case)
     if not like.is_cpu:
-        return Tiles(*case)
+        return (
+            DenseRoute(*case) if DenseRoute.is_preferred(like, settings, is_eager) else Tiles(*case)
+        )
     return CpuFlashRoute(*case) if CpuFlashRoute.is_usable(*case) else CpuRoute(*case)
 
 

@@ -29,7 +29,7 @@ Shape = tuple[int, int]  # sequences, and the longest one's length
 Context = Callable[[], contextlib.AbstractContextManager[None]]
 
 _PHASES = ("forward", "backward", "step")
-_PRODUCTS = ("mm", "addmm", "addmm_", "bmm")
+_PRODUCTS = ("mm", "addmm", "addmm_", "bmm", "baddbmm_")
 _WARM_UP = 3
 
 

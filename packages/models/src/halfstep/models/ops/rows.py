@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halfstep.core.backends import Backends, probe_values
-from halfstep.core.cuda import Kernel, gpu_of, is_aligned
+from halfstep.core.cuda import Kernel, Variant, gpu_of, is_aligned
 from halfstep.core.op import Tensors, define_op
 from halfstep.core.tensors import in_memory
 from halfstep.models.ops import LIBRARY
@@ -50,9 +50,14 @@ def _on_cuda(input: Tensor, index: Tensor) -> Tensor:
     output = _empty_output(input, index)
     rows, width = index.shape[0], input.shape[1] * input.itemsize // 2  # in 16-bit units
     vector = 8 if width % 8 == 0 and is_aligned(input) else 1
-    variant = KERNEL.variant(32 * _BLOCK_ROWS, kVector=vector)
-    gpu_of(input).launch(variant, -(-rows // _BLOCK_ROWS), (input, index, output), (rows, width))
+    blocks = -(-rows // _BLOCK_ROWS)
+    gpu_of(input).launch(_variant(vector), blocks, (input, index, output), (rows, width))
     return output
+
+
+@functools.cache
+def _variant(vector: int) -> Variant:
+    return KERNEL.variant(32 * _BLOCK_ROWS, kVector=vector)
 
 
 def _on_simd(input: Tensor, index: Tensor) -> Tensor:

@@ -53,6 +53,7 @@ class Matrices:
         inverse = taken.new_full((rows * parts * heads + 1,), -1)  # empty slots go to the last
         inverse[taken] = torch.arange(len(taken), device=device)
         self._selection = Selection(taken, inverse[:-1])
+        self._back = Selection(inverse[:-1], taken)
         self._take_rows = bind_take_rows(like, taken)
 
     def of(self, rows: Tensor) -> list[Tensor]:
@@ -64,14 +65,15 @@ class Matrices:
         return self._like.new_empty(sum(self._sizes), self._like.shape[1])
 
     def groups(self, buffer: Tensor) -> list[Tensor]:
+        if not self._shapes[1:]:
+            return [buffer.view(self._shapes[0])]
         starts = itertools.accumulate(self._sizes, initial=0)
         places = zip(starts, self._sizes, self._shapes, strict=False)
         return [buffer[start : start + size].view(shape) for start, size, shape in places]
 
     def rows(self, buffer: Tensor, dtype: torch.dtype) -> Tensor:
         """The packed rows of a buffer. Those with no slot are zeros."""
-        back = Selection(*reversed(self._selection))
-        return self._take(back, buffer.to(dtype)).view(-1, self._width)
+        return self._take(self._back, buffer.to(dtype)).view(-1, self._width)
 
     def _take(self, selection: Any, vectors: Tensor) -> Tensor:
         if torch.is_grad_enabled():

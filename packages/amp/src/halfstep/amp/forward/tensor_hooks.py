@@ -11,6 +11,10 @@ from halfstep.core.torch_private import tensor_hooks
 
 Hook = Callable[[Tensor], Any]
 
+# The hooks of torch and halfstep, such as FSDP's, do not depend on the scale. That of a cached loss
+# in sentence-transformers backpropagates what it is given, which must therefore keep the scale.
+_SEE_THE_SCALE = ("torch.distributed", "halfstep.", "sentence_transformers.")
+
 _scales: list[Tensor] = []  # of the pass that is running, if there is one
 
 
@@ -29,9 +33,8 @@ class _OnTrueGradient:
 
 
 def on_true_gradient(hook: Hook) -> Hook:
-    """The hooks of torch and halfstep, such as FSDP's, do not depend on the scale."""
     module = getattr(getattr(hook, "func", hook), "__module__", None) or ""
-    return hook if module.startswith(("torch.distributed", "halfstep.")) else _OnTrueGradient(hook)
+    return hook if module.startswith(_SEE_THE_SCALE) else _OnTrueGradient(hook)
 
 
 def wrap_hooks_of(tensors: Iterable[Tensor]) -> None:

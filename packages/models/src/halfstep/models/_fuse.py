@@ -15,6 +15,12 @@ from halfstep.models.huggingface.fusion import fusion_of
 from halfstep.models.huggingface.known_code import IN_RELEASE, qualified_name, release, why_unknown
 from halfstep.models.huggingface.padding import set_keep_padding
 from halfstep.models.layers.refusal import CannotFuse
+from halfstep.models.sentence_transformers.embedder import (
+    describe_embedder,
+    fuse_embedder,
+    is_embedder,
+)
+from halfstep.models.sentence_transformers.stock import stock_name
 from halfstep.normalization import FusedLayerNorm, FusedRMSNorm, fuse_norms
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -23,10 +29,11 @@ Model = TypeVar("Model", bound=nn.Module)
 def fuse(model: Model, *, keep_padding: bool | None = None) -> Model:
     """Put a model on the fused ops, in place. With dropout off, its results stay the same.
 
-    BERT, RoBERTa, XLM-RoBERTa, ELECTRA, DistilBERT, ModernBERT, T5, mT5, BART, mBART, Marian and
-    Whisper get fused layers. Llama, Qwen and GPT-2 get fused norms and a fused loss. Any other
-    model gets fused norms. Only the modules' classes change, so Parameter objects, hooks and
-    state_dict keys stay::
+    BERT, RoBERTa, XLM-RoBERTa, ELECTRA, DistilBERT, ModernBERT, MPNet, DeBERTa-v2 and v3, ViT,
+    DINOv2, T5, mT5, BART, mBART, Marian and Whisper get fused layers, also inside a
+    SentenceTransformer or a CrossEncoder. Llama, Qwen and GPT-2 get fused norms and a fused loss.
+    Any other model gets fused norms. Only the modules' classes change, so Parameter objects, hooks
+    and state_dict keys stay::
 
         model = fuse(AutoModelForSequenceClassification.from_pretrained("bert-base-cased"))
 
@@ -51,6 +58,8 @@ def fuse(model: Model, *, keep_padding: bool | None = None) -> Model:
                 add_override(module, fused_members, innermost=True)
             if keep_padding is not None and isinstance(fusion, Encoder):
                 set_keep_padding(module, keep_padding)
+        elif is_embedder(module):
+            fuse_embedder(module)
 
     result = report(model)
     unknown += [reason for reason in result.left.values() if IN_RELEASE in reason]
@@ -116,10 +125,17 @@ def _gain_of(module: nn.Module, described: set[nn.Module]) -> str | None:
                 "and gave the same outputs and gradients in a trial"
             )
         return "; ".join(filter(None, phrases))
+    if is_embedder(module):
+        gain, encoder = describe_embedder(module)
+        described.add(encoder)
+        return gain
+    if stock_name(kind):  # its encoder and its norms have entries of their own
+        return None
     if kind in (nn.LayerNorm, nn.RMSNorm):
         raise CannotFuse("fuse has not been called on it")
     for base in kind.__mro__:
-        if qualified_name(base) in FUSIONS or base in (nn.LayerNorm, nn.RMSNorm):
+        is_fusable = qualified_name(base) in FUSIONS or stock_name(base) == "SentenceTransformer"
+        if is_fusable or base in (nn.LayerNorm, nn.RMSNorm):
             raise CannotFuse(f"{kind.__name__} is a subclass, which may compute something else")
     if qualified_name(kind) in KNOWN_NAMES:  # it only holds parts that are reported on
         return None

@@ -1,5 +1,7 @@
 """The user's choice of ``keep_padding``, which each encoder holds, and what it means for a call."""
 
+import contextvars
+
 from torch import nn
 
 from halfstep.models.huggingface.fusion import memo_of
@@ -9,20 +11,27 @@ from halfstep.models.layers.refusal import CannotFuse
 
 _CHOICE = "_halfstep_keep_padding"
 
+# An encoder whose present caller masks the padding in every output, whatever the user chose.
+masked_encoder = contextvars.ContextVar[nn.Module | None]("masked_encoder", default=None)
+
 
 def set_keep_padding(encoder: nn.Module, keep_padding: bool) -> None:
     vars(encoder)[_CHOICE] = keep_padding
 
 
+def choice_of(encoder: nn.Module) -> bool | None:
+    return vars(encoder).get(_CHOICE)
+
+
 def masks_padding(encoder: nn.Module) -> bool:
     """Whether the user has said that padding is not needed."""
-    return vars(encoder).get(_CHOICE) is False
+    return choice_of(encoder) is False
 
 
 def with_padding(encoder: nn.Module, reads: Reads) -> Reads:
     """Add padding to ``reads`` if an output has a row per token, unless the user masks it."""
-    keeps = vars(encoder).get(_CHOICE)
-    if keeps is False:
+    keeps = choice_of(encoder)
+    if keeps is False or masked_encoder.get() is encoder:
         return reads._replace(padding_later=False)
     is_shown = (reads.tokens and not reads.masks_padding) or reads.padding_later
     return EVERYTHING if is_shown and (keeps or not reads.padding_later) else reads
@@ -40,7 +49,7 @@ def note_refusal(module: nn.Module, reason: CannotFuse) -> None:
 
 def describe_padding(encoder: nn.Module, reads: Reads) -> str:
     """For the report: what becomes of padding in training, and what False would save."""
-    keeps, share = vars(encoder).get(_CHOICE), memo_of(encoder).padding_share
+    keeps, share = choice_of(encoder), memo_of(encoder).padding_share
     if reads.padding:
         return "computes padding, which its head may read; keep_padding=False would save nothing"
     if keeps is False:

@@ -1,0 +1,1 @@
+"""Lets a SentenceTransformer's encoder skip padding. It never imports sentence-transformers."""

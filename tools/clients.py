@@ -1,4 +1,4 @@
-"""Tests halfstep on older packages that use it or the Apex names, each in its own environment.
+"""Tests halfstep on packages that use it or the Apex names, each in its own environment.
 
     python tools/clients.py             all clients; fairseq compiles for minutes the first time
     python tools/clients.py --quick     those that need no compiler
@@ -58,6 +58,15 @@ CLIENTS = {
                 f"--deselect=tests/models/test_every_family.py::test_export[qwen{n}_moe]"
                 for n in (2, 3)
             ),
+        ),
+    ),
+    # GLiNER asks for an older transformers than the borrowed one, but runs on it.
+    "sentence_transformers": Client(
+        ["sentence-transformers[train]==6.3.0 setfit==1.2.0", "--no-deps gliner==0.2.29"],
+        more_tests=(
+            "tests/cross_package/clients/test_sentence_transformers_trainers.py",
+            "tests/cross_package/clients/test_sentence_transformers_manual.py",
+            "tests/cross_package/clients/test_sentence_transformers_benchmark.py",
         ),
     ),
     # fairseq's last release does not import on Python 3.11; this fork does.
@@ -152,11 +161,20 @@ def main() -> int:
     )
     parser.add_argument("names", nargs="*", metavar="client", help=", ".join(CLIENTS))
     parser.add_argument("--quick", action="store_true", help="leave out the slow ones")
+    parser.add_argument("--install", action="store_true", help="only make the environments")
     options = parser.parse_args(arguments[:split])
     if unknown := set(options.names) - CLIENTS.keys():
         parser.error(f"no client is named {min(unknown)}; choose from {', '.join(CLIENTS)}")
     if options.quick and options.names:
         parser.error("give --quick or names, not both")
+    names = list(dict.fromkeys(options.names or CLIENTS))
+    if options.quick:
+        names = [name for name in names if CLIENTS[name].is_quick]
+        print(f"left out by --quick: {', '.join(CLIENTS.keys() - names)}", flush=True)
+    if options.install:
+        for name in names:
+            build_environment(name, CLIENTS[name].installs)
+        return 0
 
     # A borrowed pytest plugin may belong to a package that a client's own version hides.
     variables = os.environ | {
@@ -164,10 +182,6 @@ def main() -> int:
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         "OMP_NUM_THREADS": "1",  # pools that share cores slow each other tenfold
     }
-    names = list(dict.fromkeys(options.names or CLIENTS))
-    if options.quick:
-        names = [name for name in names if CLIENTS[name].is_quick]
-        print(f"left out by --quick: {', '.join(CLIENTS.keys() - names)}", flush=True)
     names.sort(key=lambda name: CLIENTS[name].is_quick)  # the slowest starts first
     simulating = simulating_environment(variables)
     run = functools.partial(passes, arguments[split + 1 :], variables, simulating)

@@ -15,7 +15,7 @@ from halfstep._packages import PACKAGES
 TREE = Path(halfstep.__file__).parent
 EXTRAS = {name: package.extras[0] for name, package in PACKAGES.items()}
 OPTIONAL = {
-    "integrations": ["accelerate", "fairseq", "lightning", "transformers"],
+    "integrations": ["accelerate", "fairseq", "lightning", "sentence_transformers", "transformers"],
     "core": {"ninja", "pybind11"},
 }  # imported where they are used
 

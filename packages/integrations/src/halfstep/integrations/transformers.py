@@ -1,7 +1,6 @@
 """transformers' Trainer, with halfstep's fused models, mixed precision and FusedAdam."""
 
 import contextlib
-import inspect
 import types
 import warnings
 from collections.abc import Callable, Iterable
@@ -25,6 +24,7 @@ from halfstep.core.tensors import HALF_DTYPES
 from halfstep.core.torch_private import uncompiled
 from halfstep.integrations._accelerator import HostingAccelerator, Training, plain_optimizer
 from halfstep.integrations._choices import DefaultLevel, make_compact
+from halfstep.integrations._signature import show_signature
 from halfstep.integrations._unsupported import check_arguments, check_launch, check_model
 from halfstep.models import fuse
 from halfstep.optimizers import FusedAdam
@@ -88,6 +88,11 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         compact: bool = False,
         **kwargs: Any,
     ) -> None:
+        if not isinstance(self, transformers.Trainer):
+            raise TypeError(
+                f"TrainerMixin needs a subclass of transformers.Trainer, which "
+                f"{type(self).__name__} is not. If it holds one, as SetFit's does, replace that"
+            )
         options = loss_scale, cast_inputs, keep_fp32, exact_frozen
         checked = Settings(opt_level or "O1", dtype or torch.float16, *options)
         # Two underscores keep these apart from the names of whatever class follows the mixin.
@@ -99,8 +104,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         self.__given: dict[torch.Tensor, torch.dtype] = {}  # of weights widened in order to resume
         super().__init__(*args, **kwargs)
         self.use_cpu_amp = False  # 4.57's own autocast
-        if self.__dtype is None:  # after training the model is fp32, and no longer says
-            self.__dtype = _dtype_named_by(self.args) or _dtype_of(self.model)
+        self.__model_dtype = _dtype_of(self.model)  # after training it is fp32, and no longer says
 
     def fp32_model(self) -> contextlib.AbstractContextManager[None]:
         """As ``MixedPrecision.fp32_model``, for a callback that averages or copies the weights."""
@@ -170,8 +174,10 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         return super()._wrap_model(model, training, *args, **kwargs)
 
     def __start_run(self, optimizer: torch.optim.Optimizer | None) -> None:
-        level = self.__opt_level or (self.__default_level.of(self.model) if self.__dtype else "O0")
-        settings = Settings(level, self.__dtype or torch.float16, *self.__options)
+        # SetFit fills in the arguments after it has built its Trainer.
+        dtype = self.__dtype or _dtype_named_by(self.args) or self.__model_dtype
+        level = self.__opt_level or (self.__default_level.of(self.model) if dtype else "O0")
+        settings = Settings(level, dtype or torch.float16, *self.__options)
         check_model(self.model, settings)
         if self.__is_compact and optimizer is not None:
             make_compact(optimizer)
@@ -180,7 +186,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         if self.__fuses:
             with warnings.catch_warnings():  # the user did not ask, and loses nothing
                 warnings.filterwarnings("ignore", "halfstep found nothing to fuse")
-                fuse(self.model)
+                self._fuse_models()
         run = self.__run = HostedRun(self.model, settings, _THROUGH_THE_TRAINER, optimizer)
         run.note_given(self.__given)
         self.__given = {}
@@ -191,6 +197,12 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             widen = _widen_unless_training if self.__reads_only_the_loss() else _widen_outputs
             self.__undo.enter_context(self.model.register_forward_hook(widen))
 
+    def _fuse_models(self) -> None:
+        fuse(self.model)
+
+    def _has_own_training_step(self) -> bool:
+        return type(self).training_step is not transformers.Trainer.training_step
+
     def __end_run(self) -> None:
         run, self.__run, self.accelerator.training = self.__run, None, None
         self.model_wrapped = self.model  # a DDP does not survive the change of dtype
@@ -199,7 +211,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     def __shows_gradients(self) -> bool:
         """Whether a user's code runs between backward and the step."""
-        return type(self).training_step is not transformers.Trainer.training_step or any(
+        return self._has_own_training_step() or any(
             getattr(type(callback), event, None) is not getattr(transformers.TrainerCallback, event)
             for callback in self.callback_handler.callbacks
             for event in _SEE_GRADIENTS
@@ -269,16 +281,8 @@ class Seq2SeqTrainer(TrainerMixin, transformers.Seq2SeqTrainer):
         super().__init__(*args, **kwargs)
 
 
-def _show_signature(ours: Any, theirs: Any) -> None:
-    """Give ``ours`` the full signature, which programs read to learn what a version takes."""
-    added = inspect.signature(TrainerMixin.__init__).parameters.values()
-    keywords = [each for each in added if each.kind is each.KEYWORD_ONLY]
-    given = inspect.signature(theirs.__init__).parameters.values()
-    ours.__init__.__signature__ = inspect.Signature([*given, *keywords])
-
-
-_show_signature(Trainer, transformers.Trainer)
-_show_signature(Seq2SeqTrainer, transformers.Seq2SeqTrainer)
+show_signature(Trainer, transformers.Trainer, TrainerMixin)
+show_signature(Seq2SeqTrainer, transformers.Seq2SeqTrainer, TrainerMixin)
 
 
 def _dtype_named_by(args: Any) -> torch.dtype | None:

@@ -3,8 +3,8 @@
     python tools/gpu_check.py [--output FILE] [SECTION ...]
 
 It runs from a checkout in which halfstep is not installed. It needs only torch and pytest; the
-sections on models also need transformers or fairseq. Each section has its own process and a
-deadline, so the other sections still run after one fails, crashes or hangs.
+sections on models also need transformers, sentence-transformers or fairseq. Each section has its
+own process and a deadline, so the other sections still run after one fails, crashes or hangs.
 """
 
 import argparse
@@ -47,6 +47,7 @@ def main() -> int:
 
         def run(section: Section, deadline: float) -> Result:
             needs = {"transformers": section.needs_transformers, "fairseq": section.needs_fairseq}
+            needs |= dict.fromkeys(("sentence_transformers", "datasets"), section.needs_embedders)
             for name in filter(needs.get, needs):
                 if not importlib.util.find_spec(name):
                     return {"status": "skipped", "seconds": 0, "output": f"{name} is not installed"}

@@ -11,7 +11,14 @@ from tools.benchmark import ops, steps
 from tools.benchmark.case import Case, Row, Setup
 from tools.benchmark.runner import add_growth, run_case
 
-__all__ = ["bandwidth_rows", "compiled_step_rows", "fairseq_rows", "scaling_rows", "step_rows"]
+__all__ = [
+    "bandwidth_rows",
+    "compiled_step_rows",
+    "embedder_rows",
+    "fairseq_rows",
+    "scaling_rows",
+    "step_rows",
+]
 
 
 def bandwidth_rows(device: torch.device, quick: bool) -> Iterator[Row]:
@@ -43,6 +50,14 @@ def compiled_step_rows(device: torch.device, quick: bool) -> Iterator[Row]:
     compiled = "compiled autocast" if device.type == "cuda" else "compiled"
     setup = Setup(device, torch.float16, quick, 1 if quick else 3, only=("native", compiled))
     return _rows([next(whole_steps.cases(setup))], setup)
+
+
+def embedder_rows(device: torch.device, quick: bool) -> Iterator[Row]:
+    """Whole steps of sentence-transformers' trainer, and ``encode``, against the stock ones."""
+    from tools.benchmark import embedder_cases
+
+    setup = Setup(device, torch.float16, quick, rounds=1 if quick else 3)
+    return _rows(embedder_cases.default_cases(setup), setup)
 
 
 def fairseq_rows(device: torch.device, quick: bool) -> Iterator[Row]:

@@ -79,6 +79,12 @@ def compiled_step(device: torch.device) -> Iterator[tuple[str, Any]]:
     return _row_by_row(compiled_step_rows(device, _is_stand_in(device)))
 
 
+def embedder_steps(device: torch.device) -> Iterator[tuple[str, Any]]:
+    from tools.benchmark import embedder_rows
+
+    return _row_by_row(embedder_rows(device, _is_stand_in(device)))
+
+
 def fairseq_steps(device: torch.device) -> Iterator[tuple[str, Any]]:
     from tools.benchmark import fairseq_rows
 
@@ -99,7 +105,9 @@ def _row_by_row(measured: Iterable[dict[str, Any]]) -> Iterator[tuple[str, Any]]
 
 
 def main(name: str, backend: str, file: str) -> None:
-    sections = (environment, doctor, bandwidth, steps, scaling, compiled_step, fairseq_steps)
+    sections = (
+        environment, doctor, bandwidth, steps, scaling, compiled_step, embedder_steps, fairseq_steps
+    )  # fmt: skip
     measure = next(section for section in sections if section.__name__ == name)
     emulated = backend == "emulator"
     halfstep.set_backend("native")

@@ -16,6 +16,7 @@ class Section(NamedTuple):
     keywords: str = ""  # pytest's -k, which picks from `tests`
     needs_transformers: bool = False
     needs_fairseq: bool = False
+    needs_embedders: bool = False  # sentence-transformers, with what its trainers need
 
 
 class Phase(NamedTuple):
@@ -95,6 +96,7 @@ PHASES = [
     Phase(310, [_hardware("large", "only small sizes ran, not 2^31 elements", slow=True)]),
     Phase(380, [Section("bandwidth", gap=_NO_TIMINGS)]),
     Phase(500, [Section("steps", gap=_NO_TIMINGS, needs_transformers=True)]),
+    Phase(525, [Section("embedder_steps", gap=_NO_TIMINGS, needs_embedders=True)]),
     Phase(550, [Section("fairseq_steps", gap=_NO_TIMINGS, needs_fairseq=True)]),
     Phase(560, [Section("scaling", gap=_NO_TIMINGS, needs_transformers=True)]),
     Phase(580, [Section("compiled_step", gap=_NO_TIMINGS, needs_transformers=True)]),

@@ -328,6 +328,27 @@ def test_a_tensor_s_hook_works_on_the_true_gradient(backend, level, place, hook)
     pair.assert_same_step()
 
 
+@pytest.mark.parametrize("level", ["O1", "O2"])
+@pytest.mark.parametrize("call", ["method", "function", "with a gradient"])
+def test_a_hook_may_run_the_model_again_as_a_gradient_cache_does(backend, level, call):
+    pair = Pair(backend.device, level, FusedSGD)
+
+    def again(model, grad):
+        with torch.enable_grad():
+            loss = pair.loss(model)
+            if call == "with a gradient":
+                torch.autograd.backward(loss, grad)
+            else:
+                (torch.Tensor if call == "method" else torch.autograd).backward(loss * grad)
+
+    for model, backward in ((pair.model, pair.mp.backward), (pair.twin, torch.Tensor.backward)):
+        for _ in range(2):
+            loss = pair.loss(model).detach().requires_grad_()
+            loss.register_hook(functools.partial(again, model))
+            backward(loss / 2)
+    pair.assert_same_step()
+
+
 def test_a_hook_that_clamps_does_not_hide_an_overflow(backend):
     pair = Pair(backend.device, "O1", FusedSGD)
     pair.model.bias.register_hook(lambda grad: grad.clamp(-1, 1))

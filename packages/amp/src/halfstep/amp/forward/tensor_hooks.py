@@ -4,18 +4,45 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from halfstep.core.tensors import moved, widened
 from halfstep.core.torch_private import tensor_hooks
 
 Hook = Callable[[Tensor], Any]
 
-# The hooks of torch and halfstep, such as FSDP's, do not depend on the scale. That of a cached loss
-# in sentence-transformers backpropagates what it is given, which must therefore keep the scale.
+# These hooks, such as FSDP's or a cached loss's, are right at any scale, and quicker unwrapped.
 _SEE_THE_SCALE = ("torch.distributed", "halfstep.", "sentence_transformers.")
 
 _scales: list[Tensor] = []  # of the pass that is running, if there is one
+
+
+class _ScalingBackward(TorchFunctionMode):
+    """Scales a pass that a hook starts, as a gradient cache does: it adds to scaled gradients."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._depth = len(_scales)
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if len(_scales) == self._depth:  # or else it is a pass of halfstep's, with its own scale
+            if func is Tensor.backward:
+                kwargs["gradient"] = _scaled(args[0], kwargs.get("gradient"))
+            elif func is torch.autograd.backward:
+                grads = kwargs.get("grad_tensors")
+                grads = [grads] * len(args[0]) if grads is None or torch.is_tensor(grads) else grads
+                kwargs["grad_tensors"] = [*map(_scaled, args[0], grads)]
+        return func(*args, **kwargs)
+
+
+def _scaled(root: Tensor, grad: Tensor | None) -> Tensor | None:
+    if grad is None and root.numel() != 1:  # let torch raise its error
+        return None
+    grad = torch.ones_like(root) if grad is None else grad
+    return widened(grad) * moved(_scales[-1], grad.device)
 
 
 class _OnTrueGradient:
@@ -27,7 +54,8 @@ class _OnTrueGradient:
             return self.hook(grad)
         scale = moved(_scales[-1], grad.device)
         true = widened(grad) / scale
-        result = self.hook(true)
+        with _ScalingBackward():
+            result = self.hook(true)
         scaled = ((true if result is None else result) * scale).to(grad.dtype)
         return scaled + grad * 0  # clamping must not hide an overflow
 

@@ -27,7 +27,10 @@ from tools.simulated_cuda import simulating_environment
 ROOT = Path(__file__).resolve().parents[1]
 ENVIRONMENTS = ROOT / "build/clients"
 _NO_TESTS = 5  # pytest's exit status
-_MODEL_TESTS = ("encoders", "encoder_features", "padding", "unknown_code", "decoders", "seq2seq")
+_MODEL_TESTS = (
+    "encoders", "encoder_features", "padding", "unknown_code", "decoders", "seq2seq", "deberta",
+    "images",
+)  # fmt: skip
 
 # The main suite's tests are repeated to try a client's Python code, so they take only each device's
 # default backend. The clients' own tests take all.

@@ -84,6 +84,14 @@ def test_the_compiler():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_the_function_behind_a_scripted_one():
+    def double(x):
+        return 2 * x
+
+    assert private.unscripted(torch.jit.script(double)) is private.unscripted(double) is double
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_transforms():
     def look(tensor):
         seen.append((private.is_transformed(tensor), private.is_transforming()))

@@ -9,6 +9,7 @@ from tools.planned_variants import heaviest, sweep
 # Any other kernel must load and store 128 bits at a time wherever its data is aligned.
 _ONLY_SCALARS = {"amp/add_tile_sums.cu", "amp/decide.cu", "amp/move_scale.cu", "xentropy/total.cu"}
 _ONLY_SCALARS |= {"optimizers/add_sums.cu"}
+_ONLY_SCALARS |= {"models/bucket_sums.cu"}  # each thread sums a short run, at any stride
 LOAD_A_FEW_SCALARS = {*_ONLY_SCALARS, "optimizers/advance.cu"}
 STORE_A_FEW_SCALARS = {*_ONLY_SCALARS, "models/column_sums.cu", "xentropy/forward.cu"}
 STORE_A_FEW_SCALARS |= {"optimizers/gradient_norm.cpp"}

@@ -76,6 +76,16 @@ def test_logits_at_padding(name, options, padding_has_labels):
     assert_fused(model)
 
 
+@pytest.mark.parametrize("norm", ["none", "layer_norm"])
+def test_logits_that_are_read_after_a_step(norm):
+    (model, twin), batch = pair(MASKED_LM, norm_rel_ebd=norm), batch_for(MASKED_LM)
+    batch["labels"] = batch["input_ids"].where(batch["attention_mask"].bool(), -100)
+    output = model(**batch)
+    for param in model.parameters():
+        param.data.add_(1)
+    assert_near(output.logits, twin(**batch).logits)
+
+
 @pytest.mark.parametrize("name", [CLASSIFIER, TAGGER])
 def test_long_sequences(backend, name):
     model, twin = pair(name, backend.device, max_relative_positions=40, position_buckets=16)
@@ -159,7 +169,7 @@ def test_only_the_positions_in_reach_are_projected_and_only_once():
     model = fuse(tiny("DebertaV2Model", **options))
     with FlopCounterMode(display=False) as counter:
         model(**batch_for("DebertaV2Model", "full"))
-    tokens, distances = 28, 13
+    tokens, distances = 28, 16  # 13, rounded up
     layer = tokens * (4 * WIDTH + 2 * 72) * WIDTH + distances * 2 * WIDTH * WIDTH
     assert counter.get_flop_counts()["Global"][torch.ops.aten.addmm] == 2 * layer
 
@@ -169,6 +179,7 @@ def test_only_the_positions_in_reach_are_projected_and_only_once():
     [
         ({"pos_att_type": ["c2p"]}, "lacks the c2p or the p2c term"),
         ({"relative_attention": False}, "lacks the c2p or the p2c term"),
+        ({"position_buckets": 16, "max_relative_positions": 6}, "buckets are out of order"),
         (V2 | {"num_hidden_layers": 1}, "convolution follows its last layer"),
     ],
 )

@@ -125,10 +125,29 @@ def test_stochastic_depth_runs_the_librarys_layers_in_training():
     assert_fused(model)
 
 
-def test_other_patch_embeddings_run_the_librarys_layers():
-    model = tiny("Dinov2Model")
-    model.embeddings.patch_embeddings.projection.stride = 1, 1  # as for denser features
-    assert "patch embeddings" in report(fuse(model)).left[""]
+@pytest.mark.parametrize("name", [VIT, "Dinov2Model"])
+def test_a_hook_may_drop_patches(name):
+    model, twin = pair(name)
+    for each in (model, twin):
+        each.base_model.embeddings.register_forward_hook(lambda _, __, tokens: tokens[:, ::2])
+    assert_trains_alike(model, twin, batch_for(name))
+    assert_fused(model)
+
+
+@pytest.mark.parametrize("weights", [torch.float32, torch.float16])
+@pytest.mark.parametrize("name", ["ViTModel", "Dinov2Model"])
+def test_under_autocast_outputs_have_the_librarys_dtypes(backend, name, weights):
+    model, batch = tiny(name).to(backend.device, weights), batch_for(name, backend.device)
+
+    def dtypes():
+        with torch.autocast(backend.device.type, torch.float16):
+            output = model(**batch, output_hidden_states=True)
+            return [each.dtype for each in (*output[:2], *output[2], model(**batch)[0])]
+
+    expected = dtypes()
+    fuse(model)
+    assert dtypes() == expected
+    backend.assert_ran("normalization/forward")
 
 
 @pytest.mark.extended

@@ -169,6 +169,7 @@ def test_a_dropout_that_a_release_takes_out(release):
         fuse(model)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("name", CLASSES)
 def test_every_head_passes_a_trial_of_the_code_that_it_has(name, monkeypatch):
     encoders.pretend_a_new_release(monkeypatch)

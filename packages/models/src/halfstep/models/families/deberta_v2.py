@@ -25,13 +25,17 @@ from halfstep.models.layers.packing import Buckets
 from halfstep.models.layers.refusal import CannotFuse
 from halfstep.models.ops.linear import Linear
 
+_USUAL_LENGTH = 512
+
 
 def _read_layer(layer: Any, config: Any) -> list[Block]:
     own, attended = layer.attention.self, layer.attention.output
     if not (own.relative_attention and "c2p" in own.pos_att_type and "p2c" in own.pos_att_type):
         raise CannotFuse("its attention lacks the c2p or the p2c term")
     inward = own.query_proj, own.key_proj, own.value_proj
-    source = inward[1::-1] if own.share_att_key else (own.pos_key_proj, own.pos_query_proj)
+    source = own.key_proj, own.query_proj
+    if not own.share_att_key:
+        source = own.pos_key_proj, own.pos_query_proj
     heads = own.num_attention_heads
     size = features(*inward, *source) // heads
     # The scale is rounded to fp32, as in transformers.
@@ -52,30 +56,47 @@ def _embed(model: Any, arguments: Arguments) -> Embedded:
     names = "input_ids", "inputs_embeds", "token_type_ids", "position_ids"
     mask, encoder = arguments.get("attention_mask"), model.encoder
     hidden = model.embeddings(mask=mask, **{name: arguments.get(name) for name in names})
-    settings = encoder.position_buckets, encoder.max_relative_positions
+    length = hidden.shape[1]
+    longest = max(1 << (length - 1).bit_length(), _USUAL_LENGTH)  # so that few tables are made
+    settings = _span(encoder), encoder.position_buckets, encoder.max_relative_positions
     bucket_of = defined_beside(model, "make_log_bucket_position")
-    first, buckets = _buckets(bucket_of, hidden.shape[1], hidden.device, *settings)
     with outside_modes():
-        used = encoder.rel_embeddings.weight[first : first + buckets.size]
-    if "layer_norm" in encoder.norm_rel_ebd:
-        used = encoder.LayerNorm(used)
+        rows, on_host = _rows_by_distance(bucket_of, longest, hidden.device, *settings)
+        start, end = longest - length, longest + length - 1
+        first, last = on_host[end - 1], on_host[start]
+        # A GPU's products are quickest on a multiple of 8.
+        size = min((last - first + 8) // 8 * 8, 2 * settings[0])
+        first = min(first, 2 * settings[0] - size)
+        buckets = Buckets(rows[start:end] - first, size)
+        used = encoder.rel_embeddings.weight[first : first + size]
+    # Not a view of the weight: lazy logits may read it after the optimizer's step.
+    used = encoder.LayerNorm(used) if "layer_norm" in encoder.norm_rel_ebd else used.clone()
     after_first = None if encoder.conv is None else functools.partial(_convolve, encoder.conv, mask)
     return Embedded(hidden, memory=used, buckets=buckets, after_first_layer=after_first)
 
 
-@functools.lru_cache(256)
-def _buckets(
-    bucket_of: Callable[..., Tensor], length: int, device: torch.device, count: int, farthest: int
-) -> tuple[int, Buckets]:
-    """The first relative embedding that this length uses, and the buckets counted from there."""
-    with outside_modes(), torch.inference_mode(False):
+def _span(encoder: Any) -> int:
+    """Half of the rows of the relative embeddings."""
+    count = encoder.position_buckets
+    return int(count if count > 0 else encoder.max_relative_positions)
+
+
+@functools.lru_cache(64)
+def _rows_by_distance(
+    bucket_of: Callable[..., Tensor],
+    length: int,
+    device: torch.device,
+    span: int,
+    count: int,
+    farthest: int,
+) -> tuple[Tensor, list[int]]:
+    """The relative embedding of each distance from a query to a key. They descend."""
+    with torch.inference_mode(False):
         relative = torch.arange(length - 1, -length, -1, device=device)  # a query's minus a key's
         if count > 0:
             relative = bucket_of(relative, count, farthest).long()
-        span = count if count > 0 else farthest
         rows = (relative + span).clamp(0, 2 * span - 1)
-        first, last = map(int, rows.aminmax())
-        return first, Buckets(rows - first, last + 1 - first)
+    return rows, rows.tolist()
 
 
 def _convolve(conv: Any, mask: Tensor | None, embedded: Tensor, output: Tensor) -> Any:
@@ -86,11 +107,13 @@ def _convolve(conv: Any, mask: Tensor | None, embedded: Tensor, output: Tensor) 
 class _Encoder(Encoder):
     def read(self, module: Any) -> EncoderRead:
         read, encoder = super().read(module), module.encoder
-        span = encoder.position_buckets
-        span = span if span > 0 else encoder.max_relative_positions
+        span = _span(encoder)
         spans = {layer.attention.self.pos_ebd_size for layer in encoder.layer}
         if spans != {span} or len(encoder.rel_embeddings.weight) < 2 * span:
             raise CannotFuse("its relative positions have been resized")
+        count = encoder.position_buckets
+        if count > 0 and encoder.max_relative_positions - 1 <= count // 2:
+            raise CannotFuse("max_relative_positions is so small that its buckets are out of order")
         if module.z_steps > 1:
             raise CannotFuse("z_steps repeats its last layer")
         if encoder.conv is not None and len(encoder.layer) < 2:

@@ -11,7 +11,7 @@ from halfstep.models.families import vit
 from halfstep.models.huggingface.arguments import Arguments
 from halfstep.models.huggingface.family import Family
 from halfstep.models.huggingface.fusion import Call, defined_beside
-from halfstep.models.huggingface.image_encoder import ImageEncoder, patch_grid
+from halfstep.models.huggingface.image_encoder import ImageEncoder
 from halfstep.models.huggingface.modules import activation, linear, norm
 from halfstep.models.huggingface.planned_call import PlannedCall
 from halfstep.models.layers.activation import Activation
@@ -72,7 +72,11 @@ class _Backbone(ImageEncoder):
         if config.apply_layernorm:
             maps = [*map(module.layernorm, maps)]
         if config.reshape_hidden_states:
-            grid = patch_grid(module, options["pixel_values"])
+            pixels, patch = (
+                options["pixel_values"].shape[2:],
+                module.embeddings.patch_embeddings.patch_size,
+            )
+            grid = pixels[0] // patch[0], pixels[1] // patch[1]
             maps = [each[:, 1:].mT.unflatten(2, grid).contiguous() for each in maps]
         shown = states if options["output_hidden_states"] else None
         output = defined_beside(module, self.output)(tuple(maps), shown)

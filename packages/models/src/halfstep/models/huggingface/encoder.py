@@ -28,7 +28,7 @@ from halfstep.models.huggingface.padding import (
     note_refusal,
     with_padding,
 )
-from halfstep.models.huggingface.planned_call import Embedded, PlannedCall
+from halfstep.models.huggingface.planned_call import Embedded, PlannedCall, padded
 from halfstep.models.layers.block import Block, Layer
 from halfstep.models.layers.parts import Chain, Dropout
 from halfstep.models.layers.plan import EVERYTHING, Reads, plan
@@ -81,6 +81,7 @@ class Encoder(Fusion[EncoderRead]):
         fp32_linears: the name of the linear layers that the family's reader lets stay in fp32.
         ties_last_state: whether the last of the hidden states is from after the final norm.
         padding_sees_all: whether a padding token's attention averages its whole padded sequence.
+        plans_after_embedding: whether only the embeddings tell the shape of a batch with no mask.
     """
 
     output: str
@@ -93,6 +94,7 @@ class Encoder(Fusion[EncoderRead]):
     fp32_linears: str | None = None
     ties_last_state: bool = True
     padding_sees_all: bool = False
+    plans_after_embedding: bool = False
 
     gain = "whole layers"
 
@@ -202,7 +204,12 @@ class Encoder(Fusion[EncoderRead]):
             if (window := read.averaging_window) is not None:
                 check_window(mask, reads, window)
         note_batch(module, packing)
-        return PlannedCall(self.embed, module, arguments, read.stack, packing, wants_states, defers)
+        planned = PlannedCall(
+            self.embed, module, arguments, read.stack, packing, wants_states, defers
+        )
+        if self.plans_after_embedding:
+            return planned._replace(replan=functools.partial(plan, None, reads, multiple=1))
+        return planned
 
     def _output(self, planned: PlannedCall, request: Request, call: Call) -> Any:
         module = planned.module
@@ -211,7 +218,7 @@ class Encoder(Fusion[EncoderRead]):
         if states and self.ties_last_state:
             last = states[-1]
         else:
-            last = planned.padded(encoded.read, encoded.dtype)
+            last = padded(encoded.read, encoded.batch.packing, encoded.dtype)
         fields = {"last_hidden_state": last, **self.pooled(module, last)}
         output = defined_beside(module, self.output)(**fields, hidden_states=states)
         if call.arguments.get("return_dict", module.config.return_dict):

@@ -13,12 +13,12 @@ from halfstep.models.layers.plan import Reads
 from halfstep.models.layers.refusal import CannotFuse
 
 _UNDERSTOOD = {"pixel_values", "bool_masked_pos", "interpolate_pos_encoding", *OPTIONS}
-_LAYOUT = "kernel_size", "stride", "padding", "dilation"
 
 
 @dataclasses.dataclass(frozen=True)
 class ImageEncoder(Encoder):
     ties_last_state: bool = False
+    plans_after_embedding: bool = True
 
     def check_call(
         self, module: Any, arguments: Arguments, labels: Tensor | None
@@ -30,23 +30,7 @@ class ImageEncoder(Encoder):
             raise CannotFuse("the call has no plain batch of images")
         if images.device.type not in ("cpu", "cuda"):
             raise CannotFuse("the input is not a batch on a CPU or a GPU")
-        rows, columns = patch_grid(module, images)
-        return (len(images), 1 + rows * columns), images.device
-
-    def read(self, module: Any) -> Any:
-        patches = module.embeddings.patch_embeddings
-        projection = getattr(patches, "projection", None)
-        projection = getattr(projection, "base_layer", projection)  # under LoRA
-        layout = [getattr(projection, name, None) for name in _LAYOUT]
-        size = tuple(getattr(patches, "patch_size", ()))
-        if layout != [size, size, (0, 0), (1, 1)]:
-            raise CannotFuse("its patch embeddings have been changed")
-        return super().read(module)
+        return (len(images), 1), images.device  # the embeddings will tell the length
 
     def describe_padding(self, module: Any, reads: Reads) -> str:
         return ""
-
-
-def patch_grid(model: Any, images: Tensor) -> tuple[int, int]:
-    height, width = model.embeddings.patch_embeddings.patch_size
-    return images.shape[2] // height, images.shape[3] // width

@@ -17,7 +17,7 @@ from halfstep.models.huggingface.guards import check_known, class_name_of, walk
 from halfstep.models.huggingface.heads import Head, Rows, encoder_of, run_head
 from halfstep.models.huggingface.losses import MASKED, check_loss, loss_functions, per_item
 from halfstep.models.huggingface.modules import features, linear
-from halfstep.models.huggingface.planned_call import PlannedCall
+from halfstep.models.huggingface.planned_call import PlannedCall, padded
 from halfstep.models.huggingface.vocabulary import VocabularyHead
 from halfstep.models.layers.plan import EVERYTHING, IGNORED, Reads
 from halfstep.models.layers.refusal import CannotFuse
@@ -114,7 +114,7 @@ class MaskedLm(Fusion[VocabularyHead]):
             loss = per_item(loss, items)
 
         if self.next_sentence:
-            pooled = module.base_model.pooler(planned.padded(encoded.read))
+            pooled = module.base_model.pooler(padded(encoded.read, planned.packing))
             order_logits = attrgetter(self.next_sentence)(module)(pooled)
             if loss is not None:
                 loss = loss + F.cross_entropy(order_logits.view(-1, 2), order.view(-1))

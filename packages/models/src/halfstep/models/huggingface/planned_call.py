@@ -11,6 +11,7 @@ from halfstep.models.huggingface.arguments import Arguments
 from halfstep.models.layers.block import Shared
 from halfstep.models.layers.packing import Batch, Buckets, Packing, Selection
 from halfstep.models.layers.stack import Encoded, Stack, encode, output_dtype
+from halfstep.models.ops.product import product_dtype
 
 
 class Embedded(NamedTuple):
@@ -43,6 +44,8 @@ class PlannedCall(NamedTuple):
     wants_hidden_states: bool
     defers_padding: bool
     layerdrop: float = 0.0  # the chance that a layer is left out
+    # If ``packing`` only stands in: from the embeddings' shape and device, to the real one.
+    replan: Callable[[Any, torch.device], Packing] | None = None
 
     def run(
         self, keeps_unread: bool = False, memory: Memory | None = None, ties_last_state: bool = True
@@ -51,6 +54,9 @@ class PlannedCall(NamedTuple):
         start, packing, stack = self.embed(self.module, self.arguments), self.packing, self.stack
         start = start if isinstance(start, Embedded) else Embedded(start)
         embedded = start.hidden
+        if self.replan:
+            with outside_modes():
+                packing = self.replan((*embedded.shape[:2],), embedded.device)
         if embedded.shape[:-1] != packing.shape or embedded.device != packing.device:
             raise ValueError("the embeddings changed the batch's shape or device; do not fuse")
         if self.layerdrop:  # drawn as transformers draws it
@@ -62,13 +68,16 @@ class PlannedCall(NamedTuple):
         if not (self.wants_hidden_states or start.after_first_layer):
             return encode(embedded, stack, batch, None, **options), None
         dtype, between = output_dtype(embedded), [*filter(None, [start.after_first_layer])]
+        if not ties_last_state:  # no norm has a part in any state, so autocast widens none
+            dtype = torch.promote_types(embedded.dtype, product_dtype(embedded))
         states = [embedded.to(dtype) if embedded.is_cuda else embedded]
 
         def through_state(rows: Tensor, selection: Selection) -> Tensor:
             """Record a hidden state, and continue from it so that it gets the full gradient."""
             if not (self.wants_hidden_states or between):
                 return rows
-            state = self.padded(rows, torch.promote_types(rows.dtype, dtype), selection)
+            own = torch.promote_types(rows.dtype, dtype) if ties_last_state else dtype
+            state = padded(rows, packing, own, selection)
             states.append(between.pop()(states[0], state) if between else state)
             return selection.take(states[-1].to(rows.dtype).flatten(0, 1))
 
@@ -76,15 +85,19 @@ class PlannedCall(NamedTuple):
         if final_norm:
             stack = stack._replace(final_norm=None)
         encoded = encode(states[0], stack, batch, through_state, **options)
-        dtype = encoded.dtype
+        dtype = encoded.dtype if ties_last_state else dtype
         read = through_state(encoded.read, packing.read_from_batch)
         encoded = encoded._replace(read=final_norm(read) if final_norm else read)
         return encoded, tuple(states) if self.wants_hidden_states else None
 
-    def padded(
-        self, rows: Tensor, dtype: torch.dtype | None = None, selection: Selection | None = None
-    ) -> Tensor:
-        """Scatter rows back into the padded batch. By default they are the rows that are read."""
-        with outside_modes():
-            rows = (selection or self.packing.read_from_batch).put_back(rows.to(dtype=dtype))
-            return rows.view(*self.packing.shape, -1)
+
+def padded(
+    rows: Tensor,
+    packing: Packing,
+    dtype: torch.dtype | None = None,
+    selection: Selection | None = None,
+) -> Tensor:
+    """Scatter rows back into the padded batch. By default they are the rows that are read."""
+    with outside_modes():
+        rows = (selection or packing.read_from_batch).put_back(rows.to(dtype=dtype))
+        return rows.view(*packing.shape, -1)

@@ -26,7 +26,7 @@ from halfstep.models.huggingface.fusion import (
 from halfstep.models.huggingface.guards import has_hooks, why_unknown_module
 from halfstep.models.huggingface.lm_loss import check_head, loss_of_seq2seq
 from halfstep.models.huggingface.padding import note_refusal
-from halfstep.models.huggingface.planned_call import Memory, PlannedCall
+from halfstep.models.huggingface.planned_call import Memory, PlannedCall, padded
 from halfstep.models.huggingface.seq2seq_stack import Seq2SeqStack, wants_a_cache
 from halfstep.models.huggingface.trial_calls import seq2seq_calls
 from halfstep.models.huggingface.vocabulary import VocabularyHead
@@ -201,7 +201,7 @@ class Seq2SeqLm(Fusion[Seq2SeqRead]):
 def _padded(planned: PlannedCall, encoded: Encoded) -> Tensor:
     """The encoder's output. If it has skipped padding that may be read, it is deferred."""
     if not encoded.is_partial:
-        return planned.padded(encoded.read, encoded.dtype)
+        return padded(encoded.read, planned.packing, encoded.dtype)
     shape = *planned.packing.shape, encoded.read.shape[1]
     return deferred_logits(encoded, encoded.read, [], [Cast(encoded.dtype)], shape, encoded.dtype)
 

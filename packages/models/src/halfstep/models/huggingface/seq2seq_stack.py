@@ -18,7 +18,7 @@ from halfstep.models.huggingface.fusion import Call, can_defer, defined_beside
 from halfstep.models.huggingface.known_code import release
 from halfstep.models.huggingface.modules import rate_of
 from halfstep.models.huggingface.padding import masks_padding, note_refusal
-from halfstep.models.huggingface.planned_call import Memory, PlannedCall
+from halfstep.models.huggingface.planned_call import Memory, PlannedCall, padded
 from halfstep.models.huggingface.trial_calls import stack_calls
 from halfstep.models.layers.plan import Reads, plan
 from halfstep.models.layers.refusal import CannotFuse
@@ -114,7 +114,7 @@ class Seq2SeqStack(Encoder):
             memory = Memory(packing.from_batch.take(states.flatten(0, 1)), packing)
             name = "BaseModelOutputWithPastAndCrossAttentions"
         encoded, hidden = planned.run(memory=memory)
-        last = hidden[-1] if hidden else planned.padded(encoded.read, encoded.dtype)
+        last = hidden[-1] if hidden else padded(encoded.read, planned.packing, encoded.dtype)
         cache = [self.cache(planned, encoded, source[0])] if wants_cache else []
         output = defined_beside(module, name)(last, *cache, hidden_states=hidden)
         is_dict = planned.arguments.get("return_dict", module.config.return_dict)

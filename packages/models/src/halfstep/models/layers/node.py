@@ -185,7 +185,7 @@ class Node:
                 if wants_inputs[1]:
                     own = products.input_gradient(grad_keys, weights[source.place])
                     own = drop(own, None, seed) if drop else own
-                    grad_memory = own if grad_memory is None else grad_memory.add_(own)
+                    grad_memory = own if grad_memory is None else grad_memory + own
                 if True in wanted[source.weights]:
                     given = drop(memory, None, seed) if drop else memory
                     whole = products.weight_gradient(grad_keys, given, source.dtype)

@@ -201,9 +201,10 @@ def _check_memory(memory: Tensor, widths: set[int], batch: Batch) -> None:
     rows = batch.buckets.size if batch.buckets else batch.source and batch.source.rows
     device = batch.packing.device
     if {(rows, width) for width in widths} != {memory.shape} or memory.device != device:
+        name = "table of relative positions" if batch.buckets else "encoder's output"
         raise ValueError(
-            f"cross-attention takes {rows} rows of {min(widths)} features on {device}, but the "
-            f"encoder's output has shape {tuple(memory.shape)} on {memory.device}"
+            f"attention takes {rows} rows of {min(widths)} features on {device}, but the {name} "
+            f"has shape {tuple(memory.shape)} on {memory.device}"
         )
 
 

@@ -22,18 +22,30 @@ class BoundKernels:
     def __init__(
         self, like: AttentionOperands, forward: Launch, backward: Launch, *more_scalars: Any
     ) -> None:
-        context, spans, _, heads, _, p, scale, positions, before, after, source_spans = like[1:12]
+        context, spans, source_spans, heads = (
+            like.context,
+            like.spans,
+            like.source_spans,
+            like.heads,
+        )
         self._forward, self._backward = forward, backward
         size, self._is_cross = like.head_size, source_spans is not None
         self._heads, self._width, self._sequences = heads, heads * size, spans.shape[0]
         key_spans = spans if source_spans is None else source_spans
-        self._layout = spans, key_spans, positions, like.buckets
+        self._layout = spans, key_spans, like.positions, like.buckets
         self._has_terms = like.buckets is not None
         parts = (1, 2) if self._is_cross else (3, 3)
         bias_width = 0 if context is None or self._is_cross else context.shape[-1]
         term_rows = 0 if context is None or like.buckets is None else context.shape[1]
         sizes = heads, size, *parts, bias_width, term_rows
-        self._scalars = (*sizes, scale, before, after, *keep_rule(p), *more_scalars)
+        self._scalars = (
+            *sizes,
+            like.scale,
+            like.before,
+            like.after,
+            *keep_rule(like.p),
+            *more_scalars,
+        )
 
     def forward(
         self, qkv: Tensor, seed: Tensor | None, context: Tensor | None = None

@@ -15,7 +15,7 @@ from halfstep import backend_for
 from halfstep.core.cuda import gpu_of
 from halfstep.core.tensors import sum_dtype, without_autocast
 from halfstep.models.layers.attention import distances
-from halfstep.models.layers.attention.grid import Grid, by_length, extents
+from halfstep.models.layers.attention.grid import Grid, Members, by_length, extents
 from halfstep.models.layers.attention.matrices import Matrices
 from halfstep.models.layers.attention.route import Gradients, Route, Saved, Settings
 from halfstep.models.layers.packing import Packing
@@ -31,8 +31,9 @@ class DenseRoute(Route):
         self._settings, needed = settings, extents(packing, settings)
         self._is_narrow = like.itemsize == 2 and product.has_fp32_results(like.device, like.dtype)
         self._dtype = dtype = like.dtype if self._is_narrow else sum_dtype(like)
-        # A CPU gains from groups of similar lengths. A GPU would only have more to launch.
-        (members,) = by_length([needed if like.is_cpu else [0] * len(needed)], needed)
+        members: Members = [(max(needed), [*range(len(needed))])]
+        if like.is_cpu:  # a GPU would only have more to launch
+            (members,) = by_length([needed], needed)
         step = LENGTH_MULTIPLE if backend_for(like) == "cuda" else 1
         grid = Grid(like, packing, [(n + -n % step, some) for n, some in members], settings)
         layout: Any = {"heads_first": True, "dtype": dtype}
@@ -44,7 +45,7 @@ class DenseRoute(Route):
         self._scorings = []
         for (extent, _), (*shape, is_key) in zip(members, grid.groups, strict=True):
             is_key = like.new_ones(shape, dtype=torch.bool) if is_key is None else is_key
-            self._scorings.append(Scoring(is_key, extent, *shared, masks_for(like)))  # type: ignore[arg-type]
+            self._scorings.append(Scoring(is_key, extent, *shared, masks_for(like)))
         self._softmaxes = [*map(bind_softmax, self._scorings)]
 
     @staticmethod

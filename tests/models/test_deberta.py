@@ -50,7 +50,7 @@ def sized_batch(name, device, is_long):
         {"share_att_key": False, "norm_rel_ebd": "none"},
         {"position_buckets": -1, "max_relative_positions": 3, "position_biased_input": True},
         {"position_buckets": 256, "max_relative_positions": 512},
-        {"legacy": False, "type_vocab_size": 2},
+        {"legacy": False, "type_vocab_size": 2, "tie_word_embeddings": False},
     ],
     ids=["v2", "own projections", "no buckets", "few rows used", "new head"],
 )

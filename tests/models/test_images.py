@@ -118,6 +118,14 @@ def test_the_last_layer_runs_on_the_class_token_only():
     assert counter.get_flop_counts()["Global"][torch.ops.aten.addmm] == 2 * products
 
 
+def test_a_call_of_the_librarys_layers_does_not_end_the_fusion():
+    """To record outputs, transformers 4 patches each forward, and then puts the old one back."""
+    model, _ = pair(VIT, attn_implementation="eager")
+    assert model(**batch_for(VIT), output_attentions=True, output_hidden_states=True).attentions
+    model(**batch_for(VIT))
+    assert_fused(model)
+
+
 def test_stochastic_depth_runs_the_librarys_layers_in_training():
     (model, twin), batch = pair(DINOV2, drop_path_rate=0.5), batch_for(DINOV2)
     assert "stochastic depth" in report(model).left["dinov2"]

@@ -42,7 +42,7 @@ def _scaled(root: Tensor, grad: Tensor | None) -> Tensor | None:
     if grad is None and root.numel() != 1:  # let torch raise its error
         return None
     grad = torch.ones_like(root) if grad is None else grad
-    return widened(grad) * moved(_scales[-1], grad.device)
+    return torch.mul(widened(grad), moved(_scales[-1], grad.device))
 
 
 class _OnTrueGradient:

@@ -1,6 +1,7 @@
 """Decides whether fused code can replace a module's forward with no visible difference."""
 
 import itertools
+from types import MethodType
 
 from torch import nn
 
@@ -35,12 +36,18 @@ _unknown_reasons: dict[object, str | None] = {}
 
 def has_hooks(module: nn.Module) -> bool:
     """Whether a hook or a replaced forward would see a call of this module."""
-    if "forward" in vars(module):
+    if _is_replaced(module, "forward"):
         return True
     if not has_call_hooks(module):
         return False
     origins = (getattr(hook, "__module__", None) for hook in call_hooks(module))
     return any(origin not in _SKIPPABLE_HOOKS for origin in origins)
+
+
+def _is_replaced(module: nn.Module, name: str) -> bool:
+    """Code that undoes its patch may leave the class's own method on the instance."""
+    own = vars(module)
+    return name in own and own[name] != MethodType(getattr(type(module), name), module)
 
 
 def class_name_of(module: nn.Module) -> str:
@@ -53,7 +60,7 @@ def why_unknown_module(module: nn.Module, may_be_fp32: bool = False) -> str | No
     kind = original_class(module)
     code = code_run_by(kind)  # type: ignore[arg-type]
     for owner, name in code:
-        if owner is kind and name in vars(module):
+        if owner is kind and _is_replaced(module, name):
             return f"its {name} has been replaced"
     if may_be_fp32 and is_kept_in_fp32(module):
         return _why_unknown_class(kind)

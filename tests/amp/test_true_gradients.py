@@ -349,6 +349,20 @@ def test_a_hook_may_run_the_model_again_as_a_gradient_cache_does(backend, level,
     pair.assert_same_step()
 
 
+def test_a_hook_may_not_add_true_gradients_to_scaled_ones(backend):
+    pair = Pair(backend.device, "O1", FusedSGD)
+
+    def again(grad):
+        with torch.enable_grad():
+            (own,) = torch.autograd.grad(pair.loss(pair.model), pair.model.bias, grad)
+        pair.model.bias.grad = own
+
+    (loss := pair.loss(pair.model).detach().requires_grad_()).register_hook(again)
+    with pytest.raises(RuntimeError, match=r"Call backward\(\) in the hook"):
+        pair.mp.backward(loss)
+    assert pair.model.bias.grad is None
+
+
 def test_a_hook_that_clamps_does_not_hide_an_overflow(backend):
     pair = Pair(backend.device, "O1", FusedSGD)
     pair.model.bias.register_hook(lambda grad: grad.clamp(-1, 1))

@@ -83,6 +83,13 @@ def test_the_compiler():
     assert private.uncompiled(torch.compile(model)) is private.uncompiled(model) is model
 
 
+def test_whether_backward_is_running():
+    leaf, seen = torch.ones((), requires_grad=True), []
+    leaf.register_hook(lambda _: seen.append(private.is_in_backward()))
+    leaf.backward()
+    assert seen == [True] and not private.is_in_backward()
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_the_function_behind_a_scripted_one():
     def double(x):

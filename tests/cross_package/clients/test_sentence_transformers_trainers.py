@@ -3,6 +3,7 @@
 import functools
 import inspect
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import peft
 import pytest
@@ -24,6 +25,7 @@ from tests.cross_package.clients.sentence_transformers_models import (
     WIDTH,
     Forward,
     embedder,
+    features_of,
     forwards,
     reranker,
     rows_in,
@@ -136,6 +138,65 @@ def test_a_stock_loss_follows_the_stock_trainer_and_skips_padding(name, tmp_path
     _, calls = against_stock(embedder, tmp_path, *LOSSES[name])
     assert "real" in rows_in(calls) and "lazy" not in rows_in(calls)
     assert all(call.rows == "real" for call in calls if call.sequences >= BATCH)
+
+
+class MeanOfAllPositions(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.inner = model
+
+    def forward(self, features):
+        return {"sentence_embedding": self.inner(features)["token_embeddings"].mean(1)}
+
+
+def test_a_stock_loss_around_a_module_that_reads_padding(tmp_path):
+    make = functools.partial(embedder, mode="cls")
+    _, calls = against_stock(make, tmp_path, lambda model: ranking(MeanOfAllPositions(model)))
+    assert rows_in(calls) == {"lazy"}
+
+
+def test_columns_stay_apart_for_a_batch_norm(tmp_path):
+    def make():
+        dense = stock.sentence_transformer.modules.Dense(WIDTH, WIDTH, False, nn.BatchNorm1d(WIDTH))
+        return embedder(after=[dense])
+
+    _, calls = against_stock(make, tmp_path)
+    assert set(calls) == {Forward(BATCH, "real")}
+
+
+def test_another_thread_gets_exact_outputs_during_a_step(tmp_path):
+    model, seen = fuse(embedder()), []
+
+    def tokens():
+        with torch.no_grad():
+            return model(features_of(model))["token_embeddings"].clone()
+
+    def on_another_thread(grad):
+        with ThreadPoolExecutor(1) as thread:
+            seen.append(thread.submit(tokens).result())
+
+    expected = tokens()
+    next(model.parameters()).register_hook(on_another_thread)
+    build(halfstep, model, tmp_path, max_steps=1).train()
+    assert_close(seen[0], expected)
+
+
+class Centred(losses.MultipleNegativesRankingLoss):
+    def __init__(self, model):
+        super().__init__(model)
+        self.guide = nn.BatchNorm1d(WIDTH)
+
+    def forward(self, columns, labels):
+        vectors = [self.guide(self.model(each)["sentence_embedding"]) for each in columns]
+        return self.compute_loss_from_embeddings(vectors, labels)
+
+
+def test_a_checkpoint_of_only_the_model_has_the_losss_weights_and_buffers(tmp_path):
+    saving = {"save_strategy": "steps", "save_steps": STEPS, "save_only_model": True}
+    (trainer := build(halfstep, embedder(), tmp_path, Centred, **saving)).train()
+    saved = torch.load((folder := tmp_path / f"checkpoint-{STEPS}") / "loss_weights.pt")
+    assert_close(saved, dict(trainer.loss.guide.state_dict(prefix="loss.guide.")))
+    assert {"loss_weights.pt", "loss_scale.pt"} <= trainer._checkpoint_push_skip_names(str(folder))
 
 
 @pytest.mark.parametrize("name", ["MPNetModel", "DebertaV2Model"])

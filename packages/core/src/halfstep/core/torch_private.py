@@ -26,12 +26,12 @@ __all__ = [
     "disable_dynamo", "efficient_backward", "efficient_forward", "flash_backward", "flash_forward",
     "fused_adam_", "fused_adamw_", "given_grad_scaler", "global_call_hooks", "grad_scaler_inputs",
     "gradient_buckets", "has_call_hooks", "has_kernel", "has_memory", "has_state_dict_hook",
-    "has_step_hooks", "is_replica", "is_transforming", "join_is_enabled", "load_hooks",
-    "mark_stepped", "modules_in", "onednn_has_bf16", "parameters_in", "pop_dispatch_mode",
-    "pop_function_mode", "run_composite_kernel", "run_while_tracing", "running_ddp",
-    "set_takes_grad_scaler", "step_pre_hooks", "stored_values", "takes_grad_scaler", "tensor_hooks",
-    "tree_leaves", "tree_map_only", "uncompiled", "unscripted", "update_scale_", "version_of",
-    "without_global_step_hooks", "wrapper_tensor",
+    "has_step_hooks", "is_in_backward", "is_replica", "is_transforming", "join_is_enabled",
+    "load_hooks", "mark_stepped", "modules_in", "onednn_has_bf16", "parameters_in",
+    "pop_dispatch_mode", "pop_function_mode", "run_composite_kernel", "run_while_tracing",
+    "running_ddp", "set_takes_grad_scaler", "step_pre_hooks", "stored_values", "takes_grad_scaler",
+    "tensor_hooks", "tree_leaves", "tree_map_only", "uncompiled", "unscripted", "update_scale_",
+    "version_of", "without_global_step_hooks", "wrapper_tensor",
 ]  # fmt: skip
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -178,6 +178,10 @@ def run_while_tracing(function: _Function) -> _Function:
     """``torch.compiler.assume_constant_result``, without its slow import of Dynamo."""
     vars(function)["_dynamo_marked_constant"] = True
     return function
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 def unscripted(function: Any) -> Any:

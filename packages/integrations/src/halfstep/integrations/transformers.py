@@ -31,8 +31,8 @@ from halfstep.optimizers import FusedAdam
 
 __all__ = ["Seq2SeqTrainer", "Trainer", "TrainerMixin"]
 
-# The second is GradScaler's. Ours has another name, so that transformers' Trainer leaves it alone.
-_SCALE_FILES = ("loss_scale.pt", "scaler.pt")
+LOSS_SCALE_FILE = "loss_scale.pt"  # not GradScaler's name, so that transformers leaves it alone
+_SCALE_FILES = (LOSS_SCALE_FILE, "scaler.pt")
 _ADAMW_DECAY = 0.01  # torch's default, for a group that names none
 _SEE_GRADIENTS = ("on_pre_optimizer_step", "on_optimizer_step")
 _THROUGH_THE_TRAINER = (
@@ -234,7 +234,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     def _save_scaler(self, output_dir: str) -> None:
         if self.__run is not None and self.args.should_save:
-            torch.save(self.__run.settings.state_dict(), Path(output_dir, _SCALE_FILES[0]))
+            torch.save(self.__run.settings.state_dict(), Path(output_dir, LOSS_SCALE_FILE))
 
     def _load_scaler(self, checkpoint: str | None) -> None:
         for name in _SCALE_FILES if checkpoint else ():

@@ -24,7 +24,7 @@ class _ScalingBackward(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._depth = len(_scales)
+        self._depth, self._has_own_gradients = len(_scales), False
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
@@ -35,6 +35,13 @@ class _ScalingBackward(TorchFunctionMode):
                 grads = kwargs.get("grad_tensors")
                 grads = [grads] * len(args[0]) if grads is None or torch.is_tensor(grads) else grads
                 kwargs["grad_tensors"] = [*map(_scaled, args[0], grads)]
+            elif func is torch.autograd.grad:
+                self._has_own_gradients = True
+            elif self._has_own_gradients and getattr(func, "__self__", None) is Tensor.grad:
+                raise RuntimeError(
+                    "a hook used .grad after torch.autograd.grad, but .grad holds scaled values "
+                    "until backward ends. Call backward() in the hook instead, or train in bf16"
+                )
         return func(*args, **kwargs)
 
 

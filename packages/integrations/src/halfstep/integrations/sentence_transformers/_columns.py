@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from halfstep.integrations.sentence_transformers._losses import FROM_EMBEDDINGS
 from halfstep.models.sentence_transformers.stock import stock_name
@@ -19,6 +19,13 @@ Features = dict[str, Any]
 
 # The embedding layer and the pooling still work on the padded batch. It may grow by this factor.
 _MOST_GROWTH = 1.5
+
+
+def works_text_by_text(model: nn.Module) -> bool:
+    """For a stock pipeline. A Dense takes any activation, such as a batch norm."""
+    dense = (each for each in model.children() if hasattr(each, "activation_function"))
+    kinds = {type(each.activation_function) for each in dense} - {nn.Identity}
+    return all(kind.__module__ == nn.Tanh.__module__ for kind in kinds)
 
 
 @contextlib.contextmanager

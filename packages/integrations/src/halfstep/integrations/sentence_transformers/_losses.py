@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from halfstep.core.torch_private import uncompiled
 from halfstep.models.sentence_transformers.embedder import is_embedder
 from halfstep.models.sentence_transformers.stock import stock_name, why_not_stock
 
@@ -25,16 +26,27 @@ _READ_ONLY_POOLED = FROM_EMBEDDINGS | _WRAPPERS | {
     "GISTEmbedLoss", "GlobalOrthogonalRegularizationLoss", "MSELoss", "MegaBatchMarginLoss",
     "SoftmaxLoss",
 }  # fmt: skip
+_EMBED_WITH = "model", "guide", "encoder", "model1", "model2"
 
 
 def stock_chain(loss: Any) -> list[nn.Module] | None:
     """The loss and those that it wraps, if all are known to read only the pooled vectors."""
     if not isinstance(loss, nn.Module) or why_not_stock(loss, _READ_ONLY_POOLED):
         return None
+    # A user's module around the model may read any of its outputs.
+    models = (getattr(loss, name) for name in _EMBED_WITH if hasattr(loss, name))
+    if not all(is_embedder(_unwrapped(each)) for each in models):
+        return None
     if stock_name(type(loss)) not in _WRAPPERS:
         return [loss]
     inner = stock_chain(loss.loss)
-    return inner and [loss, *inner]
+    return None if inner is None else [loss, *inner]
+
+
+def _unwrapped(model: Any) -> Any:
+    model = uncompiled(model)
+    is_parallel = isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel))
+    return uncompiled(model.module) if is_parallel else model
 
 
 def embedders_in(module: nn.Module) -> Iterator[nn.Module]:
@@ -43,13 +55,15 @@ def embedders_in(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def own_weights(losses: Mapping[str, nn.Module], model: nn.Module) -> dict[str, Tensor]:
-    """The parameters that train and are not the model's, by name. A guide gets no gradient."""
-    of_model = set(model.parameters())
+    """The losses' buffers and unfrozen parameters, by name, without the model's or a guide's."""
+    stock = (each for loss in losses.values() for each in loss.modules() if stock_name(type(each)))
+    guides: list[Any] = [each.guide for each in stock if hasattr(each, "guide")]
+    others = {t for each in (model, *guides) for t in (*each.parameters(), *each.buffers())}
     return {
-        name: param
+        name: tensor
         for key, loss in losses.items()
-        for name, param in loss.named_parameters(prefix=key)
-        if param.requires_grad and param not in of_model and ".guide." not in name
+        for name, tensor in (*loss.named_parameters(key), *loss.named_buffers(key))
+        if tensor not in others and (tensor.requires_grad or not isinstance(tensor, nn.Parameter))
     }
 
 

@@ -9,16 +9,20 @@ import sentence_transformers
 import torch
 from sentence_transformers import cross_encoder
 from torch import nn
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from halfstep.integrations._signature import show_signature
-from halfstep.integrations.sentence_transformers._columns import columns_in_one_pass
+from halfstep.integrations.sentence_transformers._columns import (
+    columns_in_one_pass,
+    works_text_by_text,
+)
 from halfstep.integrations.sentence_transformers._losses import (
     embedders_in,
     load_own_weights,
     own_weights,
     stock_chain,
 )
-from halfstep.integrations.transformers import TrainerMixin
+from halfstep.integrations.transformers import LOSS_SCALE_FILE, TrainerMixin
 from halfstep.models import fuse
 from halfstep.models.sentence_transformers.embedder import reading_only_pooled, skips_padding
 
@@ -33,11 +37,23 @@ class _LossMixin(TrainerMixin):
     def _losses(self) -> dict[str, nn.Module]:
         return self.loss if isinstance(self.loss, dict) else {"loss": self.loss}
 
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        super()._save_optimizer_and_scheduler(output_dir)
+    def _save_checkpoint(self, model: nn.Module, trial: Any, *args: Any, **kwargs: Any) -> None:
+        """Ours comes first, so that a checkpoint which looks complete has it."""
         if self.args.should_save and (weights := own_weights(self._losses(), self.model)):
-            values = {name: weight.detach() for name, weight in weights.items()}
-            torch.save(values, Path(output_dir, _LOSS_WEIGHTS))
+            name = f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
+            (folder := Path(self._get_output_dir(trial), name)).mkdir(parents=True, exist_ok=True)
+            torch.save(
+                {key: each.detach() for key, each in weights.items()}, folder / _LOSS_WEIGHTS
+            )
+        super()._save_checkpoint(model, trial, *args, **kwargs)
+
+    def _checkpoint_push_skip_names(self, checkpoint_folder: str) -> set[str]:
+        """The state of a run does not belong in a model's repository on the Hub."""
+        return {
+            *super()._checkpoint_push_skip_names(checkpoint_folder),
+            _LOSS_WEIGHTS,
+            LOSS_SCALE_FILE,
+        }
 
     def _load_from_checkpoint(self, checkpoint_path: str) -> None:
         if (path := Path(checkpoint_path, _LOSS_WEIGHTS)).is_file():
@@ -67,14 +83,15 @@ class SentenceTransformerTrainer(_LossMixin, sentence_transformers.SentenceTrans
         held = (each for loss in self._losses().values() for each in embedders_in(loss))
         for model in dict.fromkeys([self.model, *held]):
             fuse(model)
-        self.__joins_columns = skips_padding(self.model) and not self.args.torch_compile
+        can_join = skips_padding(self.model) and works_text_by_text(self.model)
+        self.__joins_columns = can_join and not self.args.torch_compile
 
     def _has_own_training_step(self) -> bool:
         return self.__overrides("training_step")
 
     def __overrides(self, name: str) -> bool:
         method = getattr(self, name)
-        return getattr(method, "__func__", None) is not _STOCK_METHODS[name]
+        return getattr(method, "__func__", None) is not _OUR_METHODS[name]
 
     @contextlib.contextmanager
     def __skipping_padding(self, inputs: Any) -> Iterator[None]:
@@ -99,7 +116,7 @@ class CrossEncoderTrainer(_LossMixin, cross_encoder.CrossEncoderTrainer):  # typ
         super().__init__(*args, **kwargs)
 
 
-_STOCK_METHODS = {name: getattr(SentenceTransformerTrainer, name) for name in _SEE_OUTPUTS}
+_OUR_METHODS = {name: getattr(SentenceTransformerTrainer, name) for name in _SEE_OUTPUTS}
 
 show_signature(
     SentenceTransformerTrainer, sentence_transformers.SentenceTransformerTrainer, TrainerMixin

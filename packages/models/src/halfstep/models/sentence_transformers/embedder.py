@@ -9,13 +9,14 @@ import contextlib
 import contextvars
 import functools
 import inspect
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
 
 from halfstep.core.subclass import add_override, forward_overrides, original_class
-from halfstep.core.torch_private import disable_dynamo
+from halfstep.core.torch_private import disable_dynamo, is_in_backward, is_replica
 from halfstep.models.huggingface.encoder import Request, head_request
 from halfstep.models.huggingface.fusion import can_defer, is_eager, memo_of
 from halfstep.models.huggingface.padding import choice_of, masked_encoder
@@ -51,10 +52,10 @@ def fuse_embedder(model: nn.Module) -> None:
 def reading_only_pooled(model: nn.Module) -> Iterator[None]:
     """Promise that the model's callers read only ``sentence_embedding``.
 
-    It holds on every thread: a cached loss runs the model again on autograd's, where it must pack
-    the same rows in order to draw the same dropout masks.
+    It holds on this thread, DataParallel's and autograd's. A cached loss runs the model again in
+    backward, and must pack the same rows in order to draw the same dropout masks.
     """
-    vars(model)[_ONLY_POOLED] = True
+    vars(model)[_ONLY_POOLED] = threading.get_ident()
     try:
         yield
     finally:
@@ -142,8 +143,8 @@ def _forward(model: nn.Module, forward: Callable[..., Any], features: Any, kwarg
                 if pipeline.may_want_states and skips_padding(model):
                     contexts.enter_context(_setting(masked_encoder, encoder))
             else:
-                reads = Reads(tokens=True, first="cls" in pipeline.modes)
-                reads = reads._replace(padding_later=can_defer(encoder))
+                first = "cls" in pipeline.modes
+                reads = Reads(tokens=True, first=first, padding_later=can_defer(encoder))
             contexts.enter_context(_setting(head_request, Request(encoder, reads)))
         return forward(model, features, **kwargs)
 
@@ -182,7 +183,10 @@ def _skipping_pipeline(model: nn.Module) -> Pipeline:
 def _reads_only_pooled(model: nn.Module) -> bool:
     if (encoding := _encoding.get()) is not None and encoding[0] is model:
         return encoding[1] == POOLED
-    return _ONLY_POOLED in vars(model)
+    thread = vars(model).get(_ONLY_POOLED)
+    return bool(thread) and (
+        thread == threading.get_ident() or is_in_backward() or is_replica(model)
+    )
 
 
 @contextlib.contextmanager

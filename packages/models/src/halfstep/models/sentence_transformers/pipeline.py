@@ -28,7 +28,8 @@ class Pipeline(NamedTuple):
     fusion: Encoder
     pooling: Any
     modes: set[str]
-    may_want_states: bool  # which no module reads, or which an adaptive loss pools with the mask
+    # Whether the encoder may be asked for hidden states. Stock code pools them with the mask too.
+    may_want_states: bool
 
     def reads(self, features: Mapping[str, Any]) -> Reads:
         """The rows that the pooling uses in this batch. Raises CannotFuse if that is not known."""

@@ -9,7 +9,6 @@ import sentence_transformers
 import torch
 from sentence_transformers import cross_encoder
 from torch import nn
-from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from halfstep.integrations._signature import show_signature
 from halfstep.integrations.sentence_transformers._columns import (
@@ -37,15 +36,13 @@ class _LossMixin(TrainerMixin):
     def _losses(self) -> dict[str, nn.Module]:
         return self.loss if isinstance(self.loss, dict) else {"loss": self.loss}
 
-    def _save_checkpoint(self, model: nn.Module, trial: Any, *args: Any, **kwargs: Any) -> None:
-        """Ours comes first, so that a checkpoint which looks complete has it."""
-        if self.args.should_save and (weights := own_weights(self._losses(), self.model)):
-            name = f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
-            (folder := Path(self._get_output_dir(trial), name)).mkdir(parents=True, exist_ok=True)
-            torch.save(
-                {key: each.detach() for key, each in weights.items()}, folder / _LOSS_WEIGHTS
-            )
-        super()._save_checkpoint(model, trial, *args, **kwargs)
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        super().save_model(output_dir, _internal_call)
+        # Only a checkpoint is an internal call that names its folder.
+        if _internal_call and output_dir and self.args.should_save:
+            weights = own_weights(self._losses(), self.model)
+            if values := {name: each.detach() for name, each in weights.items()}:
+                torch.save(values, Path(output_dir, _LOSS_WEIGHTS))
 
     def _checkpoint_push_skip_names(self, checkpoint_folder: str) -> set[str]:
         """The state of a run does not belong in a model's repository on the Hub."""

@@ -33,9 +33,14 @@ def test_the_benchmark_reports_each_route_beside_stock(monkeypatch, tmp_path, ca
         ("flan-t5", 3 * (8 * 11 + 1), 900),
         ("BART", 3 * (6 * 11 + 1), 550),
         ("whisper", 3 * (4 * 11 + 1), 400),
+        ("ViT", 3 * (12 * 4 + 1), 420),
+        # Attention on batched products takes two forward and five backward.
+        ("MPNet-base, 32 x 128", 3 * (12 * 4 + 2) + 12 * 7, 650),
+        # The positions take a linear layer, and their terms a product forward and three backward.
+        ("DeBERTa-v3-base, 32 x 16", 3 * (12 * 5 + 2) + 12 * 4, 650),
     ],
 )
-def test_an_encoder_decoder_s_step_runs_on_fused_layers(model, products, most_launches):
+def test_another_family_s_step_runs_on_fused_layers(model, products, most_launches):
     (route,) = (name for name in host_step.ROUTES if model in name)
     with host_step.contenders([route], torch.float16) as made:
         work = host_timing.count_work(made[route])

@@ -65,7 +65,7 @@ def on_gpu(capability: int, real_shapes: Mapping[Shape, Shape]) -> Context:
         real_reads = reads if reads.labels is None else reads._replace(labels=labels[small])
         is_counted = torch_private.count_dispatch_modes()  # its ops are the host's, not launches
         with torch_private.disable_dispatch_modes() if is_counted else contextlib.nullcontext():
-            plan(real_mask, real_reads, real_shapes[small], *others, **options)
+            plan(real_mask, real_reads, real_shapes.get(small, small), *others, **options)
         if (key := (small, others, *options.values())) not in small_plans:
             small_plans[key] = plan(mask, reads, shape, *others, **options)
         return copy.copy(small_plans[key])  # without what an earlier step has cached in it

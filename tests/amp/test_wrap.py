@@ -36,7 +36,7 @@ def test_whole_steps_inside_computing_in_are_the_same(backend, level, kept):
 def test_modes_are_not_stacked(outer):
     run, counts = Run("cpu"), []
     run.model.last.register_forward_hook(lambda *_: counts.append(count_modes()))
-    run.model.last.weight.register_hook(lambda _: counts.append(count_modes()))
+    run.model.last.weight.register_post_accumulate_grad_hook(lambda _: counts.append(count_modes()))
     with computing_in(outer, ["cpu"]):
         before = _get_current_dispatch_mode_stack()
         run.train([0])

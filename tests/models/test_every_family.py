@@ -291,6 +291,7 @@ def test_the_report_says_why_a_part_is_left(family):
     assert expected in (result.left | result.fused)[whole]  # T5 keeps its fused loss
 
 
+@pytest.mark.extended
 def test_a_new_release_with_the_same_results_is_fused(family, monkeypatch):
     encoders.pretend_a_new_release(monkeypatch)
     model, twin = pair(family)

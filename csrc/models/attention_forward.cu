@@ -1,7 +1,10 @@
 // dropout(softmax(Q K^T * scale + bias)) V, and the log-sum-exp of each query's scores.
 #include "models/attention.cuh"
 
-extern "C" __global__ void __launch_bounds__(kThreads)
+// Left to itself, which 0 means, the compiler spills the terms' addresses in order to fit more.
+constexpr int kLeastBlocks = kDisentangled ? 512 / kThreads : 0;
+
+extern "C" __global__ void __launch_bounds__(kThreads, kLeastBlocks)
     attention_forward(const GRID_CONSTANT Params params) {
   __shared__ Keys shared;
   __shared__ Head q[kTile];

@@ -10,6 +10,7 @@
 #include "common/vector.cuh"
 
 constexpr int kGroup = 16;  // the threads that share a row, each with eight adjacent keys at a time
+constexpr int kLeastBlocks = 6;  // left to itself, the compiler spills in order to fit more
 
 struct Row {
   const Params& params;
@@ -58,7 +59,8 @@ struct Row {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(kThreads) softmax(const GRID_CONSTANT Params params) {
+extern "C" __global__ void __launch_bounds__(kThreads, kLeastBlocks)
+    softmax(const GRID_CONSTANT Params params) {
   const Row row(params);
   float* const scores = params.scores + row.first;
   float values[8], factors[8], largest = -infinity(), sums[2] = {};

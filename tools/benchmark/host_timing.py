@@ -58,6 +58,10 @@ def on_gpu(capability: int, real_shapes: Mapping[Shape, Shape]) -> Context:
     labels = {small: mask.where(mask != 0, IGNORED) for small, mask in masks.items()}
     fitting = [s[1] for s, real in real_shapes.items() if real[1] <= attention_cuda._MOST_KEYS]
     small_plans: dict[Any, Any] = {}
+    most_keys = max(fitting, default=0)
+
+    def fits(like: Any) -> bool:
+        return bool(like.max_keys <= most_keys)
 
     def plan_real_batch(mask: Any, reads: Reads, shape: Any, *others: Any, **options: Any) -> Any:
         small: Any = tuple(shape)
@@ -74,8 +78,7 @@ def on_gpu(capability: int, real_shapes: Mapping[Shape, Shape]) -> Context:
     def context() -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             stack.enter_context(halfstep_as_on(gpu))
-            most_keys = max(fitting, default=0)
-            stack.enter_context(mock.patch.object(attention_cuda, "_MOST_KEYS", most_keys))
+            stack.enter_context(mock.patch.object(attention_cuda, "fits", fits))
             for name, module in [*sys.modules.items()]:
                 if name.startswith("halfstep.") and vars(module).get("plan") is plan:
                     stack.enter_context(mock.patch.object(module, "plan", plan_real_batch))

@@ -6,6 +6,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from halfstep.amp import MixedPrecision
+from halfstep.core.torch_private import tree_leaves
 from halfstep.models import fuse, report
 from halfstep.optimizers import FusedAdam
 from tests.models.encoders import (
@@ -143,14 +144,15 @@ def test_a_hook_may_drop_patches(name):
 
 
 @pytest.mark.parametrize("weights", [torch.float32, torch.float16])
-@pytest.mark.parametrize("name", ["ViTModel", "Dinov2Model"])
+@pytest.mark.parametrize("name", ["ViTModel", "Dinov2Model", "Dinov2Backbone"])
 def test_under_autocast_outputs_have_the_librarys_dtypes(backend, name, weights):
-    model, batch = tiny(name).to(backend.device, weights), batch_for(name, backend.device)
+    model = tiny(name, apply_layernorm=False).to(backend.device, weights)
+    batch = batch_for(name, backend.device)
 
     def dtypes():
         with torch.autocast(backend.device.type, torch.float16):
-            output = model(**batch, output_hidden_states=True)
-            return [each.dtype for each in (*output[:2], *output[2], model(**batch)[0])]
+            outputs = model(**batch, output_hidden_states=True), model(**batch)
+            return [each.dtype for each in tree_leaves([each.to_tuple() for each in outputs])]
 
     expected = dtypes()
     fuse(model)

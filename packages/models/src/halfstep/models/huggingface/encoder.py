@@ -204,16 +204,15 @@ class Encoder(Fusion[EncoderRead]):
             if (window := read.averaging_window) is not None:
                 check_window(mask, reads, window)
         note_batch(module, packing)
-        planned = PlannedCall(
-            self.embed, module, arguments, read.stack, packing, wants_states, defers
-        )
+        outputs = wants_states, defers, self.ties_last_state
+        planned = PlannedCall(self.embed, module, arguments, read.stack, packing, *outputs)
         if self.plans_after_embedding:
             return planned._replace(replan=functools.partial(plan, None, reads, multiple=1))
         return planned
 
     def _output(self, planned: PlannedCall, request: Request, call: Call) -> Any:
         module = planned.module
-        encoded, states = planned.run(ties_last_state=self.ties_last_state)
+        encoded, states = planned.run()
         request.encoded = encoded
         if states and self.ties_last_state:
             last = states[-1]

@@ -43,12 +43,13 @@ class PlannedCall(NamedTuple):
     packing: Packing
     wants_hidden_states: bool
     defers_padding: bool
+    ties_last_state: bool  # as in an ``Encoder``
     layerdrop: float = 0.0  # the chance that a layer is left out
     # If ``packing`` only stands in: from the embeddings' shape and device, to the real one.
     replan: Callable[[Any, torch.device], Packing] | None = None
 
     def run(
-        self, keeps_unread: bool = False, memory: Memory | None = None, ties_last_state: bool = True
+        self, keeps_unread: bool = False, memory: Memory | None = None
     ) -> tuple[Encoded, tuple[Tensor, ...] | None]:
         """The layers' output, and the hidden states if they are wanted."""
         start, packing, stack = self.embed(self.module, self.arguments), self.packing, self.stack
@@ -68,7 +69,7 @@ class PlannedCall(NamedTuple):
         if not (self.wants_hidden_states or start.after_first_layer):
             return encode(embedded, stack, batch, None, **options), None
         dtype, between = output_dtype(embedded), [*filter(None, [start.after_first_layer])]
-        if not ties_last_state:  # no norm has a part in any state, so autocast widens none
+        if not self.ties_last_state:  # no norm has a part in any state, so autocast widens none
             dtype = torch.promote_types(embedded.dtype, product_dtype(embedded))
         states = [embedded.to(dtype) if embedded.is_cuda else embedded]
 
@@ -76,16 +77,16 @@ class PlannedCall(NamedTuple):
             """Record a hidden state, and continue from it so that it gets the full gradient."""
             if not (self.wants_hidden_states or between):
                 return rows
-            own = torch.promote_types(rows.dtype, dtype) if ties_last_state else dtype
+            own = torch.promote_types(rows.dtype, dtype) if self.ties_last_state else dtype
             state = padded(rows, packing, own, selection)
             states.append(between.pop()(states[0], state) if between else state)
             return selection.take(states[-1].to(rows.dtype).flatten(0, 1))
 
-        final_norm = None if ties_last_state else stack.final_norm
+        final_norm = None if self.ties_last_state else stack.final_norm
         if final_norm:
             stack = stack._replace(final_norm=None)
         encoded = encode(states[0], stack, batch, through_state, **options)
-        dtype = encoded.dtype if ties_last_state else dtype
+        dtype = encoded.dtype if self.ties_last_state else dtype
         read = through_state(encoded.read, packing.read_from_batch)
         encoded = encoded._replace(read=final_norm(read) if final_norm else read)
         return encoded, tuple(states) if self.wants_hidden_states else None

@@ -68,6 +68,7 @@ CLIENTS = {
         ["sentence-transformers[train]==6.3.0 setfit==1.2.0", "--no-deps gliner==0.2.29"],
         more_tests=(
             "tests/cross_package/clients/test_sentence_transformers_trainers.py",
+            "tests/cross_package/clients/test_sentence_transformers_checkpoints.py",
             "tests/cross_package/clients/test_sentence_transformers_manual.py",
             "tests/cross_package/clients/test_sentence_transformers_benchmark.py",
         ),

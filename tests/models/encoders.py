@@ -159,6 +159,17 @@ def assert_same_gradients(model, twin, tolerance=1e-4):
             assert_near(ours.grad, theirs.grad, tolerance, scale)
 
 
+@torch.no_grad()
+def assert_gradient_is_the_slope(loss, weight):
+    """``loss`` must draw the same dropout masks in each call."""
+    step = 0.01 * weight.grad / weight.grad.norm()
+    weight += step
+    above = loss()
+    weight -= 2 * step
+    assert_near((above - loss()) / 0.02, weight.grad.norm().cpu(), 1e-2)
+    weight += step
+
+
 def assert_trains_alike(model, twin, batch, tolerance=1e-4, **options):
     output, expected = model(**batch, **options), twin(**on_cpu(batch), **options)
     loss_of(output, batch).backward()

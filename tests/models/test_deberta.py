@@ -9,6 +9,7 @@ from halfstep.models import fuse, report
 from halfstep.optimizers import FusedAdam
 from tests.models.encoders import (
     WIDTH,
+    assert_gradient_is_the_slope,
     assert_near,
     assert_same_gradients,
     assert_trains_alike,
@@ -135,13 +136,7 @@ def test_with_dropout_the_gradient_is_the_slope_of_the_loss(backend, rates, is_l
 
     loss().backward()
     for weight in (encoder.rel_embeddings.weight, encoder.layer[0].attention.self.key_proj.weight):
-        with torch.no_grad():
-            step = 0.01 * weight.grad / weight.grad.norm()
-            weight += step
-            above = loss()
-            weight -= 2 * step
-            assert_near((above - loss()) / 0.02, weight.grad.norm().cpu(), 1e-2)
-            weight += step
+        assert_gradient_is_the_slope(loss, weight)
     backend.assert_ran("normalization/backward")
 
 

@@ -13,6 +13,7 @@ from tests.models.encoders import (
     MASKS,
     PREFIXES,
     WIDTH,
+    assert_gradient_is_the_slope,
     assert_near,
     assert_same_gradients,
     assert_same_outputs,
@@ -286,12 +287,7 @@ def test_with_dropout_the_gradient_is_the_slope_of_the_loss(backend):
 
     loss().backward()
     assert loss() == loss() != loss(seed=2)
-    with torch.no_grad():
-        step = 0.01 * weight.grad / weight.grad.norm()
-        weight += step
-        above = loss()
-        weight -= 2 * step
-        assert_near((above - loss()) / 0.02, weight.grad.norm().cpu(), 1e-2)
+    assert_gradient_is_the_slope(loss, weight)
     backend.assert_ran(*KERNELS)
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from halfstep.core.amp_modes import outside_modes
-from halfstep.core.tensors import HALF_DTYPES, in_memory
+from halfstep.core.tensors import HALF_DTYPES, in_memory, widened
 from halfstep.normalization.op import NORM, Operands
 
 
@@ -15,6 +15,12 @@ class Norm(NamedTuple):
     eps: float
     centered: bool = True  # False for RMS norm, which has no bias
     narrows: bool = False  # whether a 16-bit weight sets the output's dtype, as in T5
+    adds_one: bool = False  # whether it multiplies by ``1 + weight``, as Gemma's does
+
+    @property
+    def factors(self) -> Tensor:
+        """What it multiplies by. A bound part is given these in place of the weight."""
+        return widened(self.weight) + 1 if self.adds_one else self.weight
 
     def __call__(self, input: Tensor) -> Tensor:
         """The norm of each row of a matrix, in its dtype."""
@@ -37,7 +43,7 @@ class Norm(NamedTuple):
         p: float = 0.0,
     ) -> Operands:
         """The norm op's operands, for ``dropout(input) + residual``."""
-        weight, bias, eps, centered, _ = self
+        weight, (bias, eps, centered) = self.factors, self[1:4]
         if not self.takes(input):
             raise ValueError(
                 f"a layer's output has {input.shape[1]} features on {input.device}, which its norm "

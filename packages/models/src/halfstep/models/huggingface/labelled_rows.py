@@ -1,0 +1,38 @@
+"""A decoder's output on the rows that have a label, for a trainer that has its own head."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from halfstep.models.huggingface.encoder import Request, head_request
+from halfstep.models.layers.plan import IGNORED, Reads
+
+__all__ = ["LabelledRows", "labelled_rows"]
+
+
+class LabelledRows(NamedTuple):
+    output: Any  # the decoder's own. Its ``last_hidden_state`` is right only at ``places``
+    hidden: Tensor  # [rows, features], after the final norm
+    places: Tensor  # int64 [rows], in the flattened batch: each label's, and maybe some more
+
+
+def labelled_rows(decoder: Any, targets: Tensor, *args: Any, **kwargs: Any) -> LabelledRows:
+    """Call a model with no head. If it is fused, it skips the work that no label depends on.
+
+    ``targets`` is [sequences, length]: what each position predicts, or -100.
+    """
+    token = head_request.set(request := Request(decoder, Reads(labels=targets)))
+    try:
+        output = decoder(*args, **kwargs)
+    finally:
+        head_request.reset(token)
+    hidden = output[0].flatten(0, 1)
+    if len(hidden) != targets.numel():
+        raise ValueError(f"there are {targets.numel()} labels for {len(hidden)} positions")
+    if request.encoded is None:
+        places = (targets.flatten() != IGNORED).nonzero()[:, 0].to(hidden.device)
+    elif (taken := request.encoded.batch.packing.read_from_batch.taken) is None:
+        return LabelledRows(output, hidden, request.encoded.batch.packing.indices)
+    else:
+        places = taken
+    return LabelledRows(output, hidden.index_select(0, places), places)

@@ -16,6 +16,7 @@ from halfstep.core import backends
 from halfstep.core.cuda._gpu import Gpu, Loaded
 from halfstep.core.cuda._kernel import Variant
 from halfstep.models.layers.activation import Activation
+from halfstep.models.layers.head_norms import HeadNorms
 from halfstep.models.layers.norm import Norm
 from halfstep.models.layers.residual import AddNorm, PreNorm
 from halfstep.models.ops.attention import ATTENTION, AttentionOperands
@@ -97,6 +98,7 @@ def sweep() -> list[Variant]:
         _call_elementwise,
         _call_cross_entropy,
         _call_layers,
+        _call_head_norms,
         _call_steps,
         _call_optimizers,
     )
@@ -197,6 +199,13 @@ def _call_layers() -> None:
         softmax, scores = bind_softmax(scoring), torch.ones(1, 8, 8)
         softmax.forward(scores, torch.ones(2, 8, 1), None)
         softmax.backward(scores, torch.ones(2, 8, 1), None, scores)
+
+
+def _call_head_norms() -> None:
+    for dtype, size in itertools.product(_DTYPES, (128, 64, 256, 7)):
+        for factors in (torch.float32, dtype):
+            norm = Norm(torch.ones(size, dtype=factors), None, 1e-6, centered=False)
+            HeadNorms(norm, norm, 2, 1).bind(torch.zeros(0, 4 * size, dtype=dtype))
 
 
 def _call_steps() -> None:

@@ -1,5 +1,6 @@
 // What both directions of attention on short sequences share. A block takes one head of one
-// sequence. Its keys and values stay in shared memory, and its queries pass through in tiles.
+// sequence, or in backward all heads that share their keys. The keys and values stay in shared
+// memory, and the queries pass through in tiles.
 // A group of adjacent threads shares a query: each has some of the keys, and a piece of the head.
 #pragma once
 
@@ -35,16 +36,19 @@ using Sums = float[kPieceSize];
 // score.
 struct Task {
   const Params& params;
-  int head, rows, key_rows, real_keys, keys, pieces;
+  int head, kv_head, rows, key_rows, real_keys, keys, pieces;
   int slot, lane;  // this thread's group, and its place in that
   i64 first_row, first_key_row, width;
 
-  __forceinline__ explicit Task(const Params& params) : params(params) {
-    const i64 span = i64(blockIdx.x / params.heads) * 3;
+  // Each sequence has so many blocks. `head` is the first of this block's.
+  __forceinline__ Task(const Params& params, int blocks) : params(params) {
+    const i64 span = i64(blockIdx.x / blocks) * 3;
     first_row = params.spans[span], rows = params.spans[span + 1];
     first_key_row = params.key_spans[span], key_rows = params.key_spans[span + 1];
     real_keys = params.key_spans[span + 2], keys = kDisentangled ? key_rows : real_keys;
-    head = blockIdx.x % params.heads, width = i64(params.heads) * params.head_size;
+    head = blockIdx.x % blocks * (params.heads / blocks);
+    kv_head = head / (params.heads / params.kv_heads);
+    width = i64(params.heads) * params.head_size;
     pieces = (params.head_size + kPieceSize - 1) / kPieceSize;
     slot = threadIdx.x / kGroup, lane = threadIdx.x % kGroup;
   }
@@ -54,12 +58,15 @@ struct Task {
     return (first_row + row) * width + head * params.head_size;
   }
   __forceinline__ i64 query_at(int row) const {
-    return (first_row + row) * params.q_parts * width + head * params.head_size;
+    return (first_row + row) * params.q_width + head * params.head_size;
   }
   __forceinline__ i64 key_at(int row) const {
-    return ((first_key_row + row + 1) * params.kv_parts - 2) * width + head * params.head_size;
+    return value_at(row) - params.kv_heads * params.head_size;
   }
-  __forceinline__ i64 value_at(int row) const { return key_at(row) + width; }
+  __forceinline__ i64 value_at(int row) const {
+    return (first_key_row + row + 1) * params.kv_width -
+           (params.kv_heads - kv_head) * params.head_size;
+  }
 
   // Both the mask and the log-sum-exps have an entry for each head of each row.
   __forceinline__ i64 entry(int row) const { return (first_row + row) * params.heads + head; }
@@ -76,8 +83,8 @@ struct Task {
   }
 
   __forceinline__ void fetch_keys(Keys& to) const {
-    fetch(to.k, params.kv + key_at(0), params.kv_parts, keys);
-    fetch(to.v, params.kv + value_at(0), params.kv_parts, keys);
+    fetch(to.k, params.kv + key_at(0), params.kv_width, keys);
+    fetch(to.v, params.kv + value_at(0), params.kv_width, keys);
     static_assert(kThreads >= kMostKeys, "a thread copies one position");
     if (params.positions && int(threadIdx.x) < keys) {
       to.positions[threadIdx.x] = position(threadIdx.x);
@@ -85,11 +92,11 @@ struct Task {
   }
 
   // The whole block copies heads to shared memory. A last piece is filled with zeros.
-  __forceinline__ void fetch(Head* to, const Element* from, int parts, int count) const {
+  __forceinline__ void fetch(Head* to, const Element* from, i64 stride, int count) const {
     if (lane >= pieces) return;
     const int column = lane * kPieceSize;
     for (int row = slot; row < count; row += kTile) {
-      const Element* source = from + row * parts * width + column;
+      const Element* source = from + row * stride + column;
       Piece piece = {};
       if (params.aligned) {
         load_constant_16_bytes(source, piece.words);

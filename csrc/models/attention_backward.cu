@@ -92,17 +92,18 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   __shared__ Head q[kTile], grad[kTile];
   __shared__ int positions[kTile];
   __shared__ Weights exchanged[kTile];  // the weights, and then the scores' gradients
-  const Task task(params);
+  Task task(params, params.kv_heads);
   task.fetch_keys(shared);
   const bool sums_table = !kDisentangled && params.grad_bias;
   if constexpr (kDisentangled) clear_terms(task);
   if (sums_table) for_own_entries(params, [](float& sum, int) { sum = 0.0f; });
 
   Sums grad_k[kGroupKeys] = {}, grad_v[kGroupKeys] = {};
-  for (int first = 0; first < task.rows; first += kTile) {
+  const int last_head = task.head + params.heads / params.kv_heads - 1;
+  for (int first = 0; first < task.rows;) {
     const int count = min(kTile, task.rows - first);
-    task.fetch(q, params.q + task.query_at(first), params.q_parts, count);
-    task.fetch(grad, params.grad + task.output_at(first), 1, count);
+    task.fetch(q, params.q + task.query_at(first), params.q_width, count);
+    task.fetch(grad, params.grad + task.output_at(first), task.width, count);
     if (sums_table && int(threadIdx.x) < count) {
       positions[threadIdx.x] = task.position(first + threadIdx.x);
     }
@@ -147,6 +148,8 @@ extern "C" __global__ void __launch_bounds__(kThreads)
       add_to_terms(task, exchanged, first, min(count, task.real_keys - first), shared.positions);
     }
     __syncthreads();
+    first += kTile;
+    if (!kDisentangled && first >= task.rows && task.head < last_head) first = 0, ++task.head;
   }
 
   // The sums of rows that are not keys are still zero.

@@ -1,6 +1,8 @@
 """The attention mixer on a packed batch, and the same in float64."""
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from halfstep.models.layers.packing import Batch, Packing
 from tests.models.op_reference import SEED, exact_attention, exact_rotary
@@ -100,6 +102,20 @@ def assert_agree(results, expected):
         tolerance = max(1e-5, 2 * torch.finfo(ours.dtype).eps) * theirs.abs().max().item()
         ours, theirs = ours.detach().cpu().double(), theirs.cpu().double()
         torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance)
+
+
+class Sizes(TorchDispatchMode):
+    """The bytes of every tensor that an op makes."""
+
+    def __init__(self):
+        super().__init__()
+        self.made = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        results = op(*args, **kwargs or {})
+        if not op.is_view:
+            self.made += [each.nbytes for each in tree_leaves(results) if torch.is_tensor(each)]
+        return results
 
 
 def check_mixer(backend, attention, batch, dtype):

@@ -4,8 +4,6 @@ import pytest
 import torch
 from torch import bfloat16, float16, float32
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from halfstep.models.layers.attention import Attention, cpu, cpu_flash
 from tests.models.attention_cases import (
@@ -13,6 +11,7 @@ from tests.models.attention_cases import (
     HEADS,
     WIDTH,
     P,
+    Sizes,
     assert_agree,
     batch_of,
     both_passes,
@@ -138,20 +137,6 @@ def test_eager_attention_has_a_second_derivative(backend, name):
     steps = (qkv.double() + step * direction.double() for step in (1e-6, -1e-6))
     above, below = (second_derivative(*leaves(at), backend.device)[0].detach() for at in steps)
     assert_agree([ours], [(above - below) / 2e-6])
-
-
-class Sizes(TorchDispatchMode):
-    """The bytes of every tensor that an op makes."""
-
-    def __init__(self):
-        super().__init__()
-        self.made = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        results = op(*args, **kwargs or {})
-        if not op.is_view:
-            self.made += [each.nbytes for each in tree_leaves(results) if torch.is_tensor(each)]
-        return results
 
 
 def sizes_at(backend, attention, length, with_padding):

@@ -103,7 +103,9 @@ def _flash_blocks(
     _require(query.dtype in _HALF_DTYPES, "FlashAttention only support fp16 and bf16 data type")
     _require(None not in starts, "only packed flash attention is simulated")
     _require(query.dim() == 3 and key.shape == value.shape, "operands have the wrong shapes")
-    _require(key.shape[1:] == query.shape[1:], "grouped queries are not simulated")
+    _require(key.shape[2] == query.shape[2], "operands have the wrong shapes")
+    _require(query.shape[1] % key.shape[1] == 0, "key/value heads must divide the query's")
+    _require(longest[0] > 1 or key.shape[1] == query.shape[1], "decoding is not simulated")
     _require(query.shape[2] <= 256, "FlashAttention only supports head dimension at most 256")
     _require(query.shape[2] % 8 == 0, "head_size must be a multiple of 8")
     _check_operands(*inputs, alignment=8)
@@ -129,6 +131,12 @@ def _flash_blocks(
             yield slice(row, row + len(own)), slice(begin, stop), bias
 
 
+def _by_query_head(inputs: Sequence[Tensor]) -> list[Tensor]:
+    """On the host, as [heads of the first, rows, head size]."""
+    heads = inputs[0].shape[1]
+    return [_on_host(t).repeat_interleave(heads // t.shape[1], 1).transpose(0, 1) for t in inputs]
+
+
 def _flash_forward(
     *args: Any,
     scale: float | None = None,
@@ -140,7 +148,7 @@ def _flash_forward(
     _require(not debugs and not others, "this option of flash attention is not simulated")
     window = window_size_left, 0 if is_causal else window_size_right
     blocks, query, seed = [*_flash_blocks(inputs, starts, longest, window)], args[0], _draw_seed(p)
-    q, k, v = (_on_host(each).transpose(0, 1) for each in inputs)
+    q, k, v = _by_query_head(inputs)
     output, log_sums = torch.full_like(q, math.nan), q.new_full(q.shape[:2], math.nan)
     softmax = _softmax(query, scale, p, seed)
     for rows, keys, bias in blocks:
@@ -170,7 +178,7 @@ def _flash_backward(
     _check_operands(query, grad.contiguous(), output.contiguous(), alignment=8)
     _require(grad.shape == output.shape == query.shape, "dout and out must have the shape of q")
     _require(rng_state.dtype == torch.uint64 and rng_state.is_cuda, "rng_state must be forward's")
-    q, k, v, output, grad = (_on_host(each).transpose(0, 1) for each in (*inputs, output, grad))
+    q, k, v, output, grad = _by_query_head((*inputs, output, grad))
     log_sums, grads = _on_host(log_sums), [torch.full_like(each, math.nan) for each in (q, k, v)]
     for result, each in zip(grads, (*starts, starts[1]), strict=True):
         first, *_, end = _on_host(each).tolist()
@@ -181,7 +189,10 @@ def _flash_backward(
         parts = softmax.backward((q[:, rows], k[:, keys], v[:, keys]), bias, *others)
         for result, where, part in zip(grads, (rows, keys, keys), parts[:3], strict=True):
             result[:, where] += part
-    return tuple(_on_device(each.transpose(0, 1), query) for each in grads)
+    # Each query head's share of a key's gradient is rounded before the sum.
+    rounded = (each.to(query.dtype).float().transpose(0, 1) for each in grads)
+    pairs = zip(rounded, inputs, strict=True)
+    return tuple(_on_device(g.unflatten(1, (t.shape[1], -1)).sum(2), query) for g, t in pairs)
 
 
 def _efficient_operands(

@@ -2,9 +2,10 @@
 // a block at a time. A block passes twice over the keys that it can see, a tile at a time: the
 // second pass needs each query's largest score in forward, and its mean gradient in backward.
 #include <cmath>
+#include <utility>
 
 #include "common/simd/kernel.h"
-#include "models/simd/attention_task.h"
+#include "models/simd/attention_groups.h"
 
 namespace halfstep::models::attention {
 namespace {
@@ -27,6 +28,7 @@ struct Workspace {
   Matrix k, v, scores, result;
   BothWays q;
   Table bias;
+  mutable i64 group = -1;  // whose keys and values these are
 
   Workspace(const Operands& operands, i64 longest)
       : k(longest, operands.size),
@@ -37,6 +39,7 @@ struct Workspace {
         bias(operands.table_width()) {}
 
   void take_keys(const Task& task) const {
+    if (std::exchange(group, task.group()) == task.group()) return;
     task.keys_in(task.kv).widen(task.keys, task.size, 1, k);
     task.values_in(task.kv).widen(task.keys, task.size, 1, v);
     if (task.table_width()) bias.copy_from(task.bias.row<float>(task.head, task.bias_width));
@@ -78,12 +81,12 @@ Dropout dropout_of(Array seed, int threshold, float scale) {
 
 void attention_forward(Team team, Array q, Array kv, Array bias, Array spans, Array key_spans,
                        Array positions, Array buckets, Array seed, Array output, Array log_sums,
-                       i64 heads, i64 size, i64 q_parts, i64 kv_parts, i64 bias_width,
+                       i64 heads, i64 kv_heads, i64 size, i64 q_width, i64 kv_width, i64 bias_width,
                        i64 term_rows, float scale, int before, int after, int keep_threshold,
                        float keep_scale) {
-  const Operands operands = {q,         kv,    bias,   spans,   key_spans, positions,
-                             buckets,   heads, size,   q_parts, kv_parts,  bias_width,
-                             term_rows, scale, before, after};
+  const Operands operands = {q,          kv,        bias,     spans,  key_spans, positions,
+                             buckets,    heads,     kv_heads, size,   q_width,   kv_width,
+                             bias_width, term_rows, scale,    before, after};
   const Dropout dropout = dropout_of(seed, keep_threshold, keep_scale);
   for_each_task<Workspace>(team, operands, [&](const Task& task, const Workspace& space) {
     space.take_keys(task);
@@ -119,14 +122,15 @@ HALFSTEP_KERNEL(models, attention_forward);
 // is like `bias`.
 void attention_backward(Team team, Array q, Array kv, Array bias, Array spans, Array key_spans,
                         Array positions, Array buckets, Array seed, Array log_sums, Array grad,
-                        Array grad_q, Array grad_kv, Array grad_bias, i64 heads, i64 size,
-                        i64 q_parts, i64 kv_parts, i64 bias_width, i64 term_rows, float scale,
-                        int before, int after, int keep_threshold, float keep_scale) {
-  const Operands operands = {q,         kv,    bias,   spans,   key_spans, positions,
-                             buckets,   heads, size,   q_parts, kv_parts,  bias_width,
-                             term_rows, scale, before, after};
+                        Array grad_q, Array grad_kv, Array grad_bias, i64 heads, i64 kv_heads,
+                        i64 size, i64 q_width, i64 kv_width, i64 bias_width, i64 term_rows,
+                        float scale, int before, int after, int keep_threshold, float keep_scale) {
+  const Operands operands = {q,          kv,        bias,     spans,  key_spans, positions,
+                             buckets,    heads,     kv_heads, size,   q_width,   kv_width,
+                             bias_width, term_rows, scale,    before, after};
   const Dropout dropout = dropout_of(seed, keep_threshold, keep_scale);
   const bool sums_table = grad_bias && !buckets;
+  GroupSums group_sums(operands);
   const auto work = [&](const Task& task, const BackwardWorkspace& space) {
     // With no window, the first block writes the sums of all keys.
     const i64 overwritten = task.window.positions || !task.rows ? 0 : task.keys;
@@ -166,8 +170,10 @@ void attention_backward(Team team, Array q, Array kv, Array bias, Array spans, A
       });
       task.queries_in(grad_q).from(row).assign(space.result, queries, size, scale);
     }
-    task.keys_in(grad_kv).assign(space.grad_k, task.key_rows, size);
-    task.values_in(grad_kv).assign(space.grad_v, task.key_rows, size);
+    if (group_sums.add(task, space.grad_k, space.grad_v)) {
+      task.keys_in(grad_kv).assign(space.grad_k, task.key_rows, size);
+      task.values_in(grad_kv).assign(space.grad_v, task.key_rows, size);
+    }
     if (sums_table) space.grad_bias.copy_to(grad_bias.row<float>(task.number, bias_width));
   };
   for_each_task<BackwardWorkspace>(team, operands, work);

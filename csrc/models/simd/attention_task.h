@@ -39,22 +39,23 @@ struct Rows {
 // terms of disentangled attention, [2 * heads, term_rows, bias_width].
 struct Operands {
   Array q, kv, bias, spans, key_spans, positions, buckets;
-  i64 heads, size, q_parts, kv_parts, bias_width, term_rows;
+  i64 heads, kv_heads, size, q_width, kv_width, bias_width, term_rows;
   float scale;
   int before, after;
 
   i64 table_width() const { return buckets ? 0 : bias_width; }
+  i64 group_size() const { return heads / kv_heads; }  // so many adjacent heads share their keys
 };
 
 struct Task : Operands {
-  i64 head, first_row, rows, first_key_row, key_rows, real_keys, keys;
+  i64 head, kv_head, first_row, rows, first_key_row, key_rows, real_keys, keys;
   i64 number;
   Window window;
 
   Task(const Operands& operands, i64 number) : Operands(operands), number(number) {
     const i64* span = spans.row<i64>(number / heads, 3);
     const i64* key_span = key_spans.row<i64>(number / heads, 3);
-    head = number % heads, first_row = span[0], rows = span[1];
+    head = number % heads, kv_head = head / group_size(), first_row = span[0], rows = span[1];
     first_key_row = key_span[0], key_rows = key_span[1], real_keys = key_span[2];
     keys = buckets ? key_rows : real_keys;
     window = {buckets ? nullptr : positions.row<i64>(first_row, 1), before, after};
@@ -68,10 +69,13 @@ struct Task : Operands {
   }
 
   // This head in a tensor that is laid out like the output, like `q`, or like `kv`.
-  Rows outputs_in(Array array) const { return in(array, first_row, 0, 1); }
-  Rows queries_in(Array array) const { return in(array, first_row, 0, q_parts); }
-  Rows keys_in(Array array) const { return in(array, first_key_row, kv_parts - 2, kv_parts); }
-  Rows values_in(Array array) const { return in(array, first_key_row, kv_parts - 1, kv_parts); }
+  Rows outputs_in(Array array) const { return in(array, first_row, head, heads * size); }
+  Rows queries_in(Array array) const { return in(array, first_row, head, q_width); }
+  Rows keys_in(Array array) const { return from_end(array, 2 * kv_heads - kv_head); }
+  Rows values_in(Array array) const { return from_end(array, kv_heads - kv_head); }
+
+  // The tasks of a group have consecutive numbers.
+  i64 group() const { return number / group_size(); }
 
   // Both the mask and the log-sum-exps have an entry for each head of each row.
   i64 entry(i64 row) const { return (first_row + row) * heads + head; }
@@ -89,12 +93,16 @@ struct Task : Operands {
   }
 
  private:
-  Rows in(Array array, i64 row, i64 part, i64 parts) const {
-    return {array, ((row * parts + part) * heads + head) * size, parts * heads * size};
+  Rows in(Array array, i64 row, i64 place, i64 width) const {
+    return {array, row * width + place * size, width};
+  }
+  Rows from_end(Array array, i64 places) const {
+    return in(array, first_key_row + 1, -places, kv_width);
   }
 };
 
 // Calls work(task, workspace) for each head of each sequence. Each thread has a workspace.
+// Tasks start in the order of their numbers.
 template <class Workspace, class Work>
 void for_each_task(Team team, const Operands& operands, Work work) {
   const i64 sequences = operands.spans.size / 3, tasks = sequences * operands.heads;

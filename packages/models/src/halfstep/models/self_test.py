@@ -8,6 +8,7 @@ from torch import Tensor
 
 from halfstep.core.doctor.self_testing import Pairs, both_passes, fp16_values, in_float64
 from halfstep.models.layers.activation import Activation
+from halfstep.models.layers.head_norms import HeadNorms
 from halfstep.models.layers.norm import Norm
 from halfstep.models.layers.residual import PreNorm
 from halfstep.models.ops.add import dropout_add
@@ -26,6 +27,7 @@ def run(device: torch.device) -> Pairs:
     matrix = fp16_values(device, _ROWS, 200)
     sums: Any = column_sums(matrix)[0]
     pairs = [*_mixers(device), *_cross_attention(device), *_biased_attention(device)]
+    pairs += _grouped_attention(device)
     return [*pairs, *_pre_norm(device), (sums, in_float64(matrix).sum(0))]
 
 
@@ -88,6 +90,24 @@ def _biased_attention(device: torch.device) -> Pairs:
 
     table = fp16_values(device, _HEADS, 2 * _ROWS - 1, seed=1)
     return both_passes(fused, plain, [fp16_values(device, _ROWS, 3 * _WIDTH), table])
+
+
+def _grouped_attention(device: torch.device) -> Pairs:
+    """All heads share one key and one value, and the queries and the key have norms."""
+
+    def fused(qkv: Tensor, weight: Tensor) -> Tensor:
+        norm = Norm(weight, None, 1e-6, centered=False)
+        return ATTENTION(
+            _operands(HeadNorms(norm, norm, _HEADS, 1)(qkv), None)._replace(kv_heads=1)
+        )
+
+    def plain(qkv: Tensor, weight: Tensor) -> Tensor:
+        *heads, value = qkv.chunk(_HEADS + 2, 1)
+        *queries, key = (F.rms_norm(head, (_HEAD_SIZE,), weight, 1e-6) for head in heads)
+        return _attend(torch.cat([*queries, *[key] * _HEADS, *[value] * _HEADS], 1))
+
+    qkv = fp16_values(device, _ROWS, _WIDTH + 2 * _HEAD_SIZE)
+    return both_passes(fused, plain, [qkv, fp16_values(device, _HEAD_SIZE, seed=1)])
 
 
 def _pre_norm(device: torch.device) -> Pairs:

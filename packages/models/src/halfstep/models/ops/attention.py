@@ -40,6 +40,8 @@ def _probe(backend: Any, like: AttentionOperands) -> Tensors:
         p=0.0 if like.seed is None else 0.25,
         scale=head_size**-0.5,
     )
+    if like.kv_heads:
+        operands = operands._replace(qkv=values(22, 4 * head_size, seed=0), kv_heads=1)
     if like.positions is not None:  # with holes, and a last row that sees no key
         positions = torch.tensor([0, 1, 2, *range(1, 34, 2), 4, 50], device=device)
         operands = operands._replace(positions=positions, before=9, after=4)

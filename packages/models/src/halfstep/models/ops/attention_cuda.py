@@ -19,8 +19,9 @@ _OPERANDS = (
 )
 _GRADIENTS = "const Element* grad; Element* grad_q; Element* grad_kv; float* grad_bias"
 _SETTINGS = (
-    "int heads; int head_size; int q_parts; int kv_parts; int bias_width; int term_rows; "
-    "float scale; int before; int after; int keep_threshold; float keep_scale; int aligned"
+    "int heads; int kv_heads; int head_size; int q_width; int kv_width; int bias_width; "
+    "int term_rows; float scale; int before; int after; int keep_threshold; float keep_scale; "
+    "int aligned"
 )
 
 FORWARD = Kernel(
@@ -48,10 +49,11 @@ def fits(like: AttentionOperands) -> bool:
 def bind(like: AttentionOperands, aligned: bool = True) -> BoundKernels:
     """The operands must fit. Raises KernelsUnavailableError now, if a launch would."""
     qkv, size = like.qkv, like.head_size
-    gpu, blocks, launches = gpu_of(qkv), like.spans.shape[0] * like.heads, []
-    for variant in _variants(qkv.dtype, size > _USUAL_HEAD_SIZE, like.buckets is not None):
+    gpu, sequences, launches = gpu_of(qkv), like.spans.shape[0], []
+    variants = _variants(qkv.dtype, size > _USUAL_HEAD_SIZE, like.buckets is not None)
+    for variant, heads in zip(variants, (like.heads, like.key_heads), strict=True):
         gpu.load(variant)
-        launches += [functools.partial(gpu.launch, variant, blocks)]
+        launches += [functools.partial(gpu.launch, variant, sequences * heads)]
     return BoundKernels(like, launches[0], launches[1], aligned and size * qkv.itemsize % 16 == 0)
 
 

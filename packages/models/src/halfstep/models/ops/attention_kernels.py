@@ -34,10 +34,11 @@ class BoundKernels:
         key_spans = spans if source_spans is None else source_spans
         self._layout = spans, key_spans, like.positions, like.buckets
         self._has_terms = like.buckets is not None
-        parts = (1, 2) if self._is_cross else (3, 3)
+        q_width = like.qkv.shape[1]
+        kv_width = 2 * self._width if self._is_cross else q_width
         bias_width = 0 if context is None or self._is_cross else context.shape[-1]
         term_rows = 0 if context is None or like.buckets is None else context.shape[1]
-        sizes = heads, size, *parts, bias_width, term_rows
+        sizes = heads, like.key_heads, size, q_width, kv_width, bias_width, term_rows
         self._scalars = (
             *sizes,
             like.scale,

@@ -19,6 +19,9 @@ class AttentionOperands(NamedTuple):
     the dtype of sums: terms for the queries, and then for the keys. A score takes its query's and
     its key's term from the column of their distance, before it is scaled. A row that is no key
     gives the same weight to every row of its sequence. The window must hide nothing.
+
+    With ``kv_heads`` the queries are grouped: adjacent heads share a key and a value. That takes
+    no context.
     """
 
     qkv: Tensor  # [rows, 3 * width]: a query, a key and a value, each of `heads` heads
@@ -37,10 +40,16 @@ class AttentionOperands(NamedTuple):
     max_source_keys: int = 0
     # int64 [before + 1 + after]: a column for each distance. Equal entries are adjacent.
     buckets: Tensor | None = None
+    kv_heads: int = 0  # 0 for as many as `heads`
+
+    @property
+    def key_heads(self) -> int:
+        return self.kv_heads or self.heads
 
     @property
     def head_size(self) -> int:
-        return self.qkv.shape[1] // ((3 if self.source_spans is None else 1) * self.heads)
+        others = 2 * self.key_heads if self.source_spans is None else 0
+        return self.qkv.shape[1] // (self.heads + others)
 
     @property
     def max_keys(self) -> int:

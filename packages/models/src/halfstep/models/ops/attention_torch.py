@@ -50,7 +50,10 @@ class _Padded:
         self.keys = _Layout(key_spans, keys, kv.shape[0], operands.max_keys)
         width, by_head = heads * operands.head_size, (heads, operands.head_size)
         self.q = self.queries.pad(widened(qkv[:, :width]).unflatten(1, by_head))
-        pairs = widened(kv[:, -2 * width :]).unflatten(1, (2, *by_head))
+        key_heads, size = operands.key_heads, operands.head_size
+        pairs = widened(kv[:, -2 * key_heads * size :]).unflatten(1, (2, key_heads, size))
+        if operands.kv_heads:
+            pairs = pairs.repeat_interleave(heads // key_heads, 2)
         self.k, self.v = map(self.keys.pad, pairs.unbind(1))
 
         scores = self.q @ self.k.mT * scale
@@ -133,6 +136,9 @@ def backward(
         grad_q = padded.queries.pack(grad_scores @ padded.k * operands.scale)
         grad_k = padded.keys.pack(grad_scores.mT @ padded.q * operands.scale)
         grad_v = padded.keys.pack(padded.drop(weights).mT @ grad)
+        if operands.kv_heads:
+            by_group = operands.kv_heads, -1, operands.head_size
+            grad_k, grad_v = (g.unflatten(1, by_group).sum(2).flatten(1) for g in (grad_k, grad_v))
         if operands.source_spans is not None:
             return grad_q.to(dtype).contiguous(), torch.cat([grad_k, grad_v], 1).to(dtype)
         grad_qkv = torch.cat([grad_q, grad_k, grad_v], 1).to(dtype)

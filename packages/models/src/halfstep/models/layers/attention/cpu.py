@@ -27,7 +27,7 @@ _LEAST_QUERIES = 64
 
 
 class _Block(NamedTuple):
-    """Some scores of a group, which has a matrix for each head of each sequence."""
+    """Some scores of a group, which has a matrix for each key head of each sequence."""
 
     number: int  # over all groups
     queries: tuple[slice, slice]  # the matrices, and their rows
@@ -117,9 +117,14 @@ class CpuRoute(Route):
         return _by_group(map(Matrices.of, self._sides, (qkv, *context)))
 
     def _plan(self, group: Group, of_keys: Group, numbers: Iterator[int]) -> Iterator[_Block]:
-        heads, window, length = self._settings.heads, self._settings.window, of_keys.length
+        heads, window, length = self._settings.kv_heads, self._settings.window, of_keys.length
+        shared = self._settings.group  # each query has so many rows
         before, after = window or (group.length, length)
-        step = _LEAST_QUERIES if window else max(2 * _LEAST_QUERIES, _BLOCK_SCORES // length)
+        step = (
+            _LEAST_QUERIES
+            if window
+            else max(2 * _LEAST_QUERIES, _BLOCK_SCORES // (shared * length))
+        )
         no_key = None
         if of_keys.is_key is not None:  # finite, so that a query which sees no key gets no NaN
             no_key = hiding(of_keys.is_key, torch.finfo(self._dtype).min, self._dtype)
@@ -127,13 +132,13 @@ class CpuRoute(Route):
         for first in range(0, group.length, step):
             queries = range(first, min(first + step, group.length))
             keys = range(max(first - before, 0), min(queries.stop + after, length))
-            rows, columns = slice(first, queries.stop), slice(keys.start, keys.stop)
+            rows = slice(shared * first, shared * queries.stop)
+            columns = slice(keys.start, keys.stop)
             outside, adds = [], first > 0 or keys.stop < length
             if window:
-                outside = [
-                    hiding(band(queries, keys, window, self._device), -torch.inf, self._dtype)
-                ]
-            together = max(1, _BLOCK_SCORES // (len(queries) * len(keys)))
+                visible = band(queries, keys, window, self._device).repeat_interleave(shared, 0)
+                outside = [hiding(visible, -torch.inf, self._dtype)]
+            together = max(1, _BLOCK_SCORES // (shared * len(queries) * len(keys)))
             for some, its_heads in _runs(group.sequences, heads, together):
                 biases = outside if no_key is None else [no_key[some, :, columns], *outside]
                 places = (some, rows), (some, columns), its_heads, (queries, keys)

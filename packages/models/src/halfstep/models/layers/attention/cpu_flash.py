@@ -14,6 +14,7 @@ from halfstep.core.tensors import sum_dtype, without_autocast
 from halfstep.models.layers.attention.cpu import CpuRoute
 from halfstep.models.layers.attention.grid import Grid, by_length, hiding
 from halfstep.models.layers.attention.route import Gradients, Route, Saved, Settings
+from halfstep.models.layers.attention.sharing import repeated, summed
 from halfstep.models.layers.packing import Packing
 
 _LEAST_KEYS = 96
@@ -24,7 +25,7 @@ _LEAST_CAUSAL_KEYS = 1024
 class CpuFlashRoute(Route):
     def __init__(self, like: Tensor, packing: Packing, settings: Settings) -> None:
         self._by_products, source = CpuRoute(like, packing, settings), settings.source
-        self._heads = settings.heads, settings.head_size
+        self._settings = settings
         is_native = like.dtype is torch.bfloat16 and has_matrix_hardware(like.dtype)
         self._dtype = like.dtype if is_native else sum_dtype(like)
         keys = source.keys if source else packing.counts
@@ -73,6 +74,7 @@ class CpuFlashRoute(Route):
             for upstream, output, inputs, log_sums, options in zip(*groups, strict=True):
                 tensors = *self._parts(upstream), *inputs, *self._parts(output), log_sums
                 grads = torch_private.cpu_flash_backward(*tensors, **options)
+                grads = summed(grads, self._settings.group)
                 sides = [grads] if count == 1 else [grads[:1], grads[1:]]
                 results.append([_joined(side, grad.dtype) for side in sides])
         pairs = zip(self._grids, zip(*results, strict=True), strict=True)
@@ -83,23 +85,25 @@ class CpuFlashRoute(Route):
         """By separate products, which have a second derivative."""
         return self._by_products.replay(qkv, (), None, *context)
 
-    def _inputs(self, *sides: Tensor) -> Iterator[list[Tensor]]:
+    def _inputs(self, *sides: Tensor) -> Iterator[Sequence[Tensor]]:
         """Each group's queries, keys and values."""
         pairs = zip(self._grids, sides, strict=True)
         for padded in zip(*(grid.split(rows, grid.inputs) for grid, rows in pairs), strict=True):
-            yield [part for each in padded for part in self._parts(each)]
+            parts = [part for each in padded for part in self._parts(each)]
+            yield repeated(parts, self._settings.group)
 
     def _parts(self, padded: Tensor) -> Sequence[Tensor]:
         """Each is [sequences, heads, length, head size]."""
-        return (
-            torch.unflatten(padded.to(self._dtype), 2, (-1, *self._heads)).transpose(1, 3).unbind(2)
-        )
+        heads, size, kv_heads = *self._settings[:2], self._settings.kv_heads
+        by_head = torch.unflatten(padded.to(self._dtype), 2, (-1, size)).transpose(1, 2)
+        others = (by_head.shape[1] - heads) // kv_heads
+        return by_head.split_with_sizes([heads, *[kv_heads] * others], 1)
 
 
 def _joined(parts: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
     """The inverse of ``_parts``."""
-    sequences, heads, length, size = parts[0].shape
-    joined = parts[0].new_empty((sequences, length, len(parts), heads, size), dtype=dtype)
-    for index, part in enumerate(parts):
-        joined[:, :, index] = part.transpose(1, 2)
+    (sequences, _, length, size), heads = parts[0].shape, [part.shape[1] for part in parts]
+    joined = parts[0].new_empty((sequences, length, sum(heads), size), dtype=dtype)
+    for place, part in zip(joined.split_with_sizes(heads, 2), parts, strict=True):
+        place.copy_(part.transpose(1, 2))
     return joined.flatten(2)

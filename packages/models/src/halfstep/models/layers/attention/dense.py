@@ -41,10 +41,12 @@ class DenseRoute(Route):
         self._outputs = Matrices(like, settings, grid, grid.outputs, packing.rows, 1, **layout)
         reach = packing.shape[1] - 1
         columns = settings.buckets or (2 * reach + 1) * settings.biased
-        shared = settings.heads, settings.scale, settings.p, dtype, reach, buckets, columns
+        shared = settings.kv_heads, settings.scale, settings.p, dtype, reach, buckets, columns
         self._scorings = []
         for (extent, _), (*shape, is_key) in zip(members, grid.groups, strict=True):
             is_key = like.new_ones(shape, dtype=torch.bool) if is_key is None else is_key
+            if settings.group > 1:  # each square of a matrix's scores counts as a sequence
+                is_key, extent = is_key.repeat_interleave(settings.group, 0), shape[1]
             self._scorings.append(Scoring(is_key, extent, *shared, masks_for(like)))
         self._softmaxes = [*map(bind_softmax, self._scorings)]
 
@@ -60,7 +62,7 @@ class DenseRoute(Route):
         groups = self._inputs.of(qkv), self._outputs.groups(buffer), self._softmaxes
         with without_autocast(qkv.device):
             for parts, output, softmax, own in zip(*groups, self._seeds(seed), strict=False):
-                query, key, value = parts.unbind()
+                query, key, value = parts
                 weights = softmax.forward(self._wide(query, key.mT), self._bias(parts, table), own)
                 torch.bmm(weights, value, out=output[0])
         return self._outputs.rows(buffer, qkv.dtype), (qkv, *context)
@@ -75,12 +77,12 @@ class DenseRoute(Route):
             for parts, grads, upstream, softmax, own in zip(
                 *groups, self._softmaxes, self._seeds(seed), strict=False
             ):
-                (query, key, value), incoming = parts.unbind(), upstream[0]
+                (query, key, value), incoming = parts, upstream[0]
                 inputs = self._wide(query, key.mT), self._bias(parts, table), own
                 weights, grad_scores, grad_terms = softmax.backward(
                     *inputs, self._wide(incoming, value.mT)
                 )
-                grad_query, grad_key, grad_value = grads.unbind()
+                grad_query, grad_key, grad_value = grads
                 grad_query.baddbmm_(grad_scores, key, beta=0, alpha=scale)
                 grad_key.baddbmm_(grad_scores.mT, query, beta=0, alpha=scale)
                 torch.bmm(weights.mT, incoming, out=grad_value)
@@ -105,9 +107,9 @@ class DenseRoute(Route):
         groups = self._inputs.of(qkv), self._scorings, self._seeds(seed)
         with without_autocast(qkv.device):
             for parts, scoring, own in zip(*groups, strict=False):
-                query, key, value = (parts := parts.to(wide)).unbind()
+                query, key, value = (part.to(wide) for part in parts)
                 bias = (
-                    self._content(parts) @ table.to(wide).mT
+                    self._content(parts).to(wide) @ table.to(wide).mT
                     if scoring.buckets is not None
                     else table
                 )

@@ -10,6 +10,7 @@ from torch import Tensor
 from halfstep.core.backends import Backends, probe_values
 from halfstep.core.cuda import KernelsUnavailableError
 from halfstep.models.layers.attention.cpu import CpuRoute
+from halfstep.models.layers.attention.places import places_of
 from halfstep.models.layers.attention.route import Route, Settings, Window
 from halfstep.models.layers.packing import Packing
 
@@ -31,25 +32,26 @@ class _Kind(NamedTuple):
     cross: bool
     biased: bool
     with_padding: bool  # among the queries
+    side: int  # of that padding: -1 for the left alone, 1 for the right, and 0 for among the keys
+    group: int
 
 
 def passes_check(
-    name: str,
-    route: MakeRoute,
-    like: Tensor,
-    packing: Packing,
-    settings: Settings,
-    masks_padding: bool = True,
+    name: str, route: MakeRoute, like: Tensor, packing: Packing, settings: Settings
 ) -> bool:
-    """Whether the route agrees with float64 on this GPU, for this dtype and kind of attention.
-
-    ``masks_padding`` is whether its windows take batches with computed padding.
-    """
-    window, with_padding = settings.window and _WINDOW, masks_padding or not settings.window
-    if settings.is_causal(packing):
-        with_padding = packing.counts != packing.keys  # without it, no mask is passed
-        window = _LENGTH - 1, 0
-    options = window, bool(settings.source), settings.biased, with_padding
+    """Whether the route agrees with float64 on this GPU, for this dtype and kind of attention."""
+    window, with_padding, side = settings.window, True, -1
+    if window:
+        window = (
+            _LENGTH - 1 if settings.is_causal(packing) else _WINDOW[0],
+            window[1] and _WINDOW[1],
+        )
+        if settings.goes_by_rows(packing):
+            with_padding = packing.counts != packing.keys
+        elif not window[1]:  # which would hide all keys from padding on the left
+            side = 0 if places_of(packing).has_inner_padding else 1
+    group = min(settings.group, 2)
+    options = window, bool(settings.source), settings.biased, with_padding, side, group
     kind = _Kind(settings.head_size, settings.p and 0.5, *options)
     probe = functools.partial(_probe, name, like, kind)
     return Backends(name, cuda=route, torch=None).choose([like], probe, kind) == "cuda"
@@ -57,13 +59,16 @@ def passes_check(
 
 def _probe(name: str, like: Tensor, kind: _Kind, route: MakeRoute | None) -> list[Tensor]:
     """A route's results, or the right ones for None."""
-    device, dtype, width = like.device, like.dtype, 2 * kind.head_size
-    packing = _packing(_LENGTH, kind.with_padding, device)
-    source = _packing(_SOURCE_LENGTH, True, device) if kind.cross else None
+    device, dtype, heads = like.device, like.dtype, 2 * kind.group
+    width, kv_width = heads * kind.head_size, 2 * kind.head_size
+    packing = _packing(_LENGTH, kind.with_padding, kind.side, device)
+    source = _packing(_SOURCE_LENGTH, True, -1, device) if kind.cross else None
     scale = 0.7 / kind.head_size**0.5
-    plain = Settings(2, kind.head_size, 0.0, scale, kind.window, source, kind.biased)
+    plain = Settings(
+        heads, kind.head_size, 0.0, scale, kind.window, source, kind.biased, 0, kind.group
+    )
     values = functools.partial(probe_values, device=device, dtype=dtype)
-    inputs = [values(packing.rows, width if source else 3 * width, seed=0)]
+    inputs = [values(packing.rows, width if source else width + 2 * kv_width, seed=0)]
     grad = values(packing.rows, width, seed=1)
     if source:
         inputs.append(values(source.rows, 2 * width, seed=2))
@@ -78,7 +83,7 @@ def _probe(name: str, like: Tensor, kind: _Kind, route: MakeRoute | None) -> lis
     try:
         results = _both_passes(route(like, packing, plain), inputs, grad)
         with_dropout = route(like, packing, plain._replace(p=kind.p))
-        agreement = _mask_agreement(with_dropout, inputs, int(kind.cross))
+        agreement = _mask_agreement(with_dropout, inputs, int(kind.cross), kv_width)
     except torch.OutOfMemoryError:
         raise
     except (AttributeError, RuntimeError, TypeError, ValueError) as error:
@@ -88,10 +93,13 @@ def _probe(name: str, like: Tensor, kind: _Kind, route: MakeRoute | None) -> lis
     return [*results, agreement.bfloat16()]  # for that dtype's tolerance
 
 
-def _packing(length: int, with_padding: bool, device: torch.device) -> Packing:
-    """The second sequence is padded on the left. Some of that padding sees no key in a window."""
+def _packing(length: int, with_padding: bool, side: int, device: torch.device) -> Packing:
+    """The second sequence is padded. Some of that padding sees no key in a window."""
     sources = torch.arange(2 * length, device="cpu")
-    sources[length:] = sources[length:].roll(_SHORT)
+    sources[length:] = sources[length:].roll(_SHORT if side < 0 else -_SHORT)
+    if side == 0:  # the last key changes places with the padding after it
+        pair = sources[length + _SHORT - 1 :][:2]
+        pair[:] = pair.flip(0)
     counts = [length, length - 1 if with_padding else _SHORT]
     return Packing((2, length), device, sources[: sum(counts)], counts, [length, _SHORT], None)
 
@@ -102,7 +110,7 @@ def _both_passes(route: Route, inputs: list[Tensor], grad: Tensor) -> list[Tenso
     return [output, grad_qkv, *grad_context]
 
 
-def _mask_agreement(route: Route, inputs: list[Tensor], values_at: int) -> Tensor:
+def _mask_agreement(route: Route, inputs: list[Tensor], values_at: int, kv_width: int) -> Tensor:
     """1 if backward draws the dropout mask that forward did, and else about the share kept.
 
     The output is linear in V, so for any one mask <output, grad> = <V, V's gradient>.
@@ -110,4 +118,4 @@ def _mask_agreement(route: Route, inputs: list[Tensor], values_at: int) -> Tenso
     output, saved = route.forward(inputs[0], None, *inputs[1:])
     grad_qkv, _, *grad_context = route.backward(saved, None, output.clone(), False)
     products: Tensor = [grad_qkv, *grad_context][values_at].float() * inputs[values_at]
-    return products[:, -output.shape[1] :].sum() / output.float().square().sum()
+    return products[:, -kv_width:].sum() / output.float().square().sum()

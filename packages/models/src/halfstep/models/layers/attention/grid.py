@@ -1,7 +1,6 @@
 """Lays packed rows out as padded sequences, for the routes that run on torch's ops."""
 
 import collections
-import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halfstep.core.tensors import moved
+from halfstep.models.layers.attention.places import places_of
 from halfstep.models.layers.attention.route import Settings, Window
 from halfstep.models.layers.packing import Packing, Selection
 from halfstep.models.ops.rows import bind_take_rows
@@ -30,7 +30,8 @@ class Group(NamedTuple):
 class Grid:
     """Groups of padded sequences, concatenated. Each row takes a slot, and the others are zeros.
 
-    Under a window or a bias, the distance between two slots is that between their rows' positions.
+    Where a window or a bias needs it, the distance between two slots is that between their rows'
+    positions. Otherwise a sequence's rows take its first slots.
 
     Args:
         members: each group's padded length, which is at least its ``extents``, and its sequences.
@@ -61,11 +62,13 @@ class Grid:
         if len(members) == 1 and size == sum(packing.keys) == packing.rows:
             return
 
-        device, sequence = packing.device, packing.indices // packing.shape[1]
-        start, extent = moved(torch.tensor([starts, lengths], device="cpu"), device)[:, sequence]
-        first, _, keys = packing.spans[sequence].unbind(1)
+        device, firsts = packing.device, [places_of(packing).firsts] if is_by_position else []
         row = torch.arange(packing.rows, device=device)
-        column = packing.positions if is_by_position else row - first
+        sequence = torch.bucketize(row, packing.spans[:, 0].contiguous(), right=True) - 1
+        numbers = moved(torch.tensor([starts, lengths, *firsts], device="cpu"), device)
+        start, extent, *least = numbers[:, sequence]
+        first, _, keys = packing.spans[sequence].unbind(1)
+        column = packing.positions - least[0] if is_by_position else row - first
         slots = start + column
         self._take_rows = bind_take_rows(like, slots)
         row_is_key, taken = row - first < keys, slots
@@ -80,10 +83,13 @@ class Grid:
                 self.groups[index] = self.groups[index]._replace(is_key=part)
 
         if window and packing.counts != packing.keys and not _always_sees_a_key(packing, window):
-            keys_before = F.pad(is_key.cumsum(0), (1, 0))
-            begin = start + (column - window[0]).clamp(min=0)
-            end = start + (column + window[1] + 1).minimum(extent)
-            sees_none = keys_before[begin] == keys_before[end]
+            if is_by_position or packing.from_batch.taken is None:
+                keys_before = F.pad(is_key.cumsum(0), (1, 0))
+                begin = start + (column - window[0]).clamp(min=0)
+                end = start + (column + window[1] + 1).minimum(extent)
+                sees_none = keys_before[begin] == keys_before[end]
+            else:
+                sees_none = packing.positions < packing.positions[first]
             inverse = slots.new_full((size,), -1).scatter_(0, slots, row.masked_fill(sees_none, -1))
             self.outputs = Selection(slots.masked_fill(sees_none, -1), inverse)
 
@@ -112,11 +118,12 @@ class Grid:
 
 def extents(packing: Packing, settings: Settings | None) -> list[int]:
     """How many slots each sequence needs."""
-    if not _is_by_position(packing, settings):
-        return packing.counts
-    indices, (sequences, length) = packing.host_indices, packing.shape
-    ends = indices.new_zeros(sequences)
-    return ends.scatter_reduce_(0, indices // length, indices % length + 1, "amax").tolist()
+    return places_of(packing).extents if _is_by_position(packing, settings) else packing.counts
+
+
+def starts_with_keys(packing: Packing, settings: Settings) -> bool:
+    """Whether each sequence's first slot is a key."""
+    return not (_is_by_position(packing, settings) and places_of(packing).has_early_padding)
 
 
 def by_length(sorted_by: list[list[int]], *needed: list[int]) -> list[Members]:
@@ -142,13 +149,14 @@ def band(queries: range, keys: range, window: Window, device: torch.device) -> T
 def _is_by_position(packing: Packing, settings: Settings | None) -> bool:
     if settings is None or packing.from_batch.taken is None:  # where the rows lie by position
         return False
-    is_windowed = settings.window and not settings.is_triangular(packing)
-    return bool(settings.biased or settings.buckets or is_windowed) and not packing.is_gapless
+    if settings.biased or settings.buckets:
+        return not packing.is_gapless
+    if not settings.window or settings.goes_by_rows(packing):
+        return False
+    # Under plain causality, padding on either side sees all keys or none.
+    return not settings.is_causal(packing) or places_of(packing).has_inner_padding
 
 
 def _always_sees_a_key(packing: Packing, window: Window) -> bool:
-    """True if each window reaches back to the first column, and that is a key in every sequence."""
-    if window[0] < packing.shape[1] - 1:
-        return False
-    firsts = [*itertools.accumulate(packing.counts[:-1], initial=0)]
-    return packing.host_indices[firsts].tolist() == [*range(0, packing.size, packing.shape[1])]
+    """True if each window reaches back to its sequence's first row, and that is a key."""
+    return window[0] >= packing.shape[1] - 1 and not places_of(packing).has_early_padding

@@ -1,5 +1,7 @@
 """Attention as the mixer of a block, and the choice of its route."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +15,7 @@ from halfstep.models.layers.attention import disentangled
 from halfstep.models.layers.attention.cpu import CpuRoute
 from halfstep.models.layers.attention.cpu_flash import CpuFlashRoute
 from halfstep.models.layers.attention.dense import DenseRoute
+from halfstep.models.layers.attention.documents import BinnedRoute, Bins
 from halfstep.models.layers.attention.flash import FlashRoute
 from halfstep.models.layers.attention.kernel import KernelRoute
 from halfstep.models.layers.attention.padded import EfficientRoute, attend
@@ -25,17 +28,20 @@ from halfstep.models.layers.packing import Batch, Packing
 # this in a head, a step waits for the GPU rather than for the host.
 _MOST_KERNEL_SCORES = 2**18
 
+ByAutograd = Callable[..., Tensor]  # torch's public ops, on qkv and any context
+
 
 class _Plan(NamedTuple):
     settings: Settings
     rotation: Rotation | None
-    route: Route | Tiles  # the latter for torch's public ops, which need autograd
+    route: Route | ByAutograd
 
 
 class Attention(NamedTuple):
     """From [rows, 3 * width], each row a query, a key and a value, to [rows, width].
 
-    A query that sees no key gives zeros. Three kinds take one more tensor, the context:
+    With ``kv_heads``, a key and a value have only so many heads, and adjacent query heads share
+    one. A query that sees no key gives zeros. Three kinds take one more tensor, the context:
 
     - ``cross``: the rows are queries alone. The context is [source rows, 2 * width], each row a key
       and a value, packed by ``batch.source``.
@@ -56,6 +62,7 @@ class Attention(NamedTuple):
     cross: bool = False
     biased: bool = False
     disentangled: bool = False
+    kv_heads: int | None = None
 
     def __call__(
         self, inner: Tensor, batch: Batch, seed: Tensor | None, *context: Tensor
@@ -67,20 +74,20 @@ class Attention(NamedTuple):
                 rotation(inner) if rotation else aligned(inner),
                 (*map(aligned, context),),
             )
-            if isinstance(route, Tiles):
-                return attend(route, settings, self.is_eager, qkv, *context)
+            if not isinstance(route, Route):
+                return route(qkv, *context)
             return _ByRoute.apply(seed, route, qkv, *context)  # type: ignore[no-any-return,no-untyped-call]
 
     def bind(self, like: Tensor, batch: Batch) -> Route | None:
         _, rotation, route = self._plan(like, batch)
-        if isinstance(route, Tiles):
+        if not isinstance(route, Route):
             return None
         return RotatedRoute(rotation, route) if rotation else route
 
     def output_width(self, width: int) -> int:
         """0 if an input cannot have this width."""
-        parts = 1 if self.cross else 3
-        return 0 if width % (parts * self.heads) else width // parts
+        heads = self.heads + (0 if self.cross else 2 * (self.kv_heads or self.heads))
+        return 0 if width % heads else width // heads * self.heads
 
     def _plan(self, inner: Tensor, batch: Batch) -> _Plan:
         """Decide once for each batch, so a checkpoint's second forward takes the same route."""
@@ -97,7 +104,8 @@ class Attention(NamedTuple):
             window = self._window_in(packing)
             buckets = batch.buckets if self.disentangled else None
             kind = window, source, self.biased, buckets.size if buckets else 0
-            settings = Settings(self.heads, size, self.p, scale, *kind)
+            group = self.heads // (self.kv_heads or self.heads)
+            settings = Settings(self.heads, size, self.p, scale, *kind, group)
             rotation = None
             if self.rotary is not None:
                 rotation = Rotation(like, packing, settings, batch.rotary[self.rotary])
@@ -110,6 +118,11 @@ class Attention(NamedTuple):
         return packing.attention_plans[key]  # type: ignore[no-any-return]
 
     def _check(self, width: int, batch: Batch) -> None:
+        if (kv_heads := self.kv_heads) is not None and kv_heads != self.heads:
+            if kv_heads < 1 or self.heads % kv_heads:
+                raise ValueError(f"kv_heads must divide the {self.heads} heads, got {kv_heads}")
+            if self.cross or self.biased or self.disentangled:
+                raise ValueError("cross, biased and disentangled attention take no grouped queries")
         if not self.output_width(width):
             parts = "queries" if self.cross else "queries, keys and values"
             raise ValueError(f"{width} features are no {parts} of {self.heads} heads")
@@ -127,10 +140,10 @@ class Attention(NamedTuple):
             raise ValueError("cross-attention takes no window, rotary positions, causality or bias")
         if batch.source is None:
             raise ValueError("cross-attention needs a batch with a source")
-        if batch.source.shape[0] != batch.packing.shape[0]:
+        if len(batch.source.counts) != len(batch.packing.counts):
             raise ValueError(
-                f"the source has {batch.source.shape[0]} sequences, "
-                f"but the target has {batch.packing.shape[0]}"
+                f"the source has {len(batch.source.counts)} sequences, "
+                f"but the target has {len(batch.packing.counts)}"
             )
 
     def _window_in(self, packing: Packing) -> Window | None:
@@ -170,7 +183,7 @@ def _check_context(
 
 def choose_route(
     like: Tensor, packing: Packing, settings: Settings, is_eager: bool
-) -> Route | Tiles:
+) -> Route | ByAutograd:
     case = like, packing, settings
     # torch's fused kernels have no second derivative.
     takes_torchs = not is_eager and backend_for(like) == "cuda"
@@ -181,13 +194,25 @@ def choose_route(
         return FlashRoute(*case)
     if is_large and (route := KernelRoute.bind(*case)):
         return route
-    if takes_torchs and EfficientRoute.is_usable(*case):
-        return EfficientRoute(*case)
-    if not like.is_cpu:
-        return (
-            DenseRoute(*case) if DenseRoute.is_preferred(like, settings, is_eager) else Tiles(*case)
-        )
-    return CpuFlashRoute(*case) if CpuFlashRoute.is_usable(*case) else CpuRoute(*case)
+    if like.is_cpu:
+        return CpuFlashRoute(*case) if CpuFlashRoute.is_usable(*case) else CpuRoute(*case)
+    return _padded_route(*case, is_eager, takes_torchs)
+
+
+def _padded_route(
+    like: Tensor, packing: Packing, settings: Settings, is_eager: bool, takes_torchs: bool
+) -> Route | ByAutograd:
+    bins = Bins.of(packing, settings)
+    cases = [(like, each, settings) for each in (bins.packings if bins else [packing])]
+    routes: list[Route]
+    if takes_torchs and all(EfficientRoute.is_usable(*case) for case in cases):
+        routes = [EfficientRoute(*case) for case in cases]
+    elif DenseRoute.is_preferred(like, settings, is_eager):
+        routes = [DenseRoute(*case) for case in cases]
+    else:
+        calls = [functools.partial(attend, Tiles(*case), settings, is_eager) for case in cases]
+        return functools.partial(bins.map, calls) if bins else calls[0]
+    return BinnedRoute(bins, routes) if bins else routes[0]
 
 
 class _ByRoute(torch.autograd.Function):

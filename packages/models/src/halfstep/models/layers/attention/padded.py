@@ -1,7 +1,7 @@
 """Attention on a GPU where packed flash attention cannot run: on padded sequences."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from halfstep.core.cuda import gpu_of
 from halfstep.core.tensors import needs_grad, without_autocast
 from halfstep.models.layers.attention import first_use
 from halfstep.models.layers.attention.route import Gradients, Replayed, Route, Saved, Settings
+from halfstep.models.layers.attention.sharing import repeated, summed
 from halfstep.models.layers.attention.tiles import Tiles
 from halfstep.models.layers.packing import Packing
 
@@ -24,7 +25,7 @@ class EfficientRoute(Route):
     def __init__(self, like: Tensor, packing: Packing, settings: Settings) -> None:
         self._tiles, self._dtype = Tiles(like, packing, settings), like.dtype
         self._p, self._scale, self._biased = settings.p, settings.scale, settings.biased
-        self._biases = WeakIdKeyDictionary()
+        self._group, self._biases = settings.group, WeakIdKeyDictionary()
 
     @staticmethod
     def is_usable(like: Tensor, packing: Packing, settings: Settings) -> bool:
@@ -45,7 +46,12 @@ class EfficientRoute(Route):
         tiles, inputs = self._tiles, self._inputs(qkv, *context)
         bias = self._bias(*context) if self._biased else tiles.mask
         padded, *state = torch_private.efficient_forward(
-            *inputs[:3], bias, True, self._p, tiles.is_causal, scale=self._scale
+            *repeated(inputs[:3], self._group),
+            bias,
+            True,
+            self._p,
+            tiles.is_causal,
+            scale=self._scale,
         )
         output = tiles.join(padded)
         return output, (qkv, output, *state, *context)
@@ -78,10 +84,16 @@ class EfficientRoute(Route):
         bias = self._bias(inputs[3]) if self._biased else tiles.mask
         options = self._p, (True, True, True, wants_table), tiles.is_causal
         *grads, grad_bias = torch_private.efficient_backward(
-            grad, *inputs[:3], bias, output, *state, *options, scale=self._scale
+            grad,
+            *repeated(inputs[:3], self._group),
+            bias,
+            output,
+            *state,
+            *options,
+            scale=self._scale,
         )
         if not self._biased:
-            return [*grads]
+            return summed(grads, self._group)
         return [*grads, tiles.table_gradient(grad_bias) if wants_table else None]
 
     def _bias(self, table: Tensor) -> Tensor:
@@ -105,6 +117,8 @@ def attend(
     """
     table, mask, p = context[0] if settings.biased else None, tiles.mask, settings.p
     is_causal = tiles.is_causal and mask is None
+    if tiles.is_causal and mask is not None:  # SDPA takes only one of them
+        mask = (mask[:, :1] + _later_keys(mask)).expand_as(mask)
     with without_autocast(qkv.device):
         query, key, value = tiles.split(qkv, *context) if table is None else tiles.split(qkv)
         # A pass with no gradient must drop what one with a gradient does. SDPA may not with a
@@ -112,17 +126,53 @@ def attend(
         if not ((is_eager or settings.biased) and (p or needs_grad(qkv, *context))):
             if table is not None:
                 mask = tiles.masked_bias(table, qkv.dtype)
-            output = F.scaled_dot_product_attention(
-                query, key, value, mask, p, is_causal, scale=settings.scale
-            )
-            return tiles.join(output)
+            return tiles.join(_sdpa(query, key, value, mask, is_causal, settings))
         if table is None:
-            scores = (query * settings.scale) @ key.mT
+            scores = _shared_product(query * settings.scale, key.mT)
         else:  # in the table's dtype, so that its gradient is summed in that
             scores = (query.to(table.dtype) * settings.scale) @ key.to(table.dtype).mT
             scores += tiles.bias(table)
         if is_causal:
-            mask = scores.new_full(scores.shape[2:], -torch.inf).triu_(1)
+            mask = _later_keys(scores)
         if mask is not None:
             scores += mask
-        return tiles.join(F.dropout(scores.softmax(-1).to(value.dtype), p) @ value)
+        return tiles.join(_shared_product(F.dropout(scores.softmax(-1).to(value.dtype), p), value))
+
+
+def _later_keys(like: Tensor) -> Tensor:
+    return like.new_full(like.shape[2:], -torch.inf).triu_(1)
+
+
+def _shared_product(left: Tensor, right: Tensor) -> Tensor:
+    """``left @ right``, where adjacent heads of ``left`` may share one of ``right``."""
+    if left.shape[1] == right.shape[1]:
+        return left @ right
+    return (left.reshape(*right.shape[:2], -1, left.shape[3]) @ right).view(*left.shape[:3], -1)
+
+
+def _sdpa(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    is_causal: bool,
+    settings: Settings,
+) -> Tensor:
+    group = settings.group
+    sdpa: Callable[..., Tensor] = functools.partial(
+        F.scaled_dot_product_attention,
+        dropout_p=settings.p,
+        is_causal=is_causal,
+        scale=settings.scale,
+    )
+    if group == 1:
+        return sdpa(query, key, value, mask)
+    suits_flash = mask is None and query.is_cuda and query.itemsize == 2
+    if suits_flash and torch.cuda.get_device_capability(query.device) >= (8, 0):
+        return sdpa(query, key, value, enable_gqa=True)
+    # With that option the other calls would hold every score. One key head expands with no copy.
+    mask = None if mask is None else mask[:, :group]
+    pairs = (each.unsqueeze(2).expand(-1, -1, group, -1, -1).unbind(1) for each in (key, value))
+    return torch.cat(
+        [sdpa(*one, mask) for one in zip(query.split(group, 1), *pairs, strict=True)], 1
+    )

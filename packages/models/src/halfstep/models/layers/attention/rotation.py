@@ -30,7 +30,7 @@ class Rotation:
             raise ValueError("rotary tables get no gradient in fused layers; detach them")
         rows = packing.positions if cos.shape[0] == 1 else packing.indices
         cos, sin = (t.to(like.device, sum_dtype(like)).contiguous().view(-1, size) for t in tables)
-        self.operands = RotaryOperands(like, cos, sin, rows, 2 * settings.heads)
+        self.operands = RotaryOperands(like, cos, sin, rows, settings.heads + settings.kv_heads)
         self.in_place = bind_rotary(self.operands)
 
     def of_a_copy(self, qkv: Tensor) -> Tensor:

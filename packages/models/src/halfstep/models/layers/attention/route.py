@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from halfstep.models.layers.attention.places import places_of
 from halfstep.models.layers.packing import Packing
 from halfstep.models.ops.attention import AttentionOperands
 
@@ -24,14 +25,31 @@ class Settings(NamedTuple):
     source: Packing | None = None  # of the keys and values, in cross-attention
     biased: bool = False
     buckets: int = 0  # how many there are, in disentangled attention
+    group: int = 1  # so many adjacent heads share a key and a value
+
+    @property
+    def kv_heads(self) -> int:
+        return self.heads // self.group
 
     def is_causal(self, packing: Packing) -> bool:
         """Whether the window hides the later keys, and no others."""
-        return self.window is not None and self.window == (farthest(packing), 0)
+        return (
+            self.window is not None and self.window[0] >= farthest(packing) and not self.window[1]
+        )
 
     def is_triangular(self, packing: Packing) -> bool:
-        """Whether each row sees itself and the rows before it, whatever their positions."""
-        return packing.counts == packing.keys and self.is_causal(packing)
+        """Whether each key's row sees itself and the rows before it, and other rows see none."""
+        return self.is_causal(packing) and self.goes_by_rows(packing)
+
+    def goes_by_rows(self, packing: Packing) -> bool:
+        """Whether the window may be measured in rows, and hides all keys from any padding."""
+        if self.window is None:
+            return False
+        if packing.counts == packing.keys:
+            return self.is_causal(packing) or packing.is_gapless
+        places = places_of(packing)
+        is_blind = not (self.window[1] or places.has_late_padding)
+        return is_blind and (self.is_causal(packing) or places.has_adjacent_keys)
 
     def operands(
         self, qkv: Tensor, packing: Packing, seed: Tensor | None, context: Tensor | None = None
@@ -41,10 +59,11 @@ class Settings(NamedTuple):
         first = qkv, context, packing.spans, seed, *sizes, self.p, self.scale
         if self.source:
             return AttentionOperands(*first, None, 0, 0, self.source.spans, max(self.source.keys))
+        kv_heads = self.kv_heads if self.group > 1 else 0
         if self.window or self.biased:
             window = self.window or (packing.shape[1], packing.shape[1])
-            return AttentionOperands(*first, packing.positions, *window)
-        return AttentionOperands(*first)
+            return AttentionOperands(*first, packing.positions, *window, kv_heads=kv_heads)
+        return AttentionOperands(*first, kv_heads=kv_heads)
 
 
 def farthest(packing: Packing) -> int:
@@ -55,8 +74,7 @@ def farthest(packing: Packing) -> int:
 class Route:
     """Attention on one batch, as a bound mixer. It holds nothing of any one layer.
 
-    ``qkv`` is [rows, 3 * width], and the output [rows, width]. In cross-attention it has the
-    queries alone. ``context`` is that of ``Attention``.
+    ``qkv``, the output and ``context`` are those of ``Attention``.
     """
 
     recomputes_output = False

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halfstep.models.layers.attention import distances
-from halfstep.models.layers.attention.grid import Grid, band, extents, hiding
+from halfstep.models.layers.attention.grid import Grid, band, extents, hiding, starts_with_keys
 from halfstep.models.layers.attention.route import Settings, Window
 from halfstep.models.layers.packing import Packing
 
@@ -24,17 +24,19 @@ class Tiles:
     """Queries, keys and values as [tiles, heads, slots, head size].
 
     A tile is a padded sequence. Under a window that is much shorter, it is a block of queries with
-    the keys around them, so that the cost is linear in the length.
+    the keys around them, so that the cost is linear in the length. With grouped queries, the keys
+    and values have fewer heads.
 
     Attributes:
         mask: what to add to the scores, [tiles, heads, queries, keys]. None if it would hide
-            nothing, or no more than ``is_causal`` does.
+            nothing, or no more than ``is_causal`` does. With ``is_causal`` it may show later keys.
         is_causal: whether a kernel may skip the keys after a query. Never with a bias, whose
             gradient the kernel would leave unwritten there.
     """
 
     def __init__(self, like: Tensor, packing: Packing, settings: Settings) -> None:
         self._heads, window, source = settings.heads, settings.window, settings.source
+        self._size, self._parts = settings.head_size, [self._heads, *[settings.kv_heads] * 2]
         length = self._queries = padded_length(max(extents(packing, settings)))
         self._margins = 0, 0  # the keys of a tile before its first query, and after its last
         if window and not settings.is_causal(packing):
@@ -55,22 +57,24 @@ class Tiles:
         self._beyond = [self._queries + margin - packing.shape[1] for margin in self._margins]
         self.is_causal = settings.is_causal(packing) and not settings.biased
         needs_mask = not (self.is_causal and settings.is_triangular(packing))
+        if self.is_causal and starts_with_keys(packing, settings):
+            window = None  # every query sees a key, so one row of the mask serves them all
         self.mask = self._mask(like, window) if needs_mask else None
 
     @staticmethod
     def most(packing: Packing, settings: Settings) -> int:
         """An upper bound on the number of tiles."""
-        blocks = padded_length(packing.shape[1]) // _STEP if settings.window else 1
+        blocks = padded_length(max(extents(packing, settings))) // _STEP if settings.window else 1
         return len(packing.counts) * blocks
 
     def split(self, qkv: Tensor, source: Tensor | None = None) -> list[Tensor]:
         (padded,) = self._grid.split(qkv, self._grid.inputs)
         if source is not None:
             (of_source,) = self._key_grid.split(source, self._key_grid.inputs)
-            return [self._by_head(padded), *self._parts(of_source, 2)]
+            return [self._by_head(padded), *self._by_head(of_source).chunk(2, 1)]
         if not self._has_blocks:  # each tile is a sequence
-            return [*self._parts(padded, 3)]
-        query, *others = padded.chunk(3, 2)
+            return [*self._by_head(padded).split_with_sizes(self._parts, 1)]
+        query, *others = padded.split_with_sizes([heads * self._size for heads in self._parts], 2)
         return [*map(self._by_head, (self._blocks(query), *map(self._with_margins, others)))]
 
     def join_gradients(self, grads: Sequence[Tensor]) -> list[Tensor]:
@@ -127,11 +131,8 @@ class Tiles:
         visible = visible.view(self._count, 1, -1, self._keys)
         return hiding(visible, -torch.inf, like.dtype).expand(-1, self._heads, self._queries, -1)
 
-    def _parts(self, padded: Tensor, count: int) -> Sequence[Tensor]:
-        return torch.unflatten(padded, 2, (count, self._heads, -1)).transpose(1, 3).unbind(2)
-
     def _by_head(self, tiles: Tensor) -> Tensor:
-        return torch.unflatten(tiles, 2, (self._heads, -1)).transpose(1, 2)
+        return torch.unflatten(tiles, 2, (-1, self._size)).transpose(1, 2)
 
     def _blocks(self, padded: Tensor) -> Tensor:
         return padded.view(self._count, self._queries, padded.shape[2])

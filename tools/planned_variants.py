@@ -27,6 +27,7 @@ from halfstep.models.ops.softmax import Scoring, bind_softmax
 from halfstep.normalization import dropout_add_layer_norm, layer_norm, rms_norm
 from halfstep.optimizers import FusedAdam, FusedLAMB, FusedSGD
 from halfstep.xentropy import cross_entropy
+from halfstep.xentropy.token_scores import token_scores
 from tools.emulator import plug_in
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -179,6 +180,7 @@ def _call_cross_entropy() -> None:
         logits = _leaf(2, classes + padding, dtype=dtype)[:, :classes]
         cross_entropy(logits, target).backward()
         cross_entropy(logits, target, torch.ones(classes), label_smoothing=0.1).backward()
+        token_scores(torch.zeros(2, 1, dtype=dtype), torch.zeros(classes, 1, dtype=dtype), target)
 
 
 def _call_layers() -> None:

@@ -12,7 +12,7 @@ _ONLY_SCALARS |= {"optimizers/add_sums.cu"}
 _ONLY_SCALARS |= {"models/bucket_sums.cu"}  # each thread sums a short run, at any stride
 LOAD_A_FEW_SCALARS = {*_ONLY_SCALARS, "optimizers/advance.cu"}
 STORE_A_FEW_SCALARS = {*_ONLY_SCALARS, "models/column_sums.cu", "xentropy/forward.cu"}
-STORE_A_FEW_SCALARS |= {"optimizers/gradient_norm.cpp"}
+STORE_A_FEW_SCALARS |= {"optimizers/gradient_norm.cpp", "xentropy/scores.cu"}
 
 # One for each generation, which keeps CI short. The slow sweep has every pair.
 TARGETS_FOR_THE_HEAVIEST = [(12, 75), (12, 80), (13, 90), (13, 120)]

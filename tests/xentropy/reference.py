@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from halfstep.xentropy import cross_entropy
+from halfstep.xentropy.token_scores import TokenScores, token_scores
 from tests.support.compare import assert_close
 from tests.support.layouts import leaves
 
@@ -49,3 +50,34 @@ def check_cross_entropy(backend, logits, target, weight=None, *, grad=None, **op
     backend.assert_ran("xentropy/forward", "xentropy/backward")
     if options.get("reduction") != "none":
         backend.assert_ran("xentropy/total")
+
+
+def exact_scores(logits, target):
+    """The fields of `TokenScores`, from float64 logits."""
+    target = target.cpu()
+    terms, counted = logits.log_softmax(-1), target != -100
+    scores = [
+        terms.gather(-1, target.clamp(min=0)[..., None])[..., 0],
+        -(terms.exp() * terms.clamp(min=-1e4)).sum(-1),
+        (2 * terms).logsumexp(-1),
+        logits.mean(-1),
+        logits.argmax(-1) == target,
+    ]
+    return TokenScores._make(each.where(counted, each.new_zeros(())) for each in scores)
+
+
+def check_scores_of(backend, logits, target):
+    """Score given logits: each row is a column of the weight, so that the product is exact."""
+    rows = torch.eye(len(logits), dtype=logits.dtype, device=logits.device)
+    check_scores(token_scores(rows, logits.t(), target), logits.cpu().double(), target)
+    backend.assert_ran("xentropy/scores")
+
+
+def check_scores(scores, logits, target, rounding=1):
+    expected = exact_scores(logits.detach(), target)
+    size = (logits.detach().nan_to_num(0, 0, 0).abs().max() + 1) * rounding
+    for actual, wanted in zip(scores[:4], expected, strict=False):
+        assert actual.dtype == torch.float32
+        assert_close(actual, wanted, terms=size + wanted.nan_to_num(0, 0, 0).abs())
+    if rounding == 1:
+        assert torch.equal(scores.is_top1.cpu(), expected.is_top1)

@@ -29,7 +29,7 @@ from tests.optimizers.compact import states
 from tests.support.backends import use_backend
 from tests.support.compare import DTYPES, assert_close
 from tests.support.layouts import LAYOUTS
-from tests.xentropy.reference import check_cross_entropy, targets
+from tests.xentropy.reference import check_cross_entropy, check_scores_of, targets
 
 # Below, at and above one and two vectors of each width.
 SIZES = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 65]
@@ -73,7 +73,7 @@ def test_the_tests_below_know_every_kernel():
     }
     assert defined == {
         *("normalization/forward", "normalization/backward", "normalization/weight_grad"),
-        *("xentropy/forward", "xentropy/total", "xentropy/backward"),
+        *("xentropy/forward", "xentropy/total", "xentropy/backward", "xentropy/scores"),
         *("amp/scaled_norms", "amp/decide", "amp/move_scale", "optimizers/adam"),
         *("optimizers/compact_adam", "optimizers/lamb", "optimizers/gradient_norm"),
         *("optimizers/sgd", "optimizers/momentum_sgd", "optimizers/decayed_adagrad"),
@@ -124,6 +124,8 @@ def test_cross_entropy(program):
         check_cross_entropy(program, LAYOUTS["padded"](logits), target, reduction="none")
         weight = torch.rand(classes) + 0.5
         check_cross_entropy(program, LAYOUTS["offset"](logits), target, weight, label_smoothing=0.1)
+        logits[3, classes // 2] = logits[4, 0] = logits[4, -1] = logits[5, 0] = logits[5, -1] = 30
+        check_scores_of(program, logits, target)
     logits = program.randn(50, 1001, dtype=float16)
     check_cross_entropy(program, logits, targets(program, (50,), 1001, 0.3), label_smoothing=0.1)
 

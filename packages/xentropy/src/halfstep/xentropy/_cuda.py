@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from halfstep.core.cuda import Kernel, KernelsUnavailableError, Variant, gpu_of, is_aligned
-from halfstep.xentropy._operands import Labels
+from halfstep.xentropy._operands import SCORES, Labels
 
 _POINTERS = "const Logit* logits; const i64* target; const float* weight; const float* total_weight"
 _SCALARS = "i64 rows; i64 row_stride; i64 ignore_index; int classes; float smoothing"
@@ -15,6 +15,9 @@ FORWARD = Kernel(
     "xentropy/forward.cu",
     "xentropy_forward",
     f"{_POINTERS}; float* losses; float* normalisers; {_SCALARS}",
+)
+ROW_SCORES = Kernel(
+    "xentropy/scores.cu", "xentropy_scores", f"{_POINTERS}; float* scores; {_SCALARS}"
 )
 TOTAL = Kernel(
     "xentropy/total.cu",
@@ -43,6 +46,12 @@ def forward(logits: Tensor, labels: Labels) -> tuple[Tensor, Tensor]:
     normalisers = losses.new_empty(2, rows)
     _launch_rows(FORWARD, logits, labels, True, (losses, normalisers))
     return losses, normalisers
+
+
+def scores(logits: Tensor, labels: Labels) -> Tensor:
+    out = logits.new_empty(SCORES, logits.shape[0], dtype=torch.float32)
+    _launch_rows(ROW_SCORES, logits, labels, True, (out,))
+    return out
 
 
 def total(losses: Tensor, labels: Labels) -> tuple[Tensor, Tensor]:

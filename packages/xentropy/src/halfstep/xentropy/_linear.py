@@ -32,7 +32,7 @@ _ACCELERATOR_CHUNK_LOGITS = 1 << 25
 
 # Before the logits' gradients are rounded to fp16, they are scaled so that the largest possible one
 # has this value. That preserves small ones as well as any loss scale could.
-_SCALED_BOUND = 2.0**15
+SCALED_BOUND = 2.0**15
 
 
 class LinearOperands(NamedTuple):
@@ -145,7 +145,7 @@ def _gradient_scale(operands: LinearOperands, upstream: Tensor | None = None) ->
     """What to multiply the losses' gradients by. With no ``upstream``, those are ones."""
     is_fp16 = operands.dtype == torch.float16
     scale = operands.input.new_full(
-        (), _SCALED_BOUND if is_fp16 else 1, dtype=sum_dtype(*operands[:3])
+        (), SCALED_BOUND if is_fp16 else 1, dtype=sum_dtype(*operands[:3])
     )
     bounds = [each for each in (upstream, operands.weight) if each is not None and each.numel()]
     if not (is_fp16 and bounds):
@@ -226,16 +226,27 @@ def _through_logits(
 ) -> tuple[Tensor, Tensor]:
     """A chunk's losses, and the gradient of its padded logits. With no ``upstream``, the logits."""
     padded = head.logits(input)
-    logits = padded[:, :classes]
-    losses, normalisers = backend.forward(logits, labels)
+    losses, normalisers = backend.forward(padded[:, :classes], labels)
     if upstream is None:
         return losses, padded
+    return losses, logits_gradient(backend, padded, classes, labels, normalisers, upstream)
+
+
+def logits_gradient(
+    backend: Any,
+    padded: Tensor,
+    classes: int,
+    labels: Labels,
+    normalisers: Tensor,
+    upstream: Tensor,
+) -> Tensor:
+    """The gradient of a chunk's padded logits. It may overwrite them."""
     # The CUDA kernel reads through the read-only cache, so it may not overwrite the logits.
     grad = torch.empty_like(padded) if backend.backward is _cuda.backward else padded
     if grad.shape[1] > classes:
         grad[:, classes:].zero_()
-    backend.backward(logits, labels, normalisers, upstream, None, grad[:, :classes])
-    return losses, grad
+    backend.backward(padded[:, :classes], labels, normalisers, upstream, None, grad[:, :classes])
+    return grad
 
 
 def _joined(pieces: list[Tensor]) -> Tensor:

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+SCORES = 7  # the rows of what a backend's `scores` returns
+
 
 class Labels(NamedTuple):
     """The targets and the loss's options. Tensors are contiguous."""

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from halfstep.core.simd import Library
-from halfstep.xentropy._operands import Labels, check_targets_in_range
+from halfstep.xentropy._operands import SCORES, Labels, check_targets_in_range
 
 LIBRARY = Library("xentropy")
 
@@ -14,6 +14,15 @@ def forward(logits: Tensor, labels: Labels) -> tuple[Tensor, Tensor]:
     normalisers = losses.new_empty(2, rows)
     _call_on_rows("forward", logits, labels, (losses, normalisers))
     return losses, normalisers
+
+
+def scores(logits: Tensor, labels: Labels) -> Tensor:
+    rows, classes = logits.shape
+    out = logits.new_empty(SCORES, rows, dtype=torch.float32)
+    settings = classes, logits.stride(0), labels.ignore_index
+    if not LIBRARY.call("scores", logits, labels.target, out, *settings):
+        check_targets_in_range(labels, classes)
+    return out
 
 
 def total(losses: Tensor, labels: Labels) -> tuple[Tensor, Tensor]:

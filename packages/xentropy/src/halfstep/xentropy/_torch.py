@@ -10,6 +10,9 @@ from halfstep.core.chunks import row_chunks
 from halfstep.core.tensors import sum_dtype
 from halfstep.xentropy._operands import Labels, check_targets_in_range
 
+# An exponential is 0 this far below the maximum, even in float64.
+_FARTHEST = -800.0
+
 
 def forward(logits: Tensor, labels: Labels) -> tuple[Tensor, Tensor]:
     rows, classes = logits.shape
@@ -32,6 +35,33 @@ def forward(logits: Tensor, labels: Labels) -> tuple[Tensor, Tensor]:
         losses = (1 - labels.smoothing) * losses + labels.smoothing / classes * uniform
     counted = labels.counted
     return losses.where(counted, 0), torch.stack([maximum, log_sum]).where(counted, 0)
+
+
+def scores(logits: Tensor, labels: Labels) -> Tensor:
+    rows, classes = logits.shape
+    if logits.device.type == "cpu":
+        check_targets_in_range(labels, classes)
+    dtype = sum_dtype(logits)
+    maximum, exponentials, moment, squares, mean = logits.new_zeros((5, rows), dtype=dtype)
+    for chunk, x in _widened_chunks(logits, labels):
+        mean[chunk] = x.mean(1)
+        maximum[chunk] = largest = x.amax(1)
+        x.sub_(largest[:, None]).clamp_(min=_FARTHEST)  # which keeps 0 * -inf out of the moment
+        powers = torch.mul(x, math.log2(math.e)).exp2_()
+        exponentials[chunk] = powers.sum(1)
+        moment[chunk] = x.mul_(powers).sum(1)
+        squares[chunk] = powers.square_().sum(1)
+
+    index, one_if_in_range = _look_up_targets(labels, classes, dtype)
+    margin = (logits.gather(1, index).squeeze(1) - maximum) * one_if_in_range
+    is_top1 = margin == 0
+    # argmax is slow on a CPU. It only has to break ties, whose exponentials add up to at least 2.
+    unsure = (is_top1 & (exponentials > 1.5)).nonzero()[:, 0] if logits.is_cpu else slice(None)
+    is_top1[unsure] = logits[unsure].argmax(1) == labels.target[unsure]
+    log_sum = exponentials.log()
+    entropy, log_sum_squares = log_sum - moment / exponentials, squares.log() - 2 * log_sum
+    fields = [maximum, log_sum, margin - log_sum, entropy, log_sum_squares, mean, is_top1]
+    return torch.stack(fields).where(labels.counted, 0)
 
 
 def total(losses: Tensor, labels: Labels) -> tuple[Tensor, Tensor]:

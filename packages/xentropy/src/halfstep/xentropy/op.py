@@ -1,6 +1,6 @@
 """Cross-entropy of given logits, as an op.
 
-Each backend has three functions. ``logits`` is rows by classes, and other floats are at least fp32.
+Each backend has four functions. ``logits`` is rows by classes, and other floats are at least fp32.
 
 - ``forward`` returns each row's loss and two normalisers, all 0 for an ignored row. These are the
   row's maximum, and ``log(sum(exp(logits - maximum)))``. Their sum is the log-sum-exp, but they
@@ -9,6 +9,8 @@ Each backend has three functions. ``logits`` is rows by classes, and other float
 - ``backward`` returns the logits' gradient. ``upstream`` is a scalar, or one per row at any stride.
   The gradient goes into ``out`` if that is given. Its rows may have gaps, except with SIMD. It may
   be ``logits`` itself, except with CUDA.
+- ``scores`` returns the normalisers and then the fields of ``TokenScores``, stacked, and all 0 for
+  an ignored row. It takes no class weights or smoothing.
 """
 
 from typing import Any, NamedTuple

@@ -34,16 +34,16 @@ _MODEL_TESTS = (
 
 # The main suite's tests are repeated to try a client's Python code, so they take only each device's
 # default backend. The clients' own tests take all.
-_ONE_BACKEND_A_DEVICE = "clients or not (simd or emulator or cuda-torch)"
+_ONE_BACKEND_A_DEVICE = "clients or trl or not (simd or emulator or cuda-torch)"
 
 
 class Client(NamedTuple):
     installs: list[str]  # the arguments of each `pip install`
     is_quick: bool = True
     more_tests: tuple[str, ...] = ()  # of the main suite, to repeat on this client's versions
+    folder: str | None = None  # of its tests. By default, they are in clients/test_<name>.py
 
 
-# Each has its tests in tests/cross_package/clients/test_<name>.py.
 CLIENTS = {
     "old_bert": Client(["pytorch-pretrained-bert==0.6.2 pytorch-transformers==1.2.0 six"]),
     "transformers4": Client(
@@ -73,6 +73,7 @@ CLIENTS = {
             "tests/cross_package/clients/test_sentence_transformers_benchmark.py",
         ),
     ),
+    "trl": Client(["trl==1.21.0 bitsandbytes==0.51.0"], folder="tests/trl"),
     # fairseq's last release does not import on Python 3.11; this fork does.
     "fairseq": Client(
         [
@@ -141,7 +142,8 @@ def passes(
     start = time.monotonic()
     build_environment(name, CLIENTS[name].installs)
     print(f"== {name}: environment ready in {time.monotonic() - start:.0f} s", flush=True)
-    files = [f"tests/cross_package/clients/test_{name}.py", *CLIENTS[name].more_tests]
+    own = CLIENTS[name].folder or f"tests/cross_package/clients/test_{name}.py"
+    files = [own, *CLIENTS[name].more_tests]
 
     def status_on(device: str, environment: dict[str, str], *backends: str) -> int:
         options = ["-k", _ONE_BACKEND_A_DEVICE, *arguments, *backends]

@@ -3,7 +3,7 @@
 import contextlib
 import types
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -96,15 +96,16 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         options = loss_scale, cast_inputs, keep_fp32, exact_frozen
         checked = Settings(opt_level or "O1", dtype or torch.float16, *options)
         # Two underscores keep these apart from the names of whatever class follows the mixin.
-        self.__opt_level, self.__dtype, self.__fuses = opt_level, dtype, fuse
+        self.__opt_level, self.__dtype, self._fuses = opt_level, dtype, fuse
         self.__is_compact, self.__default_level = compact, DefaultLevel(compact)
         self.__options = loss_scale, cast_inputs, checked.policy.keep_fp32, exact_frozen
         self.__run: HostedRun | None = None
         self.__undo = contextlib.ExitStack()
         self.__given: dict[torch.Tensor, torch.dtype] = {}  # of weights widened in order to resume
+        self.__model_dtype: torch.dtype | None = None
         super().__init__(*args, **kwargs)
         self.use_cpu_amp = False  # 4.57's own autocast
-        self.__model_dtype = _dtype_of(self.model)  # after training it is fp32, and no longer says
+        self.__model_dtype = self.__model_dtype or _dtype_of(self.model)  # training leaves fp32
 
     def fp32_model(self) -> contextlib.AbstractContextManager[None]:
         """As ``MixedPrecision.fp32_model``, for a callback that averages or copies the weights."""
@@ -159,6 +160,16 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 self.__start_run(None)
             return super().evaluation_loop(*args, **kwargs)
 
+    @contextlib.contextmanager
+    def _in_precision(self) -> Iterator[Settings]:
+        """For calls of the model outside the loops, even from a base class's ``__init__``."""
+        if self.__run is not None:
+            yield self.__run.settings
+            return
+        self.__model_dtype = self.__model_dtype or _dtype_of(self.model)
+        with self.__undo:
+            yield self.__start_run(None)
+
     def _inner_training_loop(self, batch_size: Any = None, *args: Any, **kwargs: Any) -> Any:
         with self.__undo:
             return super()._inner_training_loop(batch_size, *args, **kwargs)
@@ -173,7 +184,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             vars(uncompiled(self.model)).pop("_is_accelerate_prepared", None)
         return super()._wrap_model(model, training, *args, **kwargs)
 
-    def __start_run(self, optimizer: torch.optim.Optimizer | None) -> None:
+    def __start_run(self, optimizer: torch.optim.Optimizer | None) -> Settings:
         # SetFit fills in the arguments after it has built its Trainer.
         dtype = self.__dtype or _dtype_named_by(self.args) or self.__model_dtype
         level = self.__opt_level or (self.__default_level.of(self.model) if dtype else "O0")
@@ -183,7 +194,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             make_compact(optimizer)
         self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)  # another Trainer's
         drop_redundant_forward(self.model)  # it would hide the fused one
-        if self.__fuses:
+        if self._fuses:
             with warnings.catch_warnings():  # the user did not ask, and loses nothing
                 warnings.filterwarnings("ignore", "halfstep found nothing to fuse")
                 self._fuse_models()
@@ -191,14 +202,20 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         run.note_given(self.__given)
         self.__given = {}
         self.__undo.callback(self.__end_run)
+        self.__undo.enter_context(self._cast_other_models(settings))
         if optimizer is not None:
             self.accelerator.training = Training(run, optimizer, self.__shows_gradients())
         if settings.policy.dtype is not None:
             widen = _widen_unless_training if self.__reads_only_the_loss() else _widen_outputs
             self.__undo.enter_context(self.model.register_forward_hook(widen))
+        return settings
 
     def _fuse_models(self) -> None:
         fuse(self.model)
+
+    def _cast_other_models(self, settings: Settings) -> contextlib.AbstractContextManager[None]:
+        """A context that lasts as long as the run."""
+        return contextlib.nullcontext()
 
     def _has_own_training_step(self) -> bool:
         return type(self).training_step is not transformers.Trainer.training_step

@@ -53,6 +53,12 @@ struct Task {
     slot = threadIdx.x / kGroup, lane = threadIdx.x % kGroup;
   }
 
+  // Under causality, a tile of queries that are keys sees none after its own.
+  __forceinline__ void start_tile(int first) {
+    if (kDisentangled || !params.positions || params.after) return;
+    keys = min(first + kTile, real_keys);
+  }
+
   // Where this head starts in a row of a tensor that is laid out like the output, `q` or `kv`.
   __forceinline__ i64 output_at(int row) const {
     return (first_row + row) * width + head * params.head_size;

@@ -102,6 +102,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   const int last_head = task.head + params.heads / params.kv_heads - 1;
   for (int first = 0; first < task.rows;) {
     const int count = min(kTile, task.rows - first);
+    task.start_tile(first);
     task.fetch(q, params.q + task.query_at(first), params.q_width, count);
     task.fetch(grad, params.grad + task.output_at(first), task.width, count);
     if (sums_table && int(threadIdx.x) < count) {

@@ -9,10 +9,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, kLeastBlocks)
   __shared__ Keys shared;
   __shared__ Head q[kTile];
   __shared__ Weights weights[kTile];
-  const Task task(params, params.heads);
+  Task task(params, params.heads);
   task.fetch_keys(shared);
 
   for (int first = 0; first < task.rows; first += kTile) {
+    task.start_tile(first);
     task.fetch(q, params.q + task.query_at(first), params.q_width, min(kTile, task.rows - first));
     __syncthreads();
 

@@ -1,5 +1,7 @@
 """The attention mixer on a packed batch, and the same in float64."""
 
+import weakref
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -105,16 +107,20 @@ def assert_agree(results, expected):
 
 
 class Sizes(TorchDispatchMode):
-    """The bytes of every tensor that an op makes."""
+    """The bytes of every tensor that an op makes, and the most that were alive together."""
 
     def __init__(self):
         super().__init__()
-        self.made = []
+        self.made, self.peak, self._alive = [], 0, weakref.WeakKeyDictionary()
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         results = op(*args, **kwargs or {})
         if not op.is_view:
-            self.made += [each.nbytes for each in tree_leaves(results) if torch.is_tensor(each)]
+            tensors = [*filter(torch.is_tensor, tree_leaves(results))]
+            self.made += [each.nbytes for each in tensors]
+            for storage in map(torch.Tensor.untyped_storage, tensors):
+                self._alive[storage] = storage.nbytes()
+            self.peak = max(self.peak, sum(self._alive.values()))
         return results
 
 

@@ -96,6 +96,28 @@ def check_attention(
     assert not inputs[0].grad.cpu()[sees_none, :width].any()
 
 
+def ungrouped(qkv, heads, kv_heads):
+    """With a copy of its key and its value for each head."""
+    query, *others = qkv.unflatten(1, (heads + 2 * kv_heads, -1)).split([heads, *[kv_heads] * 2], 1)
+    copies = (each.repeat_interleave(heads // kv_heads, 1) for each in others)
+    return torch.cat([query, *copies], 1).flatten(1)
+
+
+def check_grouped(backend, sequences, heads, kv_heads, size, dtype):
+    """Causal, with dropout."""
+    positions = torch.cat([torch.arange(rows) for rows, _ in sequences])
+    options = dict(p=0.1, scale=0.3, window=(positions, len(positions), 0))
+    (qkv,) = leaves(backend.randn(len(positions), (heads + 2 * kv_heads) * size, dtype=dtype))
+    (exact,) = leaves(qkv, dtype=torch.float64)
+    operands = attention_operands(qkv, sequences, heads, **options)
+    output = ATTENTION(operands._replace(kv_heads=kv_heads))
+    output.backward(grad := backend.randn(*output.shape, dtype=dtype))
+    expected = exact_attention(ungrouped(exact, heads, kv_heads), sequences, heads, **options)
+    expected.backward(grad.cpu().double())
+    assert_close(output, expected)
+    assert_close(qkv.grad, exact.grad)
+
+
 def packed_by(masks):
     """The sequences and the positions, where each one's real tokens come before its padding."""
     sequences = [(len(mask), sum(mask)) for mask in masks]

@@ -182,7 +182,7 @@ def test_a_contexts_memory_is_linear_on_a_cpu(backend, kind):
 @pytest.mark.parametrize("backend", ["torch"], indirect=True)
 def test_long_sequences_take_the_cpus_fused_kernel(backend, is_native, monkeypatch):
     monkeypatch.setattr(cpu_flash, "has_matrix_hardware", lambda dtype: is_native)
-    monkeypatch.setattr(cpu_flash, "_LEAST_CAUSAL_KEYS", 64)
+    monkeypatch.setattr(cpu_flash, "_LEAST_CAUSAL_KEYS", 32)
     holes = [[1, 1, 0] * 50, [0] * 70 + [1] * 80, [1, 0] * 3 + [0] * 144]
     batch = cross_batch((holes, False), (right_padded(600, 530, 9), True), backend.device)
     for attention in (Attention(HEADS), KINDS["causal"], KINDS["cross"]):

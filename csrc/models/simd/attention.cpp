@@ -90,8 +90,9 @@ void attention_forward(Team team, Array q, Array kv, Array bias, Array spans, Ar
   const Dropout dropout = dropout_of(seed, keep_threshold, keep_scale);
   for_each_task<Workspace>(team, operands, [&](const Task& task, const Workspace& space) {
     space.take_keys(task);
-    for (i64 row = 0; row < task.rows; row += kBlockQueries) {
+    for (i64 row = 0, queries; row < task.rows; row += queries) {
       const Block block = task.block(row);
+      queries = block.queries;
       alignas(Floats) float largest[kBlockQueries], sums[kBlockQueries] = {};
       std::fill_n(largest, kBlockQueries, -std::numeric_limits<float>::infinity());
       space.take_queries(task, block);
@@ -139,9 +140,9 @@ void attention_backward(Team team, Array q, Array kv, Array bias, Array spans, A
     if (sums_table) space.grad_bias.clear();
     if (buckets) task.terms_in(grad_bias).clear(task.rows);
     space.take_keys(task);
-    for (i64 row = 0; row < task.rows; row += kBlockQueries) {
+    for (i64 row = 0, queries; row < task.rows; row += queries) {
       const Block block = task.block(row);
-      const i64 queries = block.queries;
+      queries = block.queries;
       const bool adds = row > 0 || !overwritten;
       alignas(Floats) float own_log_sums[kBlockQueries] = {};
       Means means;

@@ -47,6 +47,8 @@ struct Operands {
   i64 group_size() const { return heads / kv_heads; }  // so many adjacent heads share their keys
 };
 
+constexpr i64 kNearQueries = kLanes == 16 ? 32 : 16;
+
 struct Task : Operands {
   i64 head, kv_head, first_row, rows, first_key_row, key_rows, real_keys, keys;
   i64 number;
@@ -82,7 +84,9 @@ struct Task : Operands {
 
   // The queries from this row on, with the keys that they can see, or else one key.
   Block block(i64 row) const {
-    const i64 queries = std::min(kBlockQueries, rows - row);
+    // A causal block computes half a square of hidden scores, which matters while it sees few keys.
+    const bool is_near_start = window.positions && !window.after && row < 256;
+    const i64 queries = std::min(is_near_start ? kNearQueries : kBlockQueries, rows - row);
     i64 begin = 0, end = keys;
     if (const i64* at = window.positions) {  // the keys' positions ascend
       const auto [least, most] = std::minmax_element(at + row, at + row + queries);

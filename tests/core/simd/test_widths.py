@@ -23,7 +23,7 @@ from halfstep.optimizers.formula import Columns, Settings
 from halfstep.xentropy import cross_entropy
 from tests.core.simd import programs
 from tests.core.simd.programs import NATIVE_WIDTHS, as_shipped, portable_avx512, run_on, sanitized
-from tests.models import op_reference, row_reference
+from tests.models import head_norm_cases, op_reference, row_reference
 from tests.normalization.reference import check_norm
 from tests.optimizers.compact import states
 from tests.support.backends import use_backend
@@ -78,7 +78,7 @@ def test_the_tests_below_know_every_kernel():
         *("optimizers/compact_adam", "optimizers/lamb", "optimizers/gradient_norm"),
         *("optimizers/sgd", "optimizers/momentum_sgd", "optimizers/decayed_adagrad"),
         *("models/attention_forward", "models/attention_backward", "models/rotary"),
-        *("models/activation", "models/dropout_add"),
+        *("models/activation", "models/dropout_add", "models/head_norms"),
         *("models/column_sums", "models/take_rows", "models/product"),
     }
 
@@ -277,7 +277,16 @@ def test_attention(program):
     op_reference.check_window(program, masks, 107, 2, 2, 5, float32, p=0.1, biased=True)
     source = [(110, 101), (3, 3)]
     op_reference.check_attention(program, [(5, 5), (70, 70)], 2, 19, float16, 0.1, source=source)
+    op_reference.check_grouped(program, [(70, 61), *[(9, 9)] * 11], 6, 2, 21, float16)
     program.assert_ran("models/attention_forward", "models/attention_backward")
+
+
+def test_head_norms(program):
+    for (rows, size), dtype in zip([(2, 3), (3, 16), (100, 37)], DTYPES, strict=True):
+        inputs, grad = head_norm_cases.case_of(program, rows, size, dtype)
+        expected = head_norm_cases.exact_passes(inputs, grad)
+        head_norm_cases.assert_all_close(head_norm_cases.bound_passes(inputs, grad), expected)
+    program.assert_ran("models/head_norms")
 
 
 def test_rotary(program):

@@ -17,7 +17,7 @@ from halfstep.core.tensors import sum_dtype, without_autocast
 from halfstep.models.layers.attention import distances
 from halfstep.models.layers.attention.grid import Grid, Group, band, by_length, extents, hiding
 from halfstep.models.layers.attention.matrices import Matrices
-from halfstep.models.layers.attention.route import Gradients, Route, Saved, Settings
+from halfstep.models.layers.attention.route import Gradients, Route, Saved, Settings, Window
 from halfstep.models.layers.packing import Packing
 from halfstep.models.ops.masks import cpu_kept
 
@@ -34,7 +34,8 @@ class _Block(NamedTuple):
     keys: tuple[slice, slice]
     heads: slice  # of those matrices: all heads of some sequences, or some of one
     slots: tuple[range, range]  # of the queries, and of the keys
-    biases: list[Tensor]  # they hide the slots that are no keys, and those outside the window
+    no_key: Tensor | None  # added to the scores, it hides the slots that are no keys
+    edges: list[tuple[slice, Tensor]]  # added to some columns, they hide what the window does
     adds: bool  # to its keys' gradients. If not, it is the first to write them, and has them all
 
 
@@ -54,6 +55,10 @@ class CpuRoute(Route):
         else:
             self._sides = [matrices(grid, grid.inputs, packing.rows, 3)]
         pairs, numbers = zip(grid.groups, key_grid.groups, strict=True), itertools.count()
+        # If so, the window hides the other slots from every query whose output is kept.
+        self._keys_come_first = settings.goes_by_rows(packing) and not settings.biased
+        self._keys_come_first &= settings.window is not None and not settings.window[1]
+        self._masks: dict[tuple[int, int, int], Tensor] = {}
         self._blocks = [[*self._plan(*pair, numbers)] for pair in pairs]
 
     def forward(self, qkv: Tensor, seed: Tensor | None, *context: Tensor) -> tuple[Tensor, Saved]:
@@ -120,13 +125,12 @@ class CpuRoute(Route):
         heads, window, length = self._settings.kv_heads, self._settings.window, of_keys.length
         shared = self._settings.group  # each query has so many rows
         before, after = window or (group.length, length)
-        step = (
-            _LEAST_QUERIES
-            if window
-            else max(2 * _LEAST_QUERIES, _BLOCK_SCORES // (shared * length))
-        )
+        step = max(2 * _LEAST_QUERIES, _BLOCK_SCORES // (shared * length))
+        if window:
+            step = _LEAST_QUERIES // min(shared, 2)
         no_key = None
-        if of_keys.is_key is not None:  # finite, so that a query which sees no key gets no NaN
+        if of_keys.is_key is not None and not self._keys_come_first:
+            # Finite, so that a query which sees no key gets no NaN.
             no_key = hiding(of_keys.is_key, torch.finfo(self._dtype).min, self._dtype)
             no_key = no_key.repeat_interleave(heads, 0)[:, None]
         for first in range(0, group.length, step):
@@ -134,22 +138,34 @@ class CpuRoute(Route):
             keys = range(max(first - before, 0), min(queries.stop + after, length))
             rows = slice(shared * first, shared * queries.stop)
             columns = slice(keys.start, keys.stop)
-            outside, adds = [], first > 0 or keys.stop < length
-            if window:
-                visible = band(queries, keys, window, self._device).repeat_interleave(shared, 0)
-                outside = [hiding(visible, -torch.inf, self._dtype)]
+            edges = [*self._edges(queries, keys, window)] if window else []
+            adds = first > 0 or keys.stop < length
             together = max(1, _BLOCK_SCORES // (shared * len(queries) * len(keys)))
             for some, its_heads in _runs(group.sequences, heads, together):
-                biases = outside if no_key is None else [no_key[some, :, columns], *outside]
                 places = (some, rows), (some, columns), its_heads, (queries, keys)
-                yield _Block(next(numbers), *places, biases, adds)
+                hidden = None if no_key is None else no_key[some, :, columns]
+                yield _Block(next(numbers), *places, hidden, edges, adds)
+
+    def _edges(self, queries: range, keys: range, window: Window) -> Iterator[tuple[slice, Tensor]]:
+        """The keys that only some of these queries see. Blocks of one shape share their masks."""
+        early = range(keys.start, min(queries[-1] - window[0], keys.stop))
+        # This one starts a key early, so that its rows are whole vectors.
+        late = range(queries.start + window[1], keys.stop)
+        for edge in (early, late):
+            if len(edge) > (edge is late):
+                shape = len(queries), len(edge), edge.start - queries.start
+                if shape not in self._masks:
+                    visible = band(queries, edge, window, self._device)
+                    visible = visible.repeat_interleave(self._settings.group, 0)
+                    self._masks[shape] = hiding(visible, -torch.inf, self._dtype)
+                yield slice(edge.start - keys.start, edge.stop - keys.start), self._masks[shape]
 
     def _weights(self, query: Tensor, key: Tensor, table: Tensor | None, block: _Block) -> Tensor:
-        first, *others = block.biases or [query.new_zeros(())]
-        factors = query[block.queries], key[block.keys].mT
-        scores = torch.baddbmm(first, *factors, beta=bool(block.biases), alpha=self._settings.scale)
-        for bias in others:
-            scores += bias
+        first = query.new_zeros(()) if block.no_key is None else block.no_key
+        factors, adds = (query[block.queries], key[block.keys].mT), block.no_key is not None
+        scores = torch.baddbmm(first, *factors, beta=adds, alpha=self._settings.scale)
+        for columns, mask in block.edges:
+            scores[:, :, columns].add_(mask)
         if table is not None:
             entries = distances.entries(table[block.heads], *block.slots)
             _by_sequence(scores, block).add_(distances.spread(entries, scores.shape[2]))

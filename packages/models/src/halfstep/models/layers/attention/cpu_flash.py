@@ -18,16 +18,16 @@ from halfstep.models.layers.attention.sharing import repeated, summed
 from halfstep.models.layers.packing import Packing
 
 _LEAST_KEYS = 96
-# With fewer, separate products gain more: they skip the later keys in smaller blocks.
+# With fewer, separate products gain more: they skip the later keys in smaller blocks. That
+# holds up to twice as many, unless the fused kernel can multiply in 16 bits.
 _LEAST_CAUSAL_KEYS = 1024
 
 
 class CpuFlashRoute(Route):
     def __init__(self, like: Tensor, packing: Packing, settings: Settings) -> None:
-        self._by_products, source = CpuRoute(like, packing, settings), settings.source
-        self._settings = settings
-        is_native = like.dtype is torch.bfloat16 and has_matrix_hardware(like.dtype)
-        self._dtype = like.dtype if is_native else sum_dtype(like)
+        self._by_products = CpuRoute(like, packing, settings)
+        self._settings, source = settings, settings.source
+        self._dtype = like.dtype if _is_native(like) else sum_dtype(like)
         keys = source.keys if source else packing.counts
         of_keys, of_queries = by_length([keys], keys, packing.counts)
         self._grids = [Grid(like, packing, of_queries, settings)]
@@ -45,7 +45,7 @@ class CpuFlashRoute(Route):
     @staticmethod
     def is_usable(like: Tensor, packing: Packing, settings: Settings) -> bool:
         """For a tensor on a CPU."""
-        least = _LEAST_CAUSAL_KEYS if settings.window else _LEAST_KEYS
+        least = _LEAST_CAUSAL_KEYS * (2 - _is_native(like)) if settings.window else _LEAST_KEYS
         return (
             not (settings.p or settings.biased)
             and (settings.window is None or settings.is_triangular(packing))
@@ -98,6 +98,10 @@ class CpuFlashRoute(Route):
         by_head = torch.unflatten(padded.to(self._dtype), 2, (-1, size)).transpose(1, 2)
         others = (by_head.shape[1] - heads) // kv_heads
         return by_head.split_with_sizes([heads, *[kv_heads] * others], 1)
+
+
+def _is_native(like: Tensor) -> bool:
+    return like.dtype is torch.bfloat16 and has_matrix_hardware(like.dtype)
 
 
 def _joined(parts: Sequence[Tensor], dtype: torch.dtype) -> Tensor:

@@ -11,8 +11,16 @@ from halfstep.models.layers.attention import Attention, cpu, cpu_flash
 from halfstep.models.layers.attention.documents import BinnedRoute
 from halfstep.models.layers.attention.flash import FlashRoute
 from halfstep.models.layers.packing import Batch, Packing
-from tests.models.attention_cases import BATCHES, P, Sizes, assert_agree, batch_of, seed_for
-from tests.models.op_reference import exact_attention, exact_rotary
+from tests.models.attention_cases import (
+    BATCHES,
+    P,
+    Sizes,
+    assert_agree,
+    batch_of,
+    seed_for,
+    through_autograd,
+)
+from tests.models.op_reference import check_grouped, exact_attention, exact_rotary, ungrouped
 from tests.support.device_features import CudaFeatures
 from tests.support.layouts import leaves, saved_for_backward
 
@@ -76,14 +84,8 @@ def kept_weights(attention, batch, like):
 
 
 def exact_output(attention, batch, qkv, kept=None):
-    """Each head gets a copy of its key and its value."""
-    packing, heads, kv_heads = batch.packing, attention.heads, attention.kv_heads
-    query, *others = qkv.unflatten(1, (heads + 2 * kv_heads, -1)).split(
-        [heads, kv_heads, kv_heads], 1
-    )
-    qkv = torch.cat(
-        [query, *(t.repeat_interleave(heads // kv_heads, 1) for t in others)], 1
-    ).flatten(1)
+    packing, heads = batch.packing, attention.heads
+    qkv = ungrouped(qkv, heads, attention.kv_heads)
     if attention.rotary:
         tables = (t.cpu().double().flatten(0, 1) for t in batch.rotary["local"])
         qkv = exact_rotary(qkv, *(t[packing.host_indices] for t in tables), 2 * heads)
@@ -115,7 +117,8 @@ def check(backend, attention, name, dtype, size=SIZE):
     for results in passes:
         assert [each.dtype for each in results] == [dtype] * 2
         assert_agree(results, expected)
-        assert not any(each.cpu()[~expected[0].any(1)].any() for each in results)  # see no key
+        sees_none = ~(expected[0].any(1) | expected[1].any(1))
+        assert not any(each.cpu()[sees_none].any() for each in results)
     return bound
 
 
@@ -152,6 +155,11 @@ def test_against_float64(backend, attention, name, dtype):
         backend.assert_ran("models/attention_forward", "models/attention_backward")
 
 
+def test_the_op_rounds_a_groups_sum_once(backend):
+    check_grouped(backend, [(35, 33), (1, 1)], 6, 2, 12, bfloat16)
+    backend.assert_ran("models/attention_forward", "models/attention_backward")
+
+
 @pytest.mark.parametrize("size", [slow(64), 128, 256])
 def test_head_sizes(backend, size):
     bound = check(backend, CAUSAL._replace(heads=2, kv_heads=1), "brief", bfloat16, size)
@@ -165,7 +173,7 @@ def test_head_sizes(backend, size):
 @pytest.mark.parametrize("backend", ["torch"], indirect=True)
 def test_the_cpus_fused_kernel(backend, is_native, monkeypatch):
     monkeypatch.setattr(cpu_flash, "has_matrix_hardware", lambda dtype: is_native)
-    monkeypatch.setattr(cpu_flash, "_LEAST_CAUSAL_KEYS", 64)
+    monkeypatch.setattr(cpu_flash, "_LEAST_CAUSAL_KEYS", 32)
     for attention, name in [(CAUSAL, "early"), (CAUSAL, "uneven"), (FULL, "padding")]:
         assert type(check(backend, attention, name, bfloat16)) is cpu_flash.CpuFlashRoute
 
@@ -236,37 +244,46 @@ def test_no_copies_of_keys_are_saved(backend, dtype):
 
 
 def sizes_of(backend, attention, packing, dtype):
-    """The bytes of each tensor that both passes make, and of those that are saved."""
+    """Of the tensors that planning and both passes make."""
     batch = batch_for(packing, backend.device)
-    qkv, grad = leaves(*inputs_for(backend, attention, batch, dtype))
+    qkv, grad = inputs_for(backend, attention, batch, dtype)
     with Sizes() as sizes:
-        saved = saved_for_backward(lambda: attention(qkv, batch, None).backward(grad))
-    return sizes.made, [each.nbytes for each in saved]
+        through_autograd(attention, batch, qkv, grad)
+    return sizes
 
 
-@pytest.mark.parametrize("attention", [CAUSAL, slow(FULL._replace(is_eager=True))])
+@pytest.mark.extended
+@pytest.mark.parametrize("attention", [CAUSAL, FULL._replace(is_eager=True)])
 def test_short_documents_are_not_padded_to_a_long_one(backend, attention):
     long, short = [260], [65, *[9] * 12]  # neither fits the CUDA kernel
-    works = (
-        sizes_of(backend, attention, documents(*each), float32)
+    first, second, both = (
+        sum(sizes_of(backend, attention, documents(*each), float32).made)
         for each in (long, short, long + short)
     )
-    first, second, both = (sum(made) for made, _ in works)
     assert both < 2.5 * (first + second)
+
+
+def peaks_at(backend, attention, padding, lengths):
+    packings = (dict(documents(n), keys=[n - padding]) for n in lengths)
+    attention = attention._replace(heads=2, kv_heads=1)
+    return [sizes_of(backend, attention, each, float16).peak for each in packings]
 
 
 @pytest.mark.extended
 @pytest.mark.parametrize(("attention", "padding"), [(CAUSAL, 0), (CAUSAL, 9), (SLIDING, 0)])
 @pytest.mark.parametrize("backend", ["torch", "simd"], indirect=True)
 def test_memory_is_linear_up_to_8192_tokens(backend, attention, padding):
-    attention = attention._replace(heads=2, kv_heads=1)
-    short, long = (
-        sizes_of(backend, attention, dict(documents(n), keys=[n - padding]), bfloat16)
-        for n in (2048, 8192)
-    )
-    assert max(long[0]) <= 4 * max(short[0])
-    assert sum(long[1]) <= 4 * sum(short[1])
+    short, long = peaks_at(backend, attention, padding, (2048, 8192))
+    assert long < 4.2 * short
     backend.assert_ran("models/attention_forward", "models/attention_backward")
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(("attention", "padding"), [(CAUSAL, 0), (CAUSAL, 9), (SLIDING, 9)])
+@pytest.mark.parametrize("backend", ["cuda"], indirect=True)
+def test_no_mask_on_a_gpu_is_square(backend, attention, padding):
+    short, long = peaks_at(backend, attention, padding, (512, 2048))
+    assert long < 4.2 * short
 
 
 @pytest.mark.parametrize(

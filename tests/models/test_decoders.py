@@ -1,4 +1,4 @@
-"""Llama, Qwen, T5 and GPT-2 give the same results once they are fused."""
+"""A language model's loss, logits and norms are the same once it is fused."""
 
 import copy
 import inspect
@@ -13,7 +13,8 @@ from halfstep.amp import MixedPrecision
 from halfstep.models import fuse, report
 from halfstep.models.huggingface import lm_loss
 from halfstep.models.layers.deferred import DeferredTensor
-from tests.models.decoders import FAMILIES, WIDTH, WORDS, build
+from tests.models.decoders import DECODERS, WIDTH, WORDS
+from tests.models.decoders import one_layer as build
 from tests.support.compare import assert_close
 
 transformers = pytest.importorskip("transformers")
@@ -57,7 +58,7 @@ def assert_alike(actual, expected, dtype=torch.float32):
             actual.cpu().double(), expected.cpu().double(), rtol=0, atol=bound
         )
     else:
-        if hasattr(expected, "cross_attention_cache"):
+        if isinstance(expected, transformers.Cache):
             assert_alike([*actual], [*expected], dtype)
         assert type(actual) is type(expected)
 
@@ -71,22 +72,19 @@ def check_step(fused, plain, inputs, *, defers=True, dtype=torch.float32):
     assert_alike(actual, expected, dtype)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*DECODERS, "t5"])
 def test_loss_logits_and_gradients_equal_float64(backend, family):
     plain = build(family)
-    fused, has_experts = fuse(copy.deepcopy(plain).to(backend.device)), family.endswith("moe")
-    if has_experts:  # torch has no grouped product in float64
-        plain.config._experts_implementation = fused.config._experts_implementation = "eager"
+    fused = fuse(copy.deepcopy(plain).to(backend.device))
     actual, expected = fused(**batch(backend.device)), plain.double()(**batch())
-    assert isinstance(actual.logits, DeferredTensor) != has_experts
+    assert isinstance(actual.logits, DeferredTensor)
     assert_alike(gradients(fused, actual.loss), gradients(plain, expected.loss))
     assert_alike(actual, expected)
     backend.assert_ran("normalization/forward", "normalization/backward")
-    if not has_experts:
-        backend.assert_ran("xentropy/forward", "xentropy/backward")
+    backend.assert_ran("xentropy/forward", "xentropy/backward")
     norms = [name for name, each in fused.named_modules() if type(each).__name__.endswith("Norm")]
-    stacks = ["encoder", "decoder"] * (family == "t5")
-    assert set(report(fused).fused) == {*norms, *stacks, *([] if has_experts else [""])}
+    stacks = ["encoder", "decoder"] if family == "t5" else [fused.base_model_prefix]
+    assert set(report(fused).fused) == {*norms, *stacks, ""}
 
 
 @each_kind_of_norm
@@ -182,17 +180,24 @@ def test_logits_can_join_the_loss_and_be_read_after_a_step(family):
     assert_alike(*map(step, pair(family)))
 
 
-def test_training_never_computes_the_logits(monkeypatch):
-    monkeypatch.setattr(lm_loss, "linear", lambda *_: pytest.fail("they were computed"))
-    output = fuse(build("llama"))(**batch())
+def with_only_the_loss_fused(models):
+    for each in models:
+        each.model.register_forward_hook(lambda *_: None)
+    return models
+
+
+@pytest.mark.parametrize("has_layers", [True, False])
+def test_training_never_computes_the_logits(has_layers):
+    model = (pair("llama") if has_layers else with_only_the_loss_fused(pair("llama")))[0]
+    output = model(**batch())
     output.loss.backward()
-    assert output.logits.shape == (3, 7, WORDS)
+    assert output.logits.shape == (3, 7, WORDS) and callable(output.logits.value.state)
 
 
 def test_a_large_head_skips_its_logits_only_where_that_saves(monkeypatch):
     monkeypatch.setattr(lm_loss, "_SMALL_HEAD", 0)
     monkeypatch.setattr(lm_loss, "has_matrix_hardware", lambda dtype: True)
-    fused, plain = pair("llama")
+    fused, plain = with_only_the_loss_fused(pair("llama"))
     check_step(fused, plain, batch(num_items_in_batch=29), defers=False)  # 21 rows of 24 features
     doubled = {name: tensor.repeat(2, 1) for name, tensor in batch().items()}
     check_step(fused, plain, doubled)
@@ -204,6 +209,7 @@ def test_a_large_head_skips_its_logits_only_where_that_saves(monkeypatch):
 @pytest.mark.parametrize("backend", ["cuda-torch"], indirect=True)
 def test_nothing_is_put_off_while_a_graph_is_captured(backend, monkeypatch):
     monkeypatch.setattr(lm_loss, "is_capturing", lambda device: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     check_step(*pair("llama", backend.device), batch(backend.device), defers=False)
 
 
@@ -216,8 +222,8 @@ def test_a_head_with_a_bias():
 @each_kind
 def test_evaluation_and_generate(family):
     fused, plain = pair(family)
-    with torch.no_grad():  # T5 skips the same padding as with gradients, so as to drop the same
-        assert isinstance(fused(**batch()).logits, DeferredTensor) == (family == "t5")
+    with torch.no_grad():  # it skips the same padding as with gradients, so as to drop the same
+        assert isinstance(fused(**batch()).logits, DeferredTensor)
     check_step(fused.eval(), plain.eval(), batch(), defers=False)
     prompt = batch()["input_ids"]
     assert torch.equal(*(each.generate(prompt, max_new_tokens=4) for each in (fused, plain)))
@@ -300,7 +306,7 @@ def test_lora(family, fuses_first, adapts_head):
 
     fused = copy.deepcopy(plain := build(family))
     fused = adapted(fuse(fused)) if fuses_first else fuse(adapted(fused))
-    check_step(fused, adapted(plain), batch(), defers=not adapts_head)
+    check_step(fused, adapted(plain), batch(), defers=not (adapts_head and family == "t5"))
 
 
 @each_device

@@ -41,6 +41,7 @@ MODELS = {
     "qwen3": (decoders.tiny, "Qwen3ForCausalLM", "k_proj"),
     "qwen2_moe": (decoders.tiny, "Qwen2MoeForCausalLM", "q_proj"),
     "qwen3_moe": (decoders.tiny, "Qwen3MoeForCausalLM", "q_proj"),
+    "gemma3": (decoders.tiny, "Gemma3ForCausalLM", "o_proj"),
     "gpt2": (decoders.tiny, "GPT2LMHeadModel", "c_attn"),
     "t5": (seq2seqs.tiny, "T5ForConditionalGeneration", "q"),
     "mt5": (seq2seqs.tiny, "MT5ForConditionalGeneration", "wo"),
@@ -49,10 +50,11 @@ MODELS = {
     "marian": (seq2seqs.tiny, "MarianMTModel", "out_proj"),
     "whisper": (seq2seqs.tiny, "WhisperForConditionalGeneration", "k_proj"),
 }
-FUSED_HERE = [name for name in MODELS if name != "modernbert" or encoders.HAS_MODERNBERT]
+_IS_FUSED = {"modernbert": encoders.HAS_MODERNBERT, "qwen2_moe": decoders.IS_VERSION_5}
+FUSED_HERE = [name for name in MODELS if _IS_FUSED.get(name, True)]
 
 # Each shares nearly all its code with a family above it.
-_RELATIVES = ("xlm_roberta", "mistral", "qwen3_moe", "mt5", "mbart", "marian")
+_RELATIVES = ("xlm_roberta", "mistral", "qwen2", "qwen3_moe", "mt5", "mbart", "marian")
 
 
 @pytest.fixture(
@@ -78,12 +80,8 @@ def pair(family, device="cpu", **options):
     model = build(family, **options)
     twin = exact_twin(model).to(device)
     result = report(fuse(model.to(device)))
-    assert result.fused and not (has_layers(family) and result.left), result
+    assert result.fused and not result.left, result
     return model, twin
-
-
-def has_layers(family):
-    return MODELS[family][0] is not decoders.tiny
 
 
 def has_images(family):
@@ -125,9 +123,7 @@ def test_any_padding_gives_the_unfused_loss_and_gradients(backend, family):
     model, twin = pair(family, backend.device)
     for mask in MASKS:
         assert_step_alike(model, twin, batch_for(family, mask, backend.device))
-    backend.assert_ran(
-        "normalization/backward", *["models/attention_backward"] * has_layers(family)
-    )
+    backend.assert_ran("normalization/backward", "models/attention_backward")
 
 
 @pytest.mark.parametrize("trains", [False, True])
@@ -204,7 +200,7 @@ def test_copies_and_saved_models(family, tmp_path):
     assert all(param.grad is None for param in model.parameters())
 
 
-@pytest.mark.parametrize("family", [name for name in MODELS if not has_layers(name)])
+@pytest.mark.parametrize("family", decoders.DECODERS)
 def test_generate(family):
     prompt = {"input_ids": torch.tensor([[3, 4, 5]]), "max_new_tokens": 4, "do_sample": False}
     assert torch.equal(*(each.eval().generate(**prompt) for each in pair(family)))
@@ -215,7 +211,7 @@ def test_export(family):
     (model, twin), first, second = pair(family), batch_for(family, "right"), batch_for(family)
     for each in (first, second):
         del each["labels"]
-        each |= {"use_cache": False} if is_seq2seq(family) or not has_layers(family) else {}
+        each |= {"use_cache": False} if is_seq2seq(family) or family in decoders.FAMILIES else {}
         each |= {"decoder_input_ids": each["attention_mask"] + 3} if is_seq2seq(family) else {}
     if family.endswith("moe"):  # which tokens an expert takes is not known to the exporter
         model.config._experts_implementation = "batched_mm"
@@ -280,15 +276,11 @@ def test_an_option_that_the_fused_code_lacks_runs_the_librarys(family):
 
 def test_the_report_says_why_a_part_is_left(family):
     model, _ = pair(family)
-    if has_layers(family):
-        name = next(name for name, _ in model.named_modules() if name.endswith(MODELS[family][2]))
-    else:
-        name = "lm_head"
+    name = next(name for name, _ in model.named_modules() if name.endswith(MODELS[family][2]))
     model.get_submodule(name).register_forward_hook(lambda *_: None)
-    expected = "no fused code" if family.endswith("moe") else "has a hook"
     result = report(model)
     whole = "dinov2" if family == "dinov2" else ""  # whose classifier has no fused code of its own
-    assert expected in (result.left | result.fused)[whole]  # T5 keeps its fused loss
+    assert "has a hook" in (result.left | result.fused)[whole]  # T5 keeps its fused loss
 
 
 @pytest.mark.extended
@@ -298,8 +290,7 @@ def test_a_new_release_with_the_same_results_is_fused(family, monkeypatch):
     gains = [gain for gain in report(model).fused.values() if gain != "norm"]
     assert gains and all("same outputs and gradients in a trial" in gain for gain in gains)
     output, _ = assert_step_alike(model, twin, batch_for(family, "right"))
-    is_eager = family.endswith("moe") or has_images(family)
-    assert isinstance(output.logits, DeferredTensor) != is_eager
+    assert isinstance(output.logits, DeferredTensor) != has_images(family)
 
 
 def train_every_family(backend):

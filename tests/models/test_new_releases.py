@@ -182,7 +182,7 @@ def test_a_decoder_with_eager_attention_and_a_factor_for_each_frequency(monkeypa
     factors = dict.fromkeys(("short_factor", "long_factor"), (1.5,) * 6)
     rope = {"rope_type": "longrope", "factor": 2.0, "original_max_position_embeddings": 64}
     rope |= {name: list(values) for name, values in factors.items()}
-    model = decoders.build("llama", attn_implementation="eager", rope_scaling=rope)
+    model = decoders.build("llama", attn_implementation="eager", rope_scaling=rope, head_dim=12)
     assert "in a trial" in report(fuse(model)).fused[""]
 
 

@@ -30,8 +30,8 @@ def fuse(model: Model, *, keep_padding: bool | None = None) -> Model:
     """Put a model on the fused ops, in place. With dropout off, its results stay the same.
 
     BERT, RoBERTa, XLM-RoBERTa, ELECTRA, DistilBERT, ModernBERT, MPNet, DeBERTa-v2 and v3, ViT,
-    DINOv2, T5, mT5, BART, mBART, Marian and Whisper get fused layers, also inside a
-    SentenceTransformer or a CrossEncoder. Llama, Qwen and GPT-2 get fused norms and a fused loss.
+    DINOv2, T5, mT5, BART, mBART, Marian, Whisper, Llama, Mistral, Qwen2, Qwen3, Gemma 3 and GPT-2
+    get fused layers, also with LoRA, and inside a SentenceTransformer or a CrossEncoder.
     Any other model gets fused norms. Only the modules' classes change, so Parameter objects, hooks
     and state_dict keys stay::
 
@@ -40,7 +40,7 @@ def fuse(model: Model, *, keep_padding: bool | None = None) -> Model:
     It warns if nothing was fused, or if this release of transformers computes something else.
 
     Args:
-        keep_padding: by default, an encoder skips padding only where every output still has the
+        keep_padding: by default, a model skips padding only where every output still has the
             unfused model's values. False says that you mask the padding, so it is skipped in every
             output. True computes it at once, for code that always reads a token classifier's or a
             masked LM's logits. The choice lasts until it is changed.

@@ -10,14 +10,8 @@ from torch import Tensor
 from halfstep.models.huggingface.arguments import Arguments
 from halfstep.models.huggingface.family import Family
 from halfstep.models.huggingface.fusion import defined_beside
-from halfstep.models.huggingface.modules import (
-    activation,
-    attention_of,
-    features,
-    linear,
-    norm,
-    rate_of,
-)
+from halfstep.models.huggingface.linears import features, linear
+from halfstep.models.huggingface.modules import activation, attention_of, norm, rate_of
 from halfstep.models.huggingface.seq2seq import Seq2SeqLm
 from halfstep.models.huggingface.seq2seq_stack import Seq2SeqStack
 from halfstep.models.layers.attention import Attention

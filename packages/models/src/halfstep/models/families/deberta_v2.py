@@ -15,8 +15,9 @@ from halfstep.models.huggingface.family import Family
 from halfstep.models.huggingface.fusion import defined_beside
 from halfstep.models.huggingface.guards import class_name_of, walk
 from halfstep.models.huggingface.heads import Head, Rows
+from halfstep.models.huggingface.linears import features, linear
 from halfstep.models.huggingface.masked_lm import MaskedLm
-from halfstep.models.huggingface.modules import activation, features, linear, norm, rate
+from halfstep.models.huggingface.modules import activation, norm, rate
 from halfstep.models.huggingface.planned_call import Embedded
 from halfstep.models.huggingface.vocabulary import VocabularyHead
 from halfstep.models.layers.attention import Attention

@@ -12,7 +12,8 @@ from halfstep.models.huggingface.arguments import Arguments
 from halfstep.models.huggingface.family import Family
 from halfstep.models.huggingface.fusion import Call, defined_beside
 from halfstep.models.huggingface.image_encoder import ImageEncoder
-from halfstep.models.huggingface.modules import activation, linear, norm
+from halfstep.models.huggingface.linears import linear
+from halfstep.models.huggingface.modules import activation, norm
 from halfstep.models.huggingface.planned_call import PlannedCall
 from halfstep.models.layers.activation import Activation
 from halfstep.models.layers.block import Block

@@ -8,8 +8,9 @@ from halfstep.models.families import bert
 from halfstep.models.huggingface.arguments import Arguments
 from halfstep.models.huggingface.encoder import Encoder
 from halfstep.models.huggingface.family import Family
+from halfstep.models.huggingface.linears import features, linear
 from halfstep.models.huggingface.masked_lm import MaskedLm
-from halfstep.models.huggingface.modules import activation, features, linear, norm, rate
+from halfstep.models.huggingface.modules import activation, norm, rate
 from halfstep.models.layers.block import Block
 
 

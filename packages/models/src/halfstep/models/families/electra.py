@@ -9,8 +9,9 @@ from halfstep.models.huggingface.arguments import Arguments
 from halfstep.models.huggingface.encoder import Encoder
 from halfstep.models.huggingface.family import Family
 from halfstep.models.huggingface.heads import Head, Rows, first_by_classifier
+from halfstep.models.huggingface.linears import linear
 from halfstep.models.huggingface.masked_lm import MaskedLm
-from halfstep.models.huggingface.modules import activation, linear, norm
+from halfstep.models.huggingface.modules import activation, norm
 
 
 def _embed(model: Any, arguments: Arguments) -> Tensor:

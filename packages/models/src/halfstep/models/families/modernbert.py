@@ -8,16 +8,9 @@ from halfstep.models.huggingface.arguments import Arguments
 from halfstep.models.huggingface.encoder import Encoder
 from halfstep.models.huggingface.family import Family
 from halfstep.models.huggingface.heads import Head, Rows
+from halfstep.models.huggingface.linears import features, linear
 from halfstep.models.huggingface.masked_lm import MaskedLm
-from halfstep.models.huggingface.modules import (
-    activation,
-    attention_of,
-    features,
-    linear,
-    norm,
-    norm_or_none,
-    rate,
-)
+from halfstep.models.huggingface.modules import activation, attention_of, norm, norm_or_none, rate
 from halfstep.models.huggingface.planned_call import Embedded
 from halfstep.models.layers.attention import Attention
 from halfstep.models.layers.block import Block

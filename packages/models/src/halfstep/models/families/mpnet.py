@@ -6,7 +6,8 @@ from halfstep.models.families import bert, roberta
 from halfstep.models.huggingface.arguments import Arguments
 from halfstep.models.huggingface.encoder import Encoder, EncoderRead
 from halfstep.models.huggingface.family import Family
-from halfstep.models.huggingface.modules import features, linear, norm, rate
+from halfstep.models.huggingface.linears import features, linear
+from halfstep.models.huggingface.modules import norm, rate
 from halfstep.models.huggingface.planned_call import Embedded
 from halfstep.models.huggingface.relative_bias import bias_table
 from halfstep.models.layers.block import Block

@@ -1,10 +1,10 @@
-"""Qwen2 and Qwen3. Their mixtures of experts keep their own loss, which has a second term."""
+"""Qwen2 and Qwen3, whose layers are Llama's. Qwen3 has norms on its queries and keys."""
 
-from halfstep.models.huggingface.family import Family
-from halfstep.models.huggingface.lm_loss import CausalLm
-from halfstep.models.huggingface.rms_norm import RmsNorm
+from halfstep.models.families.llama import by_layer_type, in_every_layer, like_llama
 
-QWEN2 = Family("qwen2", {"Qwen2RMSNorm": RmsNorm(), "Qwen2ForCausalLM": CausalLm()})
-QWEN3 = Family("qwen3", {"Qwen3RMSNorm": RmsNorm(), "Qwen3ForCausalLM": CausalLm()})
-QWEN2_MOE = Family("qwen2_moe", {"Qwen2MoeRMSNorm": RmsNorm()})
-QWEN3_MOE = Family("qwen3_moe", {"Qwen3MoeRMSNorm": RmsNorm()})
+_EXPERTS = ("SparseMoeBlock", "Experts", "TopKRouter")
+
+QWEN2 = like_llama("qwen2", "Qwen2", by_layer_type)
+QWEN3 = like_llama("qwen3", "Qwen3", by_layer_type)
+QWEN2_MOE = like_llama("qwen2_moe", "Qwen2Moe", by_layer_type, _EXPERTS)
+QWEN3_MOE = like_llama("qwen3_moe", "Qwen3Moe", in_every_layer, _EXPERTS)

@@ -6,8 +6,9 @@ from typing import Any
 from halfstep.models.families import bert
 from halfstep.models.huggingface.family import Family
 from halfstep.models.huggingface.heads import Head, first_by_classifier
+from halfstep.models.huggingface.linears import linear
 from halfstep.models.huggingface.masked_lm import MaskedLm
-from halfstep.models.huggingface.modules import linear, norm
+from halfstep.models.huggingface.modules import norm
 from halfstep.models.layers.activation import Activation
 
 

@@ -9,16 +9,8 @@ from torch import Tensor
 from halfstep.models.huggingface.arguments import Arguments
 from halfstep.models.huggingface.family import Family
 from halfstep.models.huggingface.known_code import release
-from halfstep.models.huggingface.modules import (
-    activation,
-    attention_of,
-    features,
-    linear,
-    maybe_fp32_linear,
-    norm,
-    rate,
-    rate_of,
-)
+from halfstep.models.huggingface.linears import features, linear, maybe_fp32_linear
+from halfstep.models.huggingface.modules import activation, attention_of, norm, rate, rate_of
 from halfstep.models.huggingface.planned_call import Embedded
 from halfstep.models.huggingface.relative_bias import bias_table
 from halfstep.models.huggingface.rms_norm import RmsNorm

@@ -8,15 +8,8 @@ from halfstep.models.huggingface.arguments import Arguments
 from halfstep.models.huggingface.family import Family
 from halfstep.models.huggingface.heads import Head, Rows
 from halfstep.models.huggingface.image_encoder import ImageEncoder
-from halfstep.models.huggingface.modules import (
-    activation,
-    attention_of,
-    features,
-    linear,
-    norm,
-    rate,
-    rate_of,
-)
+from halfstep.models.huggingface.linears import features, linear
+from halfstep.models.huggingface.modules import activation, attention_of, norm, rate, rate_of
 from halfstep.models.layers.attention import Attention
 from halfstep.models.layers.block import Block
 from halfstep.models.layers.refusal import CannotFuse

@@ -23,8 +23,6 @@ def checked_shape(
     shape, device = input.shape if embeds is None else input.shape[:-1], input.device
     if len(shape) != 2 or not shape.numel() or device.type not in ("cpu", "cuda"):
         raise CannotFuse("the input is not a batch on a CPU or a GPU")
-    if mask is None and "position_ids" in arguments:
-        raise CannotFuse("the positions may mark off sequences that share a row")
     if mask is not None and not (is_plain_on(mask, device) and mask.shape == shape):
         raise CannotFuse("the mask is not one value for each token")
     if labels is not None and not (
@@ -47,17 +45,21 @@ def check_positions(positions: Any, shape: tuple[int, int], device: torch.device
         raise CannotFuse("the positions are not one for each token")
 
 
-def check_window(mask: Tensor | None, reads: Reads, window: int) -> None:
+def check_window(mask: Tensor | None, reads: Reads, window: tuple[int, int]) -> None:
     """Refuse a call that shows a row with no key in its window.
 
     There eager attention averages all values, the padding's too, where the others give zeros.
     """
     if mask is None:
         return
-    is_blind = F.max_pool1d(mask.float(), 2 * window + 1, 1, window) == 0
+    before, after = (min(reach, mask.shape[1]) for reach in window)
+    so_far = F.pad(mask.long(), (before + 1, after)).cumsum(1)
+    is_blind = so_far[:, before + 1 + after :] == so_far[:, : mask.shape[1]]
     if not (reads.padding or reads.padding_later):
         is_read = torch.zeros_like(is_blind)
         is_read[:, 0] = reads.first
-        is_blind &= is_read if reads.labels is None else is_read | (reads.labels.view_as(mask) >= 0)
+        if reads.labels is not None:
+            is_read |= reads.labels.reshape(mask.shape) >= 0
+        is_blind &= is_read
     if is_blind.any():
         raise CannotFuse("some padding has no real token in its window")

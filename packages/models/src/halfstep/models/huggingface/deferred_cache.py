@@ -7,14 +7,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfstep.models.huggingface.arguments import Arguments
 from halfstep.models.huggingface.fusion import defined_beside
+from halfstep.models.huggingface.known_code import is_before
 from halfstep.models.huggingface.planned_call import PlannedCall
 from halfstep.models.layers.completion import Completion
 from halfstep.models.layers.deferred_logits import Snapshot
 from halfstep.models.layers.stack import Encoded
 
 _FILL = "_halfstep_fill"
-_STATE = ("self_attention_cache", "cross_attention_cache", "is_updated")
+_STATE = (
+    "self_attention_cache", "cross_attention_cache", "is_updated",
+    "layers", "layer_class_to_replicate", "offloading",
+)  # fmt: skip
+
+
+def wants_a_cache(decoder: Any, config: Any, arguments: Arguments) -> bool:
+    checkpoints = decoder.gradient_checkpointing and decoder.training
+    # Earlier releases turn it off even without gradients, when nothing is checkpointed.
+    if checkpoints and (torch.is_grad_enabled() or is_before(5, 24)):
+        return False
+    return bool(arguments.get("use_cache", config.use_cache))
 
 
 def deferred_cache(planned: PlannedCall, encoded: Encoded, source: Tensor, head_size: int) -> Any:
@@ -61,6 +74,41 @@ def deferred_cache(planned: PlannedCall, encoded: Encoded, source: Tensor, head_
                 keys, values = piece.view(shape).permute(2, 0, 3, 1, 4)
                 caches[index % 2].update(keys, values, numbers[index // 2])
         return kind(*caches)
+
+    return _lazy(kind, build)
+
+
+def deferred_causal_cache(planned: PlannedCall, encoded: Encoded) -> Any:
+    """A ``DynamicCache`` for a decoder with no encoder, which has kept all its layers."""
+    snapshot, shape = Snapshot(encoded, encoded.read, ()), planned.packing.shape
+    mixers: list[Any] = [each.layer.blocks[0].mixer for each in encoded.kept]
+    config, rotary = planned.module.config, encoded.batch.rotary
+    heads = mixers[0].kv_heads or mixers[0].heads
+    size = getattr(config, "head_dim", None) or config.hidden_size // mixers[0].heads
+
+    def keys_and_values(*tensors: Tensor) -> Tensor:
+        encoded = snapshot.restore(tensors)[0]
+        completion, pieces = Completion(encoded), []
+        for kept, input in zip(encoded.kept, completion.inputs(), strict=True):
+            own: Any = kept.layer.blocks[0]
+            inner = own.inward(own.pre_norm(input)).to(encoded.product_dtype)
+            inner = own.head_norms(inner) if own.head_norms else inner
+            pieces.append(completion.padded(inner[:, -2 * heads * size :].contiguous()))
+        return torch.stack(pieces).view(layout)
+
+    layout = len(mixers), *shape, 2, heads, size
+    unrotated = snapshot.defer(keys_and_values, layout, encoded.product_dtype, name="cache")
+    kind = defined_beside(planned.module, "DynamicCache")
+
+    def build() -> Any:
+        cache = kind(config=config)
+        with torch.inference_mode(False):
+            for index, (keys, values) in enumerate(unrotated.permute(0, 3, 1, 4, 2, 5)):
+                if (name := mixers[index].rotary) is not None:
+                    (cos, sin), (first, second) = rotary[name], keys.chunk(2, -1)
+                    keys = keys * cos[:, None] + torch.cat([-second, first], -1) * sin[:, None]
+                cache.update(keys, values, index)
+        return cache
 
     return _lazy(kind, build)
 

@@ -18,6 +18,7 @@ from halfstep.core.amp_modes import outside_modes
 from halfstep.core.subclass import original_class
 from halfstep.models.huggingface.arguments import Arguments
 from halfstep.models.huggingface.call_checks import check_positions, check_window, checked_shape
+from halfstep.models.huggingface.documents import STARTS
 from halfstep.models.huggingface.fusion import Call, Fusion, defined_beside, memo_of
 from halfstep.models.huggingface.guards import check_known, class_name_of, has_hooks
 from halfstep.models.huggingface.known_code import is_from_transformers
@@ -31,7 +32,7 @@ from halfstep.models.huggingface.padding import (
 from halfstep.models.huggingface.planned_call import Embedded, PlannedCall, padded
 from halfstep.models.layers.block import Block, Layer
 from halfstep.models.layers.parts import Chain, Dropout
-from halfstep.models.layers.plan import EVERYTHING, Reads, plan
+from halfstep.models.layers.plan import EVERYTHING, Reads, plan, plan_documents
 from halfstep.models.layers.refusal import CannotFuse
 from halfstep.models.layers.stack import Encoded, Stack
 from halfstep.models.ops.product import best_row_multiple
@@ -57,11 +58,17 @@ class Request:
 head_request = contextvars.ContextVar[Request | None]("head_request", default=None)
 
 
+def request_for(encoder: nn.Module) -> Request:
+    """Its head's, or else that of a caller who may read any token."""
+    request = head_request.get()
+    return request if request and request.encoder is encoder else Request(encoder, Reads(True))
+
+
 class EncoderRead(NamedTuple):
     stack: Stack
     pooled: Reads  # what its pooler reads: nothing, if it has none
     # The narrowest window, if the model gives a query that sees no key an average of all values.
-    averaging_window: int | None
+    averaging_window: tuple[int, int] | None
     ties_last_state: bool
     can_defer_padding: bool = True
 
@@ -131,7 +138,7 @@ class Encoder(Fusion[EncoderRead]):
                 [*filter(None, [final]), Dropout(rate(getattr(module, self.final_dropout)))]
             )
         mixers = (block.mixer for layer in layers for block in layer.blocks)
-        windows = [min(window) for each in mixers if (window := getattr(each, "window", None))]
+        windows = [window for each in mixers if (window := getattr(each, "window", None))]
         window = min(windows) if windows and attention == "eager" else None
         return EncoderRead(Stack(layers, final), _pooled(module), window, self.ties_last_state)
 
@@ -145,6 +152,8 @@ class Encoder(Fusion[EncoderRead]):
         """The batch's shape and device, if the fused forward supports these arguments."""
         if not arguments.keys() <= _UNDERSTOOD:
             raise CannotFuse("the call has other arguments")
+        if "position_ids" in arguments and "attention_mask" not in arguments:
+            raise CannotFuse("the positions may mark off sequences that share a row")
         shape, device = checked_shape(arguments, labels)
         if "rotary_emb" in self.called:
             check_positions(arguments.get("position_ids"), shape, device)
@@ -155,9 +164,7 @@ class Encoder(Fusion[EncoderRead]):
         return [*filter(None, [registered.get(attention_of(module.config))])]
 
     def prepare(self, module: Any, call: Call) -> Callable[[], Any]:
-        request = head_request.get()
-        if request is None or request.encoder is not module:
-            request = Request(module, Reads(tokens=True))
+        request = request_for(module)
         try:
             planned = self.plan(module, call.arguments, request.reads)
         except CannotFuse as reason:
@@ -199,7 +206,10 @@ class Encoder(Fusion[EncoderRead]):
             is_shown = (reads.tokens and not reads.masks_padding) or reads.labels is not None
             multiple = 1 if is_shown else best_row_multiple(read.stack.layers[0].parameters[0])
             mask = arguments.get("attention_mask")
-            packing = plan(mask, reads, shape, device, multiple, causal, self.padding_sees_all)
+            if (is_start := arguments.get(STARTS)) is not None:
+                packing = plan_documents(is_start, reads, device)
+            else:
+                packing = plan(mask, reads, shape, device, multiple, causal, self.padding_sees_all)
             defers = reads.padding_later and packing.skips_padding
             if (window := read.averaging_window) is not None:
                 check_window(mask, reads, window)

@@ -1,12 +1,14 @@
 """Decides whether fused code can replace a module's forward with no visible difference."""
 
 import itertools
+from collections.abc import Iterable
 from types import MethodType
 
 from torch import nn
 
 from halfstep.core.amp_modes import is_kept_in_fp32
 from halfstep.core.subclass import forward_overrides, original_class
+from halfstep.core.tensors import ORDINARY_TYPES
 from halfstep.core.torch_private import call_hooks, has_call_hooks
 from halfstep.models.huggingface.known_code import code_run_by, qualified_name, why_unknown
 from halfstep.models.layers.refusal import CannotFuse
@@ -24,9 +26,14 @@ _TORCH_CLASSES = (
 )  # fmt: skip
 APEX_RMS_NORM = "apex.normalization.fused_layer_norm.FusedRMSNorm"  # which some releases' T5 takes
 LORA_LINEAR = "peft.tuners.lora.layer.Linear"
+CONV1D = "transformers.pytorch_utils.Conv1D"  # GPT-2's linear layer
+# 8-bit layers are left out: they find their outliers in the whole batch.
+QUANTIZED = ("bitsandbytes.nn.modules.Linear4bit", "peft.tuners.lora.bnb.Linear4bit")
 # Each of these works row by row, or forwards the call to a copy of a module.
-_PEFT_CLASSES = (
+_OTHER_CLASSES = (
     LORA_LINEAR,
+    *QUANTIZED,
+    APEX_RMS_NORM,
     "peft.tuners.lora.dora.DoraLinearLayer",
     "peft.utils.other.ModulesToSaveWrapper",
 )
@@ -92,6 +99,10 @@ def check_known(name: str, root: nn.Module, *, no_hooks: bool, fp32: str | None 
             raise CannotFuse(f"{path}: {reason}")
 
 
+def are_ordinary(tensors: Iterable[object]) -> bool:
+    return all(type(tensor) in ORDINARY_TYPES for tensor in tensors)
+
+
 def walk(*roots: nn.Module) -> list[nn.Module]:
     """Like ``modules()``, but several times as fast, since it builds no names."""
     modules = [*roots]
@@ -101,6 +112,6 @@ def walk(*roots: nn.Module) -> list[nn.Module]:
 
 
 def _why_unknown_class(kind: type[nn.Module]) -> str | None:
-    if kind in _TORCH_CLASSES or qualified_name(kind) in (*_PEFT_CLASSES, APEX_RMS_NORM):
+    if kind in _TORCH_CLASSES or qualified_name(kind) in _OTHER_CLASSES:
         return None
     return why_unknown(kind)

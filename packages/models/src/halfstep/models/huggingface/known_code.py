@@ -24,11 +24,13 @@ from halfstep.models.layers.code_hash import code_of, hash_of
 
 TABLE = Path(__file__).with_name("known_code.json")
 IN_RELEASE = "as it is in transformers"  # marks the reasons that are worth a warning
+SHARED_CLASSIFIER = "transformers.modeling_layers.GenericForSequenceClassification"
 _MAJOR_VERSIONS = ("4", "5")
 # Imported names that users replace in a model's file, each with the module that it comes from.
 _IMPORTED = {
     "CrossEntropyLoss": "torch.nn",
     "create_causal_mask": "transformers.masking_utils",
+    "create_sliding_window_causal_mask": "transformers.masking_utils",
     "create_bidirectional_mask": "transformers.masking_utils",
 }
 
@@ -46,7 +48,7 @@ def qualified_name(definition: Any) -> str:
 
 def why_unknown(definition: Any) -> str | None:
     """Why this module class or function may be anything, or None if it is transformers' own."""
-    name = qualified_name(definition)
+    name = qualified_name(definition := _with_the_code(definition))
     if name not in _known_hashes():
         return f"{definition.__name__} is not code that halfstep knows"
     module = sys.modules[definition.__module__]
@@ -64,14 +66,27 @@ def why_unknown(definition: Any) -> str | None:
 
 def is_new(definition: Any) -> bool:
     """Whether halfstep knows this name, but not the code that it has in this release."""
+    definition = _with_the_code(definition)
     if (hashes := _known_hashes().get(qualified_name(definition))) is None:
         return False
     found = _definitions(sys.modules[definition.__module__].__file__).get(definition.__name__)
     return release().split(".")[0] not in _MAJOR_VERSIONS or not found or found.hash not in hashes
 
 
+def _with_the_code(definition: Any) -> Any:
+    """A decoder's classifier has no forward of its own, and takes one that all of them share."""
+    if definition.__module__.startswith("transformers.models.") and isinstance(definition, type):
+        owner = next((each for each in definition.__mro__ if "forward" in vars(each)), definition)
+        return owner if qualified_name(owner) == SHARED_CLASSIFIER else definition
+    return definition
+
+
 def release() -> str:
     return str(sys.modules["transformers"].__version__)
+
+
+def is_before(major: int, minor: int) -> bool:
+    return [*map(int, release().split(".")[:2])] < [major, minor]
 
 
 @functools.cache
@@ -80,6 +95,8 @@ def code_run_by(kind: type) -> tuple[tuple[Any, str], ...]:
 
     Each is a name, after the class or the Python module that holds it.
     """
+    if (owner := _with_the_code(kind)) is not kind:
+        return (kind, "forward"), *code_run_by(owner)
     if qualified_name(kind) in _known_hashes():
         module = sys.modules[kind.__module__]
         if found := _definitions(module.__file__).get(kind.__name__):

@@ -1,10 +1,10 @@
-"""A language model's loss, straight from its last hidden states.
+"""A language model's loss, straight from its last hidden states, when its layers are not fused.
 
 transformers' own forward still runs, but with no labels, and with a head that defers its logits.
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -15,11 +15,12 @@ from halfstep.core.cpu.half_matmul import has_matrix_hardware
 from halfstep.core.cuda import is_capturing
 from halfstep.core.cuda.alignment import aligned_classes
 from halfstep.core.tensors import ORDINARY_TYPES
-from halfstep.models.huggingface.fusion import Call, Fusion, can_defer
+from halfstep.models.huggingface.arguments import Arguments
+from halfstep.models.huggingface.fusion import Call, can_defer
 from halfstep.models.huggingface.guards import has_hooks
-from halfstep.models.huggingface.losses import CAUSAL, check_loss, loss_functions, per_item
-from halfstep.models.huggingface.trial_calls import text_model_calls
+from halfstep.models.huggingface.losses import per_item
 from halfstep.models.layers.deferred import deferred, through_logits
+from halfstep.models.layers.plan import IGNORED
 from halfstep.models.layers.refusal import CannotFuse
 from halfstep.models.ops.linear import linear
 from halfstep.models.ops.product import product_dtype
@@ -34,53 +35,37 @@ class _Request(NamedTuple):
 
     arguments: dict[str, Any]  # for transformers' forward, without the labels
     targets: Tensor  # one for each row of the logits
-    ignore_index: int = -100
+    ignore_index: int = IGNORED
     items: Tensor | int | None = None  # the sum of the losses is divided by this. None for a mean
 
 
-class CausalLm(Fusion[None]):
-    """A model whose ``lm_head`` and loss are fused in training, or for a misaligned vocabulary.
+def causal_targets(arguments: Arguments, labels: Tensor) -> Tensor:
+    """What each position predicts, as transformers' loss has it."""
+    if (targets := arguments.get("shift_labels")) is not None:
+        return targets  # type: ignore[no-any-return]
+    return F.pad(labels[..., 1:], (0, 1), value=arguments.get("ignore_index", IGNORED))
 
-    Its loss is ``loss_function``, and each row predicts the next.
-    """
 
-    gain = "linear cross-entropy"
-
-    def read(self, module: Any) -> None:
-        check_loss(module, CAUSAL, len(check_head(module, "lm_head").weight))
-
-    def watched(self, module: Any) -> list[Any]:
-        return [child for name, child in module.named_children() if name == "lm_head"]
-
-    def outside(self, module: Any) -> list[Any]:
-        return loss_functions(module)
-
-    def prepare(self, module: Any, call: Call) -> Callable[[], Any]:
-        arguments, labels = _split(call)
-        self.recall(module)
-        _check_gain(module)
-        ignore_index, targets = arguments.get("ignore_index", -100), arguments.get("shift_labels")
-        if targets is None:
-            targets = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
-        request = _Request(arguments, targets, ignore_index, arguments.get("num_items_in_batch"))
-        return functools.partial(_forward_with_loss, call.forward, module, request)
-
-    def trial_inputs(self, module: Any) -> Iterator[dict[str, Any]]:
-        return text_model_calls(module)
+def loss_of_causal_lm(module: Any, call: Call) -> Callable[[], Any]:
+    """What computes the call's output. The head and the loss must have been checked."""
+    arguments, labels = split_labels(call)
+    _check_gain(module)
+    options = arguments.get("ignore_index", IGNORED), arguments.get("num_items_in_batch")
+    request = _Request(arguments, causal_targets(arguments, labels), *options)
+    return functools.partial(_forward_with_loss, call.forward, module, request)
 
 
 def loss_of_seq2seq(module: Any, call: Call, shift: Callable[..., Any]) -> Callable[[], Any]:
-    """The same for T5, whose labels feed its decoder. Its head must have been checked."""
-    arguments, labels = _split(call)
+    """The same for T5, whose labels feed its decoder."""
+    arguments, labels = split_labels(call)
     _check_gain(module)
     if all(arguments.get(f"decoder_{name}") is None for name in ("input_ids", "inputs_embeds")):
         arguments["decoder_input_ids"] = shift(module, labels)
     return functools.partial(_forward_with_loss, call.forward, module, _Request(arguments, labels))
 
 
-def check_head(module: Any, name: str) -> nn.Linear:
-    """The model's head of this name, if its call can be left out."""
-    head = getattr(module, name)
+def check_head(module: Any, head: Any, name: str = "lm_head") -> nn.Linear:
+    """The model's head, if its call can be left out."""
     if type(head) is not nn.Linear or has_hooks(head):
         raise CannotFuse(
             f"{name} is not a plain nn.Linear, or has a hook or a precision of its own"
@@ -93,7 +78,7 @@ def check_head(module: Any, name: str) -> nn.Linear:
     return head
 
 
-def _split(call: Call) -> tuple[dict[str, Any], Tensor]:
+def split_labels(call: Call) -> tuple[dict[str, Any], Tensor]:
     """The other arguments, and the labels."""
     # To transformers, an option that is None is not always one that was left out.
     arguments = call.kwargs | call.arguments

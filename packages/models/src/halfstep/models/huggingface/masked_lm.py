@@ -15,8 +15,8 @@ from torch import nn
 from halfstep.models.huggingface.fusion import Call, Fusion, can_defer, defined_beside
 from halfstep.models.huggingface.guards import check_known, class_name_of, walk
 from halfstep.models.huggingface.heads import Head, Rows, encoder_of, run_head
+from halfstep.models.huggingface.linears import features, linear
 from halfstep.models.huggingface.losses import MASKED, check_loss, loss_functions, per_item
-from halfstep.models.huggingface.modules import features, linear
 from halfstep.models.huggingface.planned_call import PlannedCall, padded
 from halfstep.models.huggingface.vocabulary import VocabularyHead
 from halfstep.models.layers.plan import EVERYTHING, IGNORED, Reads

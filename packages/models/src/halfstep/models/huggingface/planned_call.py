@@ -68,7 +68,7 @@ class PlannedCall(NamedTuple):
         options["shared"] = Shared(memory.rows if memory else start.memory, start.bias)
         if not (self.wants_hidden_states or start.after_first_layer):
             return encode(embedded, stack, batch, None, **options), None
-        dtype, between = output_dtype(embedded), [*filter(None, [start.after_first_layer])]
+        dtype, between = output_dtype(embedded, stack), [*filter(None, [start.after_first_layer])]
         if not self.ties_last_state:  # no norm has a part in any state, so autocast widens none
             dtype = torch.promote_types(embedded.dtype, product_dtype(embedded))
         states = [embedded.to(dtype) if embedded.is_cuda else embedded]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from halfstep.core.op import is_exporting
-from halfstep.core.tensors import HALF_DTYPES
+from halfstep.core.tensors import HALF_DTYPES, widened
 from halfstep.models.huggingface.fusion import Fusion
 from halfstep.models.huggingface.known_code import is_new
 from halfstep.models.layers.refusal import CannotFuse
@@ -21,9 +21,11 @@ class RmsNorm(Fusion[None]):
 
     Args:
         narrows: a 16-bit weight sets the dtype instead, as T5's does for an fp32 stream.
+        adds_one: it multiplies by ``1 + weight`` and keeps the input's dtype, as Gemma's does.
     """
 
     narrows: bool = False
+    adds_one: bool = False
 
     gain = "RMS norm"
 
@@ -36,6 +38,7 @@ class RmsNorm(Fusion[None]):
 
     def members(self, base: type[nn.Module]) -> dict[str, Any]:
         known, narrows, needs_trial = base.forward, self.narrows, is_new(base)
+        adds_one = self.adds_one
 
         def passes_trial(module: Any) -> bool:
             try:
@@ -53,6 +56,8 @@ class RmsNorm(Fusion[None]):
             ):
                 return base.forward(module, hidden_states)
             weight = module.weight
+            if adds_one:
+                return rms_norm(hidden_states, weight.shape, widened(weight) + 1, module.eps)
             if hidden_states.dtype != weight.dtype:
                 hidden_states = hidden_states.to(
                     torch.promote_types(hidden_states.dtype, weight.dtype)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from halfstep.core.amp_modes import outside_modes
 from halfstep.models.huggingface.arguments import Arguments
+from halfstep.models.huggingface.deferred_cache import wants_a_cache
 from halfstep.models.huggingface.encoder import OPTIONS
 from halfstep.models.huggingface.fusion import (
     Call,
@@ -27,7 +28,7 @@ from halfstep.models.huggingface.guards import has_hooks, why_unknown_module
 from halfstep.models.huggingface.lm_loss import check_head, loss_of_seq2seq
 from halfstep.models.huggingface.padding import note_refusal
 from halfstep.models.huggingface.planned_call import Memory, PlannedCall, padded
-from halfstep.models.huggingface.seq2seq_stack import Seq2SeqStack, wants_a_cache
+from halfstep.models.huggingface.seq2seq_stack import Seq2SeqStack
 from halfstep.models.huggingface.trial_calls import seq2seq_calls
 from halfstep.models.huggingface.vocabulary import VocabularyHead
 from halfstep.models.layers.deferred import through_logits
@@ -91,7 +92,7 @@ class Seq2SeqLm(Fusion[Seq2SeqRead]):
         return source
 
     def read(self, module: Any) -> Seq2SeqRead:
-        head = check_head(module, self.head)
+        head = check_head(module, getattr(module, self.head), self.head)
         biases = [] if head.bias is None else [head.bias]
         if (added := getattr(module, "final_logits_bias", None)) is not None:
             if biases or added.requires_grad or added.shape != (1, len(head.weight)):

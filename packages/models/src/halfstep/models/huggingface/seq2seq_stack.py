@@ -12,10 +12,9 @@ from halfstep.core.amp_modes import outside_modes
 from halfstep.core.tensors import ORDINARY_TYPES
 from halfstep.models.huggingface.arguments import Arguments
 from halfstep.models.huggingface.call_checks import checked_shape
-from halfstep.models.huggingface.deferred_cache import deferred_cache
+from halfstep.models.huggingface.deferred_cache import deferred_cache, wants_a_cache
 from halfstep.models.huggingface.encoder import OPTIONS, Encoder, EncoderRead
 from halfstep.models.huggingface.fusion import Call, can_defer, defined_beside
-from halfstep.models.huggingface.known_code import release
 from halfstep.models.huggingface.modules import rate_of
 from halfstep.models.huggingface.padding import masks_padding, note_refusal
 from halfstep.models.huggingface.planned_call import Memory, PlannedCall, padded
@@ -119,14 +118,6 @@ class Seq2SeqStack(Encoder):
         output = defined_beside(module, name)(last, *cache, hidden_states=hidden)
         is_dict = planned.arguments.get("return_dict", module.config.return_dict)
         return output if is_dict else output.to_tuple()
-
-
-def wants_a_cache(decoder: Any, config: Any, arguments: Arguments) -> bool:
-    checkpoints = decoder.gradient_checkpointing and decoder.training
-    # Earlier releases turn it off even without gradients, when nothing is checkpointed.
-    if checkpoints and (torch.is_grad_enabled() or [*map(int, release().split(".")[:2])] < [5, 24]):
-        return False
-    return bool(arguments.get("use_cache", config.use_cache))
 
 
 def _plan_source(states: Any, mask: Any, planned: PlannedCall) -> Any:

@@ -45,6 +45,8 @@ _SMALL = {
     "apply_spec_augment": False, "attention_head_size": _HEAD_SIZE, "pooler_hidden_size": _WIDTH,
     "position_buckets": 4, "max_relative_positions": 6,
     "image_size": 6, "patch_size": 2, "mlp_ratio": 5, "drop_path_rate": 0.0,
+    "moe_intermediate_size": _INNER_WIDTH, "shared_expert_intermediate_size": _INNER_WIDTH,
+    "num_experts": 3, "num_experts_per_tok": 2, "_experts_implementation": "eager",
     "local_attention": 4, "num_labels": 2, "problem_type": None, **dict.fromkeys(_RATES, _RATE),
 }  # fmt: skip
 
@@ -126,6 +128,8 @@ def _small_config(real: Any) -> Any:
     for name, value in _SMALL.items():
         if hasattr(config, name):
             setattr(config, name, value)
+    if vars(config).get("sliding_window"):
+        config.sliding_window = 3
     if hasattr(config, "relative_attention_max_distance"):  # MPNet lacks it, and needs 32 buckets
         config.relative_attention_num_buckets, config.relative_attention_max_distance = 8, 6
     if attention_of(config) != "eager":  # the others need a GPU
@@ -208,7 +212,7 @@ def _compare(plain: nn.Module, fused: nn.Module, call: dict[str, Any]) -> str | 
 
 def _tensors_in(output: Any) -> list[Tensor]:
     values = tree_leaves([*output.values()] if isinstance(output, dict) else output)
-    caches = [each for each in values if hasattr(each, "cross_attention_cache")]
+    caches = [each for each in values if type(each).__name__.endswith("Cache")]
     values += tree_leaves([[*cache] for cache in caches])
     return [each for each in values if isinstance(each, Tensor) and each.is_floating_point()]
 

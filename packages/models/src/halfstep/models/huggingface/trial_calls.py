@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfstep.models.huggingface.modules import attention_of
 from halfstep.models.layers.plan import IGNORED
 
 WORDS = 32
@@ -52,13 +53,26 @@ def image_calls(model: Any) -> Iterator[Call]:
     yield batch | {EVALUATES: True}
 
 
-def text_model_calls(model: Any) -> Iterator[Call]:
-    """Only a loss is fused. Padding on the left would give eager attention NaN in float64."""
-    mask = torch.tensor(_RAGGED).sort(descending=True).values
-    ids = torch.randint(2, WORDS, mask.shape)
-    batch = {"input_ids": ids, "attention_mask": mask, "labels": ids.where(ids % 3 > 0, IGNORED)}
+def decoder_calls(model: Any) -> Iterator[Call]:
+    """For a decoder with no encoder, with or without a head."""
+    mask, names = torch.tensor(_RAGGED), inspect.signature(model.forward).parameters
+    if attention_of(model.config) == "eager":  # where a row that sees no key is not fused
+        mask = torch.ones_like(mask)
+    ids = torch.randint(2, WORDS, mask.shape).where(mask > 0, 1)
+    if hasattr(model, "score") and model.config.pad_token_id is None:
+        ids, mask = ids[2:3], mask[2:3]
+    labels: Call = {}
+    if "labels" in names:
+        per_token = ids.where(ids % 3 > 0, IGNORED)
+        labels["labels"] = ids[:, 2] % 2 if hasattr(model, "score") else per_token
+    batch = {"input_ids": ids, "attention_mask": mask, **labels}
     yield batch
-    yield batch | {"num_items_in_batch": 50, "output_hidden_states": True}
+    yield batch | {"num_items_in_batch": 50, "output_hidden_states": True, "return_dict": False}
+    others: Call = {"inputs_embeds": model.get_input_embeddings()(ids).detach(), "input_ids": None}
+    yield batch | others | {"position_ids": ids % 7 + 1, "token_type_ids": ids % 2}
+    packed = torch.arange(mask.shape[1]).expand_as(ids) % 5
+    yield {"input_ids": ids, "position_ids": packed, "use_cache": False, **labels}
+    yield batch | {"use_cache": False, EVALUATES: True}
 
 
 def _labels_for(model: Any, ids: Tensor, output: Any, names: Any) -> Call:

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from halfstep.models.layers.block import Projection
 from halfstep.models.layers.deferred import through_logits
 from halfstep.models.layers.deferred_logits import deferred_logits
-from halfstep.models.layers.parts import Called, Cast, Chain
+from halfstep.models.layers.parts import Cast, Chain
 from halfstep.models.layers.stack import Encoded
 from halfstep.models.ops.linear import Linear
 from halfstep.models.ops.product import product_dtype
@@ -17,7 +18,7 @@ from halfstep.xentropy import cross_entropy, linear_cross_entropy
 
 class VocabularyHead(NamedTuple):
     transform: Sequence[Any]  # row-wise parts, before the decoder
-    decoder: Linear | Called
+    decoder: Projection
     # A bias that the model itself adds to a Linear's output, so that its dtype may widen that.
     added: Tensor | None = None
 
@@ -53,7 +54,8 @@ class VocabularyHead(NamedTuple):
             )
             known, head, classes = hidden, [*self.transform], len(weight)
             tail = [decoder, Cast(dtype)]
-            copies[id(weight)] = weight.detach().to(product_dtype(weight), copy=True)
+            if weight.requires_grad:
+                copies[id(weight)] = weight.detach().to(product_dtype(weight), copy=True)
         else:  # it may have dropout, so the logits that the loss saw cannot be computed again
             known, head, tail = decoder(hidden), [*self.transform, decoder], []
             loss, classes = cross_entropy(known, targets, reduction=reduction), known.shape[1]

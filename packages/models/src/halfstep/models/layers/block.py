@@ -1,6 +1,7 @@
 """A layer is a list of blocks. A family of models says which parts each block has."""
 
 import functools
+import itertools
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -11,14 +12,18 @@ from halfstep.core.cuda import is_aligned
 from halfstep.core.layouts import is_ready
 from halfstep.models.layers.activation import Activation
 from halfstep.models.layers.attention import Attention
+from halfstep.models.layers.head_norms import HeadNorms
+from halfstep.models.layers.lora import Adapted
 from halfstep.models.layers.norm import Norm
 from halfstep.models.layers.packing import Batch, Selection
-from halfstep.models.layers.parts import Called, map_tensors, tensors_of
+from halfstep.models.layers.parts import Called, Chain, map_tensors, tensors_of
 from halfstep.models.layers.residual import AddNorm
 from halfstep.models.ops.add import dropout_add
 from halfstep.models.ops.linear import Linear
+from halfstep.models.ops.product import product_dtype
 
-Seeds = Sequence[Tensor | None]  # two for each block: its mixer's and its dropout's
+Projection = Linear | Adapted | Called | Chain
+Seeds = Sequence[Any]  # a block's, for each of its ``rates``: a tensor, or None for a rate of 0
 Checkpoint = Callable[..., Tensor]  # takes a function and its arguments, as torch's does
 
 
@@ -35,18 +40,39 @@ class Block(NamedTuple):
 
     ``x`` is the residual stream, and what is added to it is the branch. For cross-attention and
     disentangled attention, ``source`` makes the mixer's context from the memory.
+    ``head_norms`` come between ``inward`` and the mixer, and ``branch_norm`` after ``outward``.
     """
 
-    inward: Linear | Called
+    inward: Projection
     mixer: Attention | Activation | Called
-    outward: Linear | Called
+    outward: Projection
     dropout: float = 0.0
     pre_norm: Norm | None = None
     post_norm: Norm | None = None
     gain: Tensor | None = None  # for each feature of the branch
-    source: Linear | Called | None = None
+    source: Projection | None = None
     source_dropout: float = 0.0  # on the memory
     fp16_limit: float | None = None  # for a layer's last block: an fp16 stream saturates there
+    head_norms: HeadNorms | None = None
+    branch_norm: Norm | None = None
+
+    @property
+    def rates(self) -> list[float]:
+        """Of each dropout: the mixer's, the branch's, and then the adapters'."""
+        adapters = (each for part in self._projections for each in getattr(part, "adapters", ()))
+        own = getattr(self.mixer, "p", 0) or self.source_dropout, self.dropout
+        return [*own, *(adapter.p for adapter in adapters)]
+
+    @property
+    def adapters_seeds(self) -> list[slice]:
+        """Where those of ``inward``, ``outward`` and ``source`` are among the block's seeds."""
+        counts = (len(getattr(part, "adapters", ())) for part in self._projections)
+        ends = itertools.accumulate(counts, initial=2)
+        return [*itertools.starmap(slice, itertools.pairwise(ends))]
+
+    @property
+    def _projections(self) -> tuple[Any, ...]:
+        return self.inward, self.outward, self.source
 
     @property
     def is_biased(self) -> bool:
@@ -65,24 +91,38 @@ class Block(NamedTuple):
 
         ``mix`` takes the place of the mixer, to repeat an earlier pass.
         """
-        inner = self.inward(stream if self.pre_norm is None else self.pre_norm(stream))
+        inward, outward, source = (
+            _seeded(part, seeds[at], batch)
+            for part, at in zip(self._projections, self.adapters_seeds, strict=True)
+        )
+        inner = inward(stream if self.pre_norm is None else self.pre_norm(stream))
+        if not isinstance(self.mixer, Called):  # a quantized layer returns its input's dtype
+            inner = inner.to(product_dtype(inner))
+        if self.head_norms:
+            inner = self.head_norms(inner)
         context: list[Any] = [shared.bias] if self.is_biased else []
         if self.source is not None:
             memory: Any = shared.memory
             if p := self.source_dropout:
                 memory = dropout_add(memory, None, source_seed(seeds[0]), p, batch.masks)
-            context = [self.source(memory)]
+            context = [source(memory).to(inner.dtype)]
         if isinstance(self.mixer, Called):
             mixed = self.mixer(inner)
         elif mix is None:
             mixed = self.mixer(inner, batch, seeds[0], *context)
         else:
             mixed = mix(inner, *context)
-        branch = self.outward(rows.take(mixed))
+        branch = outward(rows.take(mixed))
+        if self.branch_norm:
+            branch = self.branch_norm(branch)
         p = self.dropout
         if self.gain is not None:
             branch, p = dropout_add(branch, None, seeds[1], p, batch.masks) * self.gain, 0.0
         return AddNorm(p, self.post_norm)(branch, rows.take(stream), seeds[1], batch.masks)
+
+
+def _seeded(part: Any, seeds: Seeds, batch: Batch) -> Callable[[Tensor], Tensor]:
+    return functools.partial(part, seeds=seeds, masks=batch.masks) if seeds else part  # type: ignore[no-any-return]
 
 
 def source_seed(mixers: Any) -> Tensor:
@@ -101,11 +141,8 @@ class Layer:
         self.blocks, self.checkpoint = tuple(blocks), checkpoint
         self.fp16_limit = blocks[-1].fp16_limit
         self.parameters = tuple(tensors_of(self.blocks))
-        self.rates = [
-            p
-            for each in blocks
-            for p in (getattr(each.mixer, "p", 0) or each.source_dropout, each.dropout)
-        ]
+        self.rates = [block.rates for block in blocks]
+        self.drops = any(map(any, self.rates))
         self.bound: dict[Hashable, Any] = {}  # the runner's nodes for this kind of layer
         # After this block's mixer, each row is on its own, so unread rows can be left out.
         attending = [at for at, each in enumerate(blocks) if isinstance(each.mixer, Attention)]

@@ -8,143 +8,162 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from halfstep.core.tensors import without_autocast
 from halfstep.models.layers.block import Block
+from halfstep.models.layers.bound_linear import BoundLinear, Fp32Products
 from halfstep.models.layers.gain import BoundGainAdd
-from halfstep.models.layers.parts import Fp32Linear
+from halfstep.models.layers.lora import Adapted
+from halfstep.models.layers.norm import BoundRowNorm, Norm
+from halfstep.models.layers.parts import Fp32Linear, tensors_of
 from halfstep.models.layers.residual import AddNorm, PreNorm
 from halfstep.models.ops.add import plan_add
 from halfstep.models.ops.column_sums import bind_column_sums
-from halfstep.models.ops.linear import Linear
+from halfstep.models.ops.linear import Linear, Transposed
 from halfstep.models.ops.masks import masks_for
-from halfstep.models.ops.product import keeping_dtype, products_for
-
-
-class _Fp32Products:
-    """The products of an ``Fp32Linear``, whose input and its gradient are like ``like``."""
-
-    def __init__(self, like: Tensor) -> None:
-        self._dtype, self._products = like.dtype, products_for(like.float())
-
-    def output(self, input: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor]) -> Tensor:
-        with without_autocast(input.device):
-            return self._products.output(input.float(), weights, biases)
-
-    def input_gradient(self, grad: Tensor, weights: Sequence[Tensor]) -> Tensor:
-        with keeping_dtype(grad):
-            return self._products.input_gradient(grad, weights).to(self._dtype)
-
-    def weight_gradient(self, grad: Tensor, input: Tensor, dtype: torch.dtype) -> Tensor:
-        with keeping_dtype(grad):
-            return self._products.weight_gradient(grad, input.float(), dtype)
-
-
-class BoundLinear(NamedTuple):
-    weights: slice
-    biases: slice
-    rows: list[int]  # of each weight
-    dtype: torch.dtype  # the weights'
-    products: Any
-    place: int  # in the node's list of stacked weights. Those that stay fp32 count from its end
-
-    @property
-    def places(self) -> tuple[slice, slice]:
-        return self.weights, self.biases
-
-    def split(self, gradient: Tensor) -> Sequence[Tensor]:
-        """The gradient of each stacked weight, or bias."""
-        return gradient.split_with_sizes(self.rows) if self.rows[1:] else (gradient,)
+from halfstep.models.ops.product import TransposedProducts, products_for
 
 
 class BoundNorm(NamedTuple):
-    part: Any  # a bound PreNorm or AddNorm, or a BoundGainAdd
+    part: Any  # a bound PreNorm, AddNorm, Norm or HeadNorms, or a BoundGainAdd
     at: slice
     adds: bool = True  # whether it adds a branch to the stream
+
+
+class BoundSource(NamedTuple):
+    linear: BoundLinear
+    sum_biases: Any
+    drop: Any  # a launch of `plan_add`, for the memory and for its gradient
 
 
 class BoundBlock(NamedTuple):
     pre: BoundNorm | None
     inward: BoundLinear
-    inner: Tensor  # an example of the mixer's input. A mixer is bound anew to each batch
+    head_norms: BoundNorm | None
     outward: BoundLinear
+    branch_norm: BoundNorm | None
     post: BoundNorm | None  # None if the next block's `pre` adds this block's branch
+    source: BoundSource | None
+    inner: Tensor  # an example of the mixer's input. A mixer is bound anew to each batch
     # From the gradients of the two linears' outputs, to those of each one's biases.
     sum_biases: Callable[[Tensor, Tensor], tuple[Sequence[Tensor], Sequence[Tensor]]]
-    source: BoundLinear | None
-    sum_source_biases: Any
-    drop_source: Any  # a launch of `plan_add`, for the memory and for its gradient
     is_biased: bool
 
 
-def bind_blocks(blocks: Sequence[Block], stream: Tensor, like: Tensor) -> list[BoundBlock] | None:
-    """Bind to examples with no rows: the ``stream``, and ``like`` in the products' dtype.
+class _Misfit(Exception):
+    """A part has no backward of its own, or the parts' shapes do not fit together."""
 
-    Returns None if a part has no backward of its own, or if the parts' shapes do not fit together.
+
+class Binder:
+    """Binds a layer's parts in the order of their parameters, to examples with no rows.
+
+    Args:
+        stream: an example of the residual stream.
+        like: the same in the products' dtype.
     """
-    bound, end, pending, products = [], 0, None, products_for(like)
-    from_start, from_end = itertools.count(), itertools.count(-1, -1)
 
-    def places(count: int) -> slice:
-        nonlocal end
-        end += count
-        return slice(end - count, end)
+    def __init__(self, stream: Tensor, like: Tensor) -> None:
+        self._stream, self._like, self._products = stream, like, products_for(like)
+        self._end, self._from_start, self._from_end = 0, itertools.count(), itertools.count(-1, -1)
+        self._pending: float | None = None  # the dropout of a branch that is yet to be added
+        self.adding_one: list[int] = []  # the places of the weights of such norms
 
-    def bind_linear(linear: Linear) -> BoundLinear:
-        weights, biases = linear
-        rows = [weight.shape[0] for weight in weights]
-        at = places(len(weights)), places(len(biases)), rows, weights[0].dtype
-        if isinstance(linear, Fp32Linear):
-            return BoundLinear(*at, _Fp32Products(like), next(from_end))
-        return BoundLinear(*at, products, next(from_start))
+    def blocks(self, blocks: Sequence[Block]) -> list[BoundBlock] | None:
+        """None if the layer must run part by part."""
+        try:
+            return [*map(self._block, blocks, (*blocks[1:], None))]
+        except _Misfit:
+            return None
 
-    for block, following in zip(blocks, (*blocks[1:], None), strict=True):
-        parts: Any = block
-        inward, outward = bind_linear(parts.inward), bind_linear(parts.outward)
+    def _block(self, block: Any, following: Block | None) -> BoundBlock:
+        like, seeds = self._like, block.adapters_seeds
+        inward = self._linear(block.inward, like, seeds[0])
         inner = like.new_empty(0, sum(inward.rows))
-        mixed = like.new_empty(0, parts.mixer.output_width(inner.shape[1]))
+        mixed = like.new_empty(0, block.mixer.output_width(inner.shape[1]))
+        outward = self._linear(block.outward, mixed, seeds[1], may_be_fp32=True)
+        norms = [norm for norm in (block.pre_norm, block.post_norm, block.branch_norm) if norm]
+        _require(sum(outward.rows) == like.shape[1] and all(norm.takes(like) for norm in norms))
         branch = like.float() if outward.place < 0 else like
-        if not (_fits(parts.inward, like) and _fits(parts.outward, mixed, True) and mixed.shape[1]):
-            return None
-        norms = [norm for norm in (block.pre_norm, block.post_norm) if norm]
-        if sum(outward.rows) != like.shape[1] or not all(norm.takes(like) for norm in norms):
-            return None
 
-        pre = post = None
-        part: Any
-        if norm := block.pre_norm:
-            adds = pending is not None
-            part = PreNorm(pending or 0.0, norm).bind(like if adds else None, stream, like.dtype)
-            pre = BoundNorm(part, places(1 + (norm.bias is not None)), adds)
-        norm, pending = block.post_norm, block.dropout
-        if block.gain is not None:
-            part = None if norm else BoundGainAdd.bind(block.gain, branch, stream, block.dropout)
-            post, pending = BoundNorm(part, places(1)), None
-        elif norm or outward.place < 0 or not (following and following.pre_norm):
-            part, pending = AddNorm(block.dropout, norm).bind(branch, stream), None
-            post = BoundNorm(part, places(1 + (norm.bias is not None) if norm else 0))
-        if any(each and each.part is None for each in (pre, post)):
-            return None
+        pre = block.pre_norm and self._pre_norm(block.pre_norm)
+        must_add = outward.place < 0 or not (following and following.pre_norm)
+        post = self._post(block, branch, must_add)
+        source = block.source and self._source(block, mixed.shape[1], seeds[2])
+        heads = block.head_norms and self._norm(block.head_norms.bind(inner), *block.head_norms[:2])
+        norm = block.branch_norm
+        branch_norm = norm and self._norm(BoundRowNorm(norm, branch), norm)
         sums = _bias_sums(block, inward, outward, inner, like)
-        source = source_sums = drop_source = None
-        if block.source is not None:
-            source = bind_linear(parts.source)
-            memory = like.new_empty(0, parts.source.weights[0].shape[1])
-            if not _fits(parts.source, memory) or sum(source.rows) != 2 * mixed.shape[1]:
-                return None
-            if p := block.source_dropout:
-                drop_source = plan_add(memory, None, memory.dtype, p, masks_for(memory))
-            if biases := parts.source.biases:
-                keys = like.new_empty(0, sum(source.rows))
-                source_sums = bind_column_sums(keys, keys, biases[0].dtype)
-        context = source, source_sums, drop_source, block.is_biased
-        bound.append(BoundBlock(pre, inward, inner, outward, post, sums, *context))
-    return bound
+        parts = pre, inward, heads, outward, branch_norm, post, source
+        return BoundBlock(*parts, inner, sums, block.is_biased)
+
+    def _places(self, count: int) -> slice:
+        self._end += count
+        return slice(self._end - count, self._end)
+
+    def _linear(
+        self, part: Linear | Adapted, input: Tensor, seeds: slice, may_be_fp32: bool = False
+    ) -> BoundLinear:
+        base, adapters = _base(part), None
+        _require(input.shape[1] and _fits(base, input, may_be_fp32))
+        weights, biases = self._places(len(base.weights)), self._places(len(base.biases))
+        if isinstance(part, Adapted):
+            _require(adapters := part.bind(input))
+        of_adapters = self._places(2 * (seeds.stop - seeds.start))
+        products: Any = self._products
+        if isinstance(base, Transposed):
+            products = TransposedProducts(products)
+        elif isinstance(base, Fp32Linear):
+            products = Fp32Products(self._like)
+        place = next(self._from_end if isinstance(base, Fp32Linear) else self._from_start)
+        layout = [*map(len, base.matrices)], base.weights[0].dtype
+        return BoundLinear(weights, biases, *layout, products, place, adapters, of_adapters, seeds)
+
+    def _norm(self, part: Any, *norms: Norm | None, adds: bool = True) -> BoundNorm:
+        _require(part is not None)
+        start = self._end
+        for norm in filter(None, norms):
+            self.adding_one += [self._end] * norm.adds_one
+            self._places(len(tensors_of(norm)))
+        return BoundNorm(part, slice(start, self._end), adds)
+
+    def _pre_norm(self, norm: Norm) -> BoundNorm:
+        branch = None if self._pending is None else self._like
+        part = PreNorm(self._pending or 0.0, norm).bind(branch, self._stream, self._like.dtype)
+        return self._norm(part, norm, adds=branch is not None)
+
+    def _post(self, block: Block, branch: Tensor, must_add: bool) -> BoundNorm | None:
+        """What adds the branch to the stream, unless the next block's norm can."""
+        norm, p, self._pending = block.post_norm, block.dropout, None
+        if block.gain is not None:
+            _require(part := not norm and BoundGainAdd.bind(block.gain, branch, self._stream, p))
+            return BoundNorm(part, self._places(1))
+        if norm or must_add:
+            return self._norm(AddNorm(p, norm).bind(branch, self._stream), norm)
+        self._pending = p
+        return None
+
+    def _source(self, block: Any, width: int, seeds: slice) -> BoundSource:
+        base, like = _base(block.source), self._like
+        memory = like.new_empty(0, base.matrices[0].shape[1])
+        linear, keys = self._linear(block.source, memory, seeds), like.new_empty(0, 2 * width)
+        _require(sum(linear.rows) == 2 * width)
+        sums = bind_column_sums(keys, keys, base.biases[0].dtype) if base.biases else None
+        p = block.source_dropout
+        drop = plan_add(memory, None, memory.dtype, p, masks_for(memory)) if p else None
+        return BoundSource(linear, sums, drop)
 
 
-def _fits(linear: Linear, input: Tensor, may_be_fp32: bool = False) -> bool:
+def _require(condition: object) -> None:
+    if not condition:
+        raise _Misfit
+
+
+def _base(part: Linear | Adapted) -> Linear:
+    return part.base if isinstance(part, Adapted) else part
+
+
+def _fits(linear: Linear, input: Tensor, may_be_fp32: bool) -> bool:
     if not isinstance(linear, Fp32Linear):
         return linear.takes(input)
     with without_autocast(input.device):
@@ -155,11 +174,11 @@ def _fits(linear: Linear, input: Tensor, may_be_fp32: bool = False) -> bool:
 def _bias_sums(
     block: Any, inward: BoundLinear, outward: BoundLinear, inner: Tensor, branch: Tensor
 ) -> Any:
-    has_inward, has_outward = bool(block.inward.biases), bool(block.outward.biases)
+    biases = _base(block.inward).biases, _base(block.outward).biases
+    has_inward, has_outward = map(bool, biases)
     if not (has_inward or has_outward):
         return None
-    dtype = (*block.inward.biases, *block.outward.biases)[0].dtype
-    sums = bind_column_sums(inner, branch, dtype)
+    sums = bind_column_sums(inner, branch, next(itertools.chain(*biases)).dtype)
 
     def sum_biases(grad_inner: Tensor, grad_branch: Tensor) -> tuple[Any, Any]:
         if has_inward and has_outward and grad_inner.shape[0] == grad_branch.shape[0]:

@@ -19,6 +19,7 @@ from halfstep.core.torch_private import (
     tree_map_only,
     wrapper_tensor,
 )
+from halfstep.models.layers.frozen import FrozenWeights, StaleOutputError
 
 _aten = torch.ops.aten
 # DDP and the trainers apply these to every output, whether or not they read it.
@@ -50,8 +51,8 @@ def deferred(
     """A tensor that runs ``compute(*activations, *weights)`` when it is first read.
 
     The result must be contiguous. ``compute`` runs under the present autocast and random state, on
-    copies of the weights, so an optimizer's step in between changes nothing. Gradients flow as
-    through any tensor.
+    copies of the weights, so an optimizer's step in between changes nothing. Large frozen ones
+    are shared instead, and reading raises if one has changed. Gradients flow as through any tensor.
 
     Args:
         copies: copies of weights that the caller has already made, by each weight's ``id``.
@@ -60,6 +61,8 @@ def deferred(
     """
     device, copies = activations[0].device, dict(copies or {})
     _compute_old_values(model := (id((*weights, None)[0]), name))
+    frozen = FrozenWeights([weight for weight in weights if id(weight) not in copies])
+    copies |= frozen.aliases
     if missing := [weight for weight in weights if id(weight) not in copies]:
         with torch.no_grad():  # one launch
             copies.update(zip(map(id, missing), torch._foreach_mul(missing, 1), strict=True))
@@ -67,7 +70,12 @@ def deferred(
         [*map(Tensor.detach, activations), *map(copies.get, map(id, weights))],
         _capture_state(device),
     )
-    tensor = DeferredTensor(_Value(lambda: replay(compute, *kept), model), shape, dtype, device)
+
+    def value() -> Any:
+        frozen.check(name)
+        return replay(compute, *kept)
+
+    tensor = DeferredTensor(_Value(value, model), shape, dtype, device)
     choose = for_gradient or (lambda grad: compute)
     return _defer([tensor], replay, choose, *activations, *weights)
 
@@ -161,7 +169,9 @@ def _compute_old_values(model: Hashable) -> None:
     for value in [value for value in _unread if value.model == model]:
         value.age += 1
         if value.age > _LAZY_FORWARDS:
-            value.read()
+            _unread.discard(value)
+            with contextlib.suppress(StaleOutputError):  # which is for whoever reads it to see
+                value.read()
 
 
 def _outside_inference() -> contextlib.AbstractContextManager[Any]:

@@ -16,10 +16,11 @@ from torch import Tensor
 
 from halfstep.core.amp_modes import outside_modes
 from halfstep.core.op import gradients_by_autograd, needs_torch_ops
-from halfstep.core.tensors import aligned
+from halfstep.core.tensors import aligned, widened
 from halfstep.core.torch_private import direct_apply
 from halfstep.models.layers.block import Block, Layer, Seeds, Shared, source_seed
-from halfstep.models.layers.bound_block import BoundBlock, bind_blocks
+from halfstep.models.layers.bound_block import Binder, BoundBlock, BoundSource
+from halfstep.models.layers.bound_linear import Backward
 from halfstep.models.layers.packing import Batch, Selection
 from halfstep.models.layers.parts import with_tensors
 from halfstep.models.ops.product import Stacked, Stacking, keeping_dtype, products_for
@@ -33,26 +34,42 @@ class Pass(NamedTuple):
     blocks: Sequence[Block]
     batch: Batch
     mixers: Sequence[Any]  # bound to that batch
-    seeds: Seeds
+    seeds: Sequence[Seeds]
     rows: Selection | None  # the rows of the output, if not all are wanted
     stacked: Sequence[Stacked] | None  # copies of the weights, if the caller needs them too
+
+
+class _Saved(NamedTuple):
+    """What a block's forward has saved for each part."""
+
+    mixer: Any
+    inputs: Any  # of the two linears, if they are needed
+    pre: Any
+    inward: Any
+    head_norms: Any
+    source: Any
+    outward: Any
+    branch_norm: Any
+    post: Any
 
 
 class Node:
     """Runs any layer of one kind. ``bind`` makes it."""
 
-    def __init__(self, layer: Layer, blocks: list[BoundBlock], like: Tensor) -> None:
-        self.blocks, self.like = blocks, like
+    def __init__(
+        self, layer: Layer, blocks: list[BoundBlock], like: Tensor, adding_one: list[int]
+    ) -> None:
+        self.blocks, self.like, self._adding_one = blocks, like, adding_one
         self.last_attention = layer.last_attention
         self.layouts = [*map(_LAYOUT, layer.parameters)]
         self.products = products_for(like)
-        parts = ((block.inward, block.outward, block.source) for block in blocks)
+        parts = ((b.inward, b.outward, b.source and b.source.linear) for b in blocks)
         linears = [*filter(None, itertools.chain(*parts))]
         self._linears = [each.places for each in linears if each.place >= 0]
         self._in_fp32 = [each.weights for each in reversed(linears) if each.place < 0]
         self._stacking = Stacking(layer.parameters, self._linears, self.products)
         # The features of the memory, if a block reads it.
-        sources = [block.source for block in blocks if block.source]
+        sources = [block.source.linear for block in blocks if block.source]
         self.memory_widths = {layer.parameters[each.weights][0].shape[1] for each in sources}
         self._copying: Stacking | None = None
 
@@ -60,8 +77,9 @@ class Node:
     def bind(layer: Layer, stream: Tensor, dtype: torch.dtype) -> "Node | None":
         """The node for streams like this one, or None if a part has no backward of its own."""
         like = stream.new_empty(0, stream.shape[1], dtype=dtype)
-        blocks = bind_blocks(layer.blocks, like.to(stream.dtype), like)
-        return None if blocks is None else Node(layer, blocks, like)
+        binder = Binder(like.to(stream.dtype), like)
+        blocks = binder.blocks(layer.blocks)
+        return None if blocks is None else Node(layer, blocks, like, binder.adding_one)
 
     def mixers_for(self, layer: Layer, batch: Batch) -> list[Any] | None:
         """The mixers, bound to a batch. None if one has no backward of its own for it."""
@@ -69,9 +87,11 @@ class Node:
         mixers = [block.mixer.bind(bound.inner, batch) for block, bound in pairs]
         return mixers if all(mixers) else None
 
-    def copy_weights(self, layer: Layer) -> tuple[list[Stacked], dict[int, Tensor]]:
+    def copy_weights(self, layer: Layer) -> tuple[list[Stacked] | None, dict[int, Tensor]]:
         """Copies in the products' dtype: stacked for a ``Pass``, and by parameter's id."""
         parameters = layer.parameters
+        if not self.trains_weights([each.requires_grad for each in parameters]):
+            return None, {}
         self._copying = self._copying or Stacking(parameters, self._linears, self.products, True)
         with torch.no_grad():
             stacked = self.stack(parameters, self._copying)
@@ -91,6 +111,19 @@ class Node:
     def __call__(self, layer: Layer, this: Pass, stream: Tensor, shared: Shared) -> Tensor:
         return _apply(self, this, stream, *shared, *layer.parameters)
 
+    def with_factors(self, parameters: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The parameters, with each norm's ``factors`` in place of its weight."""
+        if not self._adding_one:
+            return parameters
+        result, weights = [*parameters], [widened(parameters[at]) for at in self._adding_one]
+        for at, factors in zip(self._adding_one, torch._foreach_add(weights, 1), strict=True):
+            result[at] = factors
+        return result
+
+    def trains_weights(self, wanted: Sequence[bool]) -> bool:
+        """Whether any linear's own weight needs a gradient. Frozen ones are never kept twice."""
+        return any(True in wanted[at] for at, _ in self._linears)
+
     def forward(
         self,
         stream: Tensor,
@@ -101,38 +134,39 @@ class Node:
         stacked: Sequence[Stacked],
         wanted: Sequence[bool],
     ) -> tuple[Tensor, list[Any]]:
-        """The output, and four tuples of tensors to save for each block."""
-        output, dtype, seeds = self.products.output, self.like.dtype, this.seeds
-        saved: list[Any] = []
+        """The output, and for each block the tuples of tensors of a ``_Saved``."""
+        dtype, saved = self.like.dtype, list[Any]()
         branch = seed = None  # a branch that the next block's norm adds to the stream
         for index, block in enumerate(self.blocks):
-            pre, inward, _, outward, post, _, source, _, drop_source, is_biased = block
-            mixer, for_pre, for_post = this.mixers[index], (), ()
+            pre, inward, heads, outward, branch_norm, post, source = block[:7]
+            mixer, seeds, context = this.mixers[index], this.seeds[index], (bias,) * block.is_biased
+            for_pre = for_heads = for_branch = for_post = ()
+            for_source: Sequence[Tensor] = ()
             if pre:
                 normed, stream, for_pre = pre.part.forward(branch, stream, parameters[pre.at], seed)
             else:
                 normed = stream if stream.dtype is dtype else stream.to(dtype)
-            inner, context = output(normed, *stacked[inward.place][:2]), (bias,) * is_biased
+            inner, for_inward = inward.forward(normed, stacked, parameters, seeds)
+            if heads:
+                inner, for_heads = heads.part.forward(inner, parameters[heads.at])
             if source:
-                given = memory
-                if drop_source:
-                    given = drop_source(memory, None, source_seed(seeds[2 * index]))
-                context = (output(given, *stacked[source.place][:2]),)
-            mixed, for_mixer = mixer.forward(inner, seeds[2 * index], *context)
+                given = source.drop(memory, None, source_seed(seeds[0])) if source.drop else memory
+                keys, for_source = source.linear.forward(given, stacked, parameters, seeds)
+                context = (keys,)
+            mixed, for_mixer = mixer.forward(inner, seeds[0], *context)
             if this.rows and index == self.last_attention:
                 mixed, stream = this.rows.take(mixed), this.rows.take(stream)
-            branch = outward.products.output(mixed, *stacked[outward.place][:2])
-            seed = seeds[2 * index + 1]
+            branch, for_outward = outward.forward(mixed, stacked, parameters, seeds)
+            seed = seeds[1]
+            if branch_norm:
+                branch, for_branch = branch_norm.part.forward(branch, parameters[branch_norm.at])
             if post:
                 stream, for_post = post.part.forward(branch, stream, parameters[post.at], seed)
                 branch = seed = None
-            # Only a weight's gradient needs the input of its product.
-            keeps_mixed = True in wanted[outward.weights] and not mixer.recomputes_output
-            inputs = (
-                normed if True in wanted[inward.weights] else None,
-                mixed if keeps_mixed else None,
-            )
-            saved += for_pre, for_mixer, for_post, inputs
+            keeps_mixed = outward.needs_input(wanted) and not mixer.recomputes_output
+            inputs = normed if inward.needs_input(wanted) else None, mixed if keeps_mixed else None
+            saved += for_mixer, inputs, for_pre, for_inward, for_heads, for_source
+            saved += for_outward, for_branch, for_post
         return stream, saved
 
     def backward(
@@ -140,86 +174,74 @@ class Node:
         grad: Tensor,
         memory: Any,
         this: Pass,
-        parameters: Sequence[Tensor],
-        weights: Sequence[Sequence[Tensor]],
-        saved: Sequence[Any],
+        run: Backward,
+        all_saved: Sequence[_Saved],
         wants_inputs: Sequence[bool],
-        wanted: Sequence[bool],
-    ) -> list[Any]:
-        """The gradients of the stream, the memory, the bias and each parameter.
+    ) -> tuple[Any, ...]:
+        """The gradients of the stream, the memory and the bias. Those in ``run`` are filled in.
 
         ``grad`` is not changed.
         """
-        products, seeds = self.products, this.seeds
-        grads: list[Any] = [None] * len(parameters)
+        parameters, wanted, grads, _ = run
         grad_stream: Any = grad
         grad_memory = grad_bias = None
         for index in range(len(self.blocks) - 1, -1, -1):
-            pre, inward, _, outward, post, sum_biases, source, *_ = block = self.blocks[index]
-            mixer = this.mixers[index]
-            for_pre, for_mixer, for_post, (normed, mixed) = saved[4 * index : 4 * index + 4]
-            rows = this.rows if index == self.last_attention else None
+            block, saved, seeds = self.blocks[index], all_saved[index], this.seeds[index]
+            pre, inward, heads, outward, branch_norm, post, source = block[:7]
+            (normed, mixed), rows = saved.inputs, index == self.last_attention and this.rows
             if post:
                 grad_branch, grad_stream, *grads[post.at] = post.part.backward(
-                    for_post,
-                    parameters[post.at],
-                    seeds[2 * index + 1],
-                    grad_stream,
-                    wanted[post.at],
+                    saved.post, parameters[post.at], seeds[1], grad_stream, wanted[post.at]
                 )
-            grad_mixed = outward.products.input_gradient(grad_branch, weights[outward.place])
+            if branch_norm:
+                at = branch_norm.at
+                grad_branch, *grads[at] = branch_norm.part.backward(
+                    saved.branch_norm, parameters[at], grad_branch, wanted[at]
+                )
+            grad_mixed, lows = outward.input_gradient(run, grad_branch, saved.outward, seeds)
             if rows:
                 grad_mixed, grad_stream = rows.put_back(grad_mixed), rows.put_back(grad_stream)
-            trains = True in wanted[outward.weights]
-            grad_inner, again, *grad_context = mixer.backward(
-                for_mixer, seeds[2 * index], grad_mixed, trains
+            trains = outward.needs_input(wanted)
+            grad_inner, again, *grad_context = this.mixers[index].backward(
+                saved.mixer, seeds[0], grad_mixed, trains
             )
             if trains:
                 if mixed is None:
                     mixed = rows.take(again) if rows else again
-                whole = outward.products.weight_gradient(grad_branch, mixed, outward.dtype)
-                grads[outward.weights] = outward.split(whole)
+                outward.weight_gradients(run, grad_branch, mixed, saved.outward, seeds, lows)
             if source:
-                (grad_keys,), drop = grad_context, block.drop_source
-                seed = source_seed(seeds[2 * index]) if drop else None
-                if wants_inputs[1]:
-                    own = products.input_gradient(grad_keys, weights[source.place])
-                    own = drop(own, None, seed) if drop else own
-                    grad_memory = own if grad_memory is None else grad_memory + own
-                if True in wanted[source.weights]:
-                    given = drop(memory, None, seed) if drop else memory
-                    whole = products.weight_gradient(grad_keys, given, source.dtype)
-                    grads[source.weights] = source.split(whole)
-                if True in wanted[source.biases]:
-                    grads[source.biases] = source.split(block.sum_source_biases(grad_keys, None)[0])
-                del grad_keys
+                own = _memory_gradient(
+                    source, run, grad_context[0], memory, saved.source, seeds, wants_inputs[1]
+                )
+                grad_memory = own if grad_memory is None else grad_memory + own
             elif grad_context and wants_inputs[2]:
                 grad_bias = grad_context[0] if grad_bias is None else grad_bias + grad_context[0]
             del grad_mixed, mixed, again, grad_context
-            if normed is not None:
-                whole = products.weight_gradient(grad_inner, normed, inward.dtype)
-                grads[inward.weights] = inward.split(whole)
-            if True in wanted[inward.biases] + wanted[outward.biases]:  # type: ignore[operator]
-                grads[inward.biases], grads[outward.biases] = sum_biases(grad_inner, grad_branch)
-
-            if not (index or wants_inputs[0] or (pre and True in wanted[pre.at])):
-                return [None, grad_memory, grad_bias, *grads]
-            if pre:
-                grad_normed = products.input_gradient(grad_inner, weights[inward.place])
-                seed = seeds[2 * index - 1] if pre.adds else None
-                grad_branch, grad_stream, *grads[pre.at] = pre.part.backward(
-                    for_pre, parameters[pre.at], seed, grad_normed, grad_stream, wanted[pre.at]
+            if heads:
+                grad_inner, *grads[heads.at] = heads.part.backward(
+                    saved.head_norms, parameters[heads.at], grad_inner, wanted[heads.at]
                 )
-            elif grad_stream.dtype is products.dtype and grad_stream is not grad:
-                # Last, because without dropout this is `grad_branch` itself.
-                grad_stream = products.input_gradient(
-                    grad_inner, weights[inward.place], grad_stream
+            if True in wanted[inward.biases] or True in wanted[outward.biases]:
+                sums = block.sum_biases(grad_inner, grad_branch)
+                grads[inward.biases], grads[outward.biases] = sums
+
+            goes_on = bool(index or wants_inputs[0] or (pre and True in wanted[pre.at]))
+            # Last, because without dropout the stream's gradient is `grad_branch` itself.
+            adds = goes_on and not pre and grad_stream is not grad
+            total = grad_stream if adds and grad_stream.dtype is grad_inner.dtype else None
+            own, lows = inward.input_gradient(run, grad_inner, saved.inward, seeds, goes_on, total)
+            if normed is not None:
+                inward.weight_gradients(run, grad_inner, normed, saved.inward, seeds, lows)
+            if not goes_on:
+                return None, grad_memory, grad_bias
+            if pre:
+                seed = this.seeds[index - 1][1] if pre.adds else None
+                grad_branch, grad_stream, *grads[pre.at] = pre.part.backward(
+                    saved.pre, parameters[pre.at], seed, own, grad_stream, wanted[pre.at]
                 )
             else:
-                grad_stream = grad_stream + products.input_gradient(
-                    grad_inner, weights[inward.place]
-                )
-        return [grad_stream, grad_memory, grad_bias, *grads]
+                grad_stream = grad_stream + own if total is None else own
+        return grad_stream, grad_memory, grad_bias
 
     def by_parts(self, this: Pass, saved: Sequence[Any], stream: Tensor, *others: Any) -> Tensor:
         """Repeat a forward through autograd, with the same dropout masks."""
@@ -228,12 +250,32 @@ class Node:
         is_cast &= like.dtype.itemsize == 2
         with torch.autocast(like.device.type, like.dtype if is_cast else None, is_cast):
             for index, block in enumerate(with_tensors(this.blocks, iter(parameters))):
-                seeds = this.seeds[2 * index : 2 * index + 2]
-                replay, for_mixer = this.mixers[index].replay, saved[4 * index + 1]
+                seeds = this.seeds[index]
+                replay, for_mixer = this.mixers[index].replay, saved[index].mixer
                 rows = this.rows if this.rows and index == self.last_attention else Selection()
                 mix = lambda inner, *more: replay(inner, for_mixer, seeds[0], *more)  # noqa: B023, E731
                 stream = block.by_parts(stream, this.batch, seeds, rows, shared, mix)
         return stream
+
+
+def _memory_gradient(
+    source: BoundSource,
+    run: Backward,
+    grad: Tensor,
+    memory: Tensor,
+    saved: Any,
+    seeds: Seeds,
+    is_wanted: bool,
+) -> Any:
+    """From the gradient of the context that ``source`` made. Its parameters' are filled in."""
+    (linear, sum_biases, drop), seed = source, source.drop and source_seed(seeds[0])
+    own, lows = linear.input_gradient(run, grad, saved, seeds, is_wanted)
+    if linear.needs_input(run.wanted):
+        given = drop(memory, None, seed) if drop else memory
+        linear.weight_gradients(run, grad, given, saved, seeds, lows)
+    if True in run.wanted[linear.biases]:
+        run.grads[linear.biases] = linear.split(sum_biases(grad, None)[0])
+    return drop(own, None, seed) if drop and is_wanted else own
 
 
 class _LayerFunction(torch.autograd.Function):
@@ -250,21 +292,22 @@ class _LayerFunction(torch.autograd.Function):
         stacked = this.stacked or node.stack(parameters)
         wanted = ctx.needs_input_grad[5:]
         output, saved = node.forward(
-            aligned(stream), memory, bias, this, parameters, stacked, wanted
+            aligned(stream), memory, bias, this, node.with_factors(parameters), stacked, wanted
         )
-        if this.stacked or node.products.keeps_copies:
+        if this.stacked or (node.products.keeps_copies and node.trains_weights(wanted)):
             saved += [each.weights for each in stacked]
         # Copies of the weights are kept as saved tensors alone, so that backward frees them.
         ctx.node, ctx.this = node, this._replace(stacked=None) if this.stacked else this
-        ctx.sizes = [len(parameters), *map(len, saved)]
+        ctx.ends = [*itertools.accumulate(map(len, saved), initial=3 + len(parameters))]
         ctx.save_for_backward(stream, memory, bias, *parameters, *itertools.chain(*saved))
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        node, this, tensors = ctx.node, ctx.this, iter(ctx.saved_tensors)
-        inputs = [*itertools.islice(tensors, 3)]
-        parameters, *saved = [(*itertools.islice(tensors, size),) for size in ctx.sizes]
+        node, this, tensors = ctx.node, ctx.this, ctx.saved_tensors
+        inputs, parameters = tensors[:3], tensors[3 : ctx.ends[0]]
+        groups = iter([tensors[start:end] for start, end in itertools.pairwise(ctx.ends)])
+        saved = [_Saved._make(itertools.islice(groups, len(_Saved._fields))) for _ in node.blocks]
         if needs_torch_ops(grad):
             repeat = functools.partial(node.by_parts, this, saved)
             return None, None, *gradients_by_autograd(repeat, (*inputs, *parameters), grad)
@@ -273,14 +316,11 @@ class _LayerFunction(torch.autograd.Function):
                 raise RuntimeError(
                     "a weight was cast, moved or resized between forward and backward"
                 )
-            weights = saved[4 * len(node.blocks) :] or [
-                each.weights for each in node.stack(parameters)
-            ]
-            wanted = ctx.needs_input_grad
-            grads = node.backward(
-                aligned(grad), inputs[1], this, parameters, weights, saved, wanted[2:5], wanted[5:]
-            )
-        return None, None, *grads
+            weights = [*groups] or [each.weights for each in node.stack(parameters)]
+            wanted, grads = ctx.needs_input_grad, [None] * len(parameters)
+            run = Backward(node.with_factors(parameters), wanted[5:], grads, weights)
+            of_inputs = node.backward(aligned(grad), inputs[1], this, run, saved, wanted[2:5])
+        return None, None, *of_inputs, *grads
 
 
 _apply = direct_apply(_LayerFunction)

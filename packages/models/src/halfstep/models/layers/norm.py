@@ -1,12 +1,13 @@
 """A layer norm or an RMS norm, as a part of a block."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from halfstep.core.amp_modes import outside_modes
 from halfstep.core.tensors import HALF_DTYPES, in_memory, widened
-from halfstep.normalization.op import NORM, Operands
+from halfstep.normalization.op import NORM, Operands, plan_norm
 
 
 class Norm(NamedTuple):
@@ -62,3 +63,24 @@ class Norm(NamedTuple):
             p,
             centered,
         )
+
+
+class BoundRowNorm:
+    """A norm with no residual, on matrices like ``like``. It only allocates and launches."""
+
+    def __init__(self, norm: Norm, like: Tensor) -> None:
+        self._plan = plan_norm(norm.operands(like))
+
+    def forward(self, input: Tensor, parameters: Sequence[Tensor]) -> tuple[Tensor, Any]:
+        """The output, and what to save."""
+        weight, bias = (*parameters, None)[:2]
+        output, stats, _ = self._plan.forward(input, None, weight, bias, None)
+        return output, (input, stats)
+
+    def backward(
+        self, saved: Any, parameters: Sequence[Tensor], grad: Tensor, wanted: Sequence[bool]
+    ) -> tuple[Any, ...]:
+        """The gradients of the input and of each parameter."""
+        (input, stats), (weight, bias) = saved, (*parameters, None)[:2]
+        grads = self._plan.backward(input, None, weight, bias, None, stats, grad, None, wanted)
+        return grads[0], *grads[2 : 2 + len(parameters)]

@@ -61,6 +61,8 @@ class Packing:
         keys: how many of those are real tokens.
         read: on the CPU, the places of the rows that the last layer is needed on. None for all.
         is_real: [sequences, length], on the CPU. It is needed only if real tokens are left out.
+        documents: if several sequences share a row of the batch: on the CPU, the number of the
+            sequence that each place in the flattened batch belongs to.
     """
 
     def __init__(
@@ -72,9 +74,10 @@ class Packing:
         keys: list[int],
         read: Tensor | None,
         is_real: Tensor | None = None,
+        documents: Tensor | None = None,
     ) -> None:
         self.shape, self.device, self.counts, self.keys = shape, device, counts, keys
-        self._sources, self._is_real = sources, is_real
+        self._sources, self._is_real, self._documents = sources, is_real, documents
         self._starts = [*itertools.accumulate(counts, initial=0)]
         self.size, self.rows = shape[0] * shape[1], self._starts[-1]
         self.max_seqlen = max(counts)
@@ -129,7 +132,11 @@ class Packing:
         skipped = is_skipped.index_fill_(0, indices, False).nonzero()[:, 0]
         # Sorted stably by this, each sequence's real tokens come first, in order.
         groups, keys = torch.arange(self.size, device="cpu") // length, self.keys
-        if with_padding and self._is_real is not None:
+        counts = [length] * len(self.counts) if len(skipped) else self.counts
+        if self._documents is not None:
+            groups = self._documents
+            keys = counts = groups.bincount().tolist() if len(skipped) else counts
+        elif with_padding and self._is_real is not None:
             groups, keys = 2 * groups + ~self._is_real.view(-1), self._is_real.sum(1).tolist()
             skipped = skipped[groups[skipped].argsort(stable=True)]
         joined = torch.cat([indices, skipped])
@@ -137,7 +144,6 @@ class Packing:
         read = torch.arange(self.rows, device="cpu") if self.reads_all else self._read_rows
         is_unread = torch.ones_like(order, dtype=torch.bool).index_fill_(0, read, False)
         sources, unread = joined[order], is_unread[order].nonzero()[:, 0]
-        counts = [length] * len(self.counts) if len(skipped) else self.counts
         pairs = [
             (order, len(order)),
             ((order >= self.rows).nonzero()[:, 0], len(order)),

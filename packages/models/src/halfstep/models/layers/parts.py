@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from halfstep.core.amp_modes import outside_modes
-from halfstep.core.tensors import without_autocast
+from halfstep.core.tensors import ORDINARY_TYPES, without_autocast
 from halfstep.models.ops.add import dropout_add
 from halfstep.models.ops.linear import Linear
 
@@ -84,6 +84,14 @@ class Fp32Called(Called):
         return super().__call__(input.float())
 
 
+class CalledOnBatch(Called):
+    """The same, for a module that takes [sequences, length, features], as a mixture of experts."""
+
+    def __call__(self, input: Tensor) -> Tensor:
+        output: Any = super().__call__(input[None])
+        return (output[0] if isinstance(output, tuple) else output).squeeze(0)  # type: ignore[no-any-return]
+
+
 def map_tensors(part: Any, function: Callable[[Tensor], Any]) -> Any:
     """The same parts, with each parameter replaced. A ``Called`` has some once it is detached."""
     return _map(part, Tensor, function)
@@ -104,7 +112,11 @@ def detached(part: Any) -> Any:
     """The same parts with copied modules, unaffected by a later ``eval`` or a new adapter."""
 
     def detach(called: Called) -> Called:
-        parameters = [dict[str, Tensor](module.named_parameters()) for module in called.modules]
+        # A quantized weight is frozen, and would lose its scales in a copy.
+        parameters: Any = [
+            {name: each for name, each in module.named_parameters() if type(each) in ORDINARY_TYPES}
+            for module in called.modules
+        ]
         return type(called)([*map(_replica, called.modules)], parameters)
 
     return _map(part, Called, detach)

@@ -84,6 +84,27 @@ def plan(
     return Packing(shape, device, sources, counts, keys, read, all_real)
 
 
+def plan_documents(is_start: Tensor, reads: Reads, device: torch.device) -> Packing:
+    """Plan causal attention within documents that share rows, and have no padding.
+
+    ``is_start`` is [sequences, length] on the CPU, and marks each one's first token.
+    """
+    shape, size = (is_start.shape[0], is_start.shape[1]), is_start.numel()
+    is_real, has_label = _on_host(None, reads.labels, shape)
+    is_read, documents = _read_rows(is_real, has_label, reads), is_start.view(-1).cumsum(0) - 1
+    read = _places(is_read)
+    last = read.new_full((int(documents[-1]) + 1,), -1)
+    last.scatter_reduce_(0, documents[read], read, "amax")
+    sources = _places(torch.arange(size, device="cpu") <= last[documents])
+    least = _LEAST_SAVING * size if reads.padding_later else 1
+    if not (skips := size - len(sources) >= least):
+        sources = torch.arange(size, device="cpu")
+    counts = documents[sources].unique_consecutive(return_counts=True)[1].tolist()
+    narrows = len(sources) - len(read) >= (1 if skips else least)
+    given = sources if skips else None, counts, counts, read if narrows else None
+    return Packing(shape, device, *given, documents=documents)
+
+
 def _is_seen(is_read: Tensor, is_real: Tensor) -> Tensor:
     """The columns up to each sequence's last read row, and at least up to its first real token."""
     reads_so_far = is_read.cumsum(1)

@@ -1,8 +1,7 @@
 """Runs a stack of layers on the packed rows of a batch."""
 
 import functools
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -60,8 +59,10 @@ class Encoded(NamedTuple):
         return self.batch.packing.read_from_packed.put_back(self.read)
 
 
-def output_dtype(embedded: Tensor) -> torch.dtype:
+def output_dtype(embedded: Tensor, stack: Stack) -> torch.dtype:
     """The output dtype of unfused layers. Under autocast, ours may stay in 16 bits inside."""
+    if isinstance(stack.final_norm, Norm) and not stack.final_norm.centered:
+        return torch.promote_types(embedded.dtype, product_dtype(embedded))  # autocast leaves it
     widens_norms = embedded.is_cuda and torch.is_autocast_enabled("cuda")
     is_mixed = widens_norms or embedded.dtype != product_dtype(embedded)
     return sum_dtype(embedded) if is_mixed else embedded.dtype
@@ -84,7 +85,7 @@ def encode(
     """
     layers, packing, kept = stack.layers, batch.packing, []
     with outside_modes():
-        runner, dtype = Runner(batch, product_dtype(embedded)), output_dtype(embedded)
+        runner, dtype = Runner(batch, product_dtype(embedded)), output_dtype(embedded, stack)
         # A stream that no norm resets grows with depth, and would lose precision in 16 bits.
         is_reset = bool(layers) and layers[0].blocks[0].post_norm is not None
         rows = embedded.to(runner.dtype if is_reset else dtype).flatten(0, 1)
@@ -134,7 +135,7 @@ class Runner:
     def run(
         self,
         layer: Layer,
-        seeds: Seeds,
+        seeds: Sequence[Seeds],
         rows: Selection | None,
         stacked: Sequence[Stacked] | None,
         stream: Tensor,
@@ -154,12 +155,11 @@ class Runner:
                 return _saturated(stream, layer.fp16_limit) if layer.fp16_limit else stream
         if len(layer.blocks) == 1:
             rows = rows or Selection()
-            stream = layer.blocks[0].by_parts(stream, self.batch, seeds, rows, Shared(*shared))
+            stream = layer.blocks[0].by_parts(stream, self.batch, seeds[0], rows, Shared(*shared))
             return _saturated(stream, layer.fp16_limit) if layer.fp16_limit else stream
         for index, block in enumerate(layer.single_blocks):
             own_rows = rows if index == layer.last_attention else None
-            own_seeds = seeds[2 * index : 2 * index + 2]
-            stream = self.run(block, own_seeds, own_rows, None, stream, *shared)
+            stream = self.run(block, seeds[index : index + 1], own_rows, None, stream, *shared)
         return stream
 
     def copy_weights(
@@ -183,7 +183,8 @@ class Runner:
 
     def _node(self, layer: Layer, stream: Tensor) -> Node | None:
         """The layer keeps its node for later passes, as long as the backends stay as they are."""
-        key = stream.dtype, stream.shape[1], self.dtype
+        is_cast = torch.is_autocast_enabled(stream.device.type)  # which sets the adapters' dtype
+        key = stream.dtype, stream.shape[1], self.dtype, is_cast
         state = backend_state(stream.device), stream.device
         node, bound_in = layer.bound.get(key, (None, None))
         if bound_in != state:
@@ -212,13 +213,13 @@ def _checkpoint(function: Callable[..., Tensor], *inputs: Any) -> Tensor:
     return torch.utils.checkpoint.checkpoint(function, *inputs, use_reentrant=False)  # type: ignore[no-any-return]
 
 
-def draw_seeds(layers: Sequence[Layer], device: torch.device) -> list[Seeds]:
+def draw_seeds(layers: Sequence[Layer], device: torch.device) -> list[list[Seeds]]:
     """Each layer's dropout seeds, drawn from torch's generator in one call."""
-    rates = [p for layer in layers for p in layer.rates]
-    drawn: Iterator[Tensor | None] = itertools.repeat(None)
-    if any(rates):
-        drawn = iter(torch.randint(2**63 - 1, (len(rates), 1), device=device).unbind())
+    if not any(layer.drops for layer in layers):
+        return [[[None] * len(rates) for rates in layer.rates] for layer in layers]
+    count = sum(len(rates) for layer in layers for rates in layer.rates)
+    drawn = iter(torch.randint(2**63 - 1, (count, 1), device=device).unbind())
     return [
-        [seed if p else None for p, seed in zip(layer.rates, drawn, strict=False)]
+        [[seed if p else None for p, seed in zip(own, drawn, strict=False)] for own in layer.rates]
         for layer in layers
     ]

@@ -12,7 +12,13 @@ from halfstep.core.cuda.alignment import aligned_classes, padded_rows
 from halfstep.core.op import needs_torch_ops
 from halfstep.core.tensors import in_memory, is_plain
 from halfstep.models.ops.column_sums import column_sums
-from halfstep.models.ops.product import Stacking, keeping_dtype, product_dtype, products_for
+from halfstep.models.ops.product import (
+    Stacking,
+    TransposedProducts,
+    keeping_dtype,
+    product_dtype,
+    products_for,
+)
 
 _LEAST_VOCABULARY = 1024
 _LEAST_ROWS_TO_COPY_FOR = 256  # with fewer, a copy of the weight takes longer than it saves
@@ -24,26 +30,42 @@ class Linear(NamedTuple):
     weights: Sequence[Tensor]
     biases: Sequence[Tensor]  # one for each weight, or none
 
+    @property
+    def matrices(self) -> Sequence[Tensor]:
+        """The weights, each as [outputs, inputs]."""
+        return self.weights
+
     def __call__(self, input: Tensor) -> Tensor:
         """Apply the layers to a matrix. It follows autocast, and runs outside amp's modes."""
         with outside_modes():
             if self.takes(input):
-                return _Linear.apply(input, len(self.weights), *self.weights, *self.biases)  # type: ignore[no-any-return,no-untyped-call]
+                layout = len(self.weights), isinstance(self, Transposed)
+                return _Linear.apply(input, layout, *self.weights, *self.biases)  # type: ignore[no-any-return,no-untyped-call]
         # Let torch raise its error, or handle the tensor subclass.
         bias = torch.cat(list(self.biases)) if self.biases else None
-        return F.linear(input, torch.cat(list(self.weights)), bias)
+        return F.linear(input, torch.cat(list(self.matrices)), bias)
 
     def takes(self, input: Tensor) -> bool:
         """Whether shapes, dtypes and devices match, which a kernel would not check."""
         tensors, width, device = (input, *self.weights, *self.biases), input.shape[1:], input.device
         one_of_each_dtype = {tensor.dtype: tensor for tensor in tensors}.values()
+        shapes = [matrix.shape for matrix in self.matrices]
         return (
-            {weight.shape[1:] for weight in self.weights} == {width}
-            and [bias.shape for bias in self.biases] in ([], [w.shape[:1] for w in self.weights])
+            {shape[1:] for shape in shapes} == {width}
+            and [bias.shape for bias in self.biases] in ([], [shape[:1] for shape in shapes])
             and all(map(is_plain, tensors))
             and {tensor.device for tensor in tensors} == {device}
             and len(set(map(product_dtype, one_of_each_dtype))) == 1
         )
+
+
+class Transposed(Linear):
+    """One linear layer whose weight is [inputs, outputs], as GPT-2's are."""
+
+    @property
+    def matrices(self) -> Sequence[Tensor]:
+        (weight,) = self.weights
+        return [weight.t()]
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -68,12 +90,14 @@ def _padding(input: Tensor, weights: Sequence[Tensor]) -> int:
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, input: Tensor, count: int, *parameters: Tensor) -> Tensor:
+    def forward(ctx: Any, input: Tensor, layout: tuple[int, bool], *parameters: Tensor) -> Tensor:
+        count, ctx.is_transposed = layout
         rounded = in_memory(input.to(product_dtype(input)))
         is_empty = not all(tensor.numel() for tensor in (input, *parameters))
-        products = ctx.products = products_for(rounded, is_empty)
+        products = products_for(rounded, is_empty)
+        products = ctx.products = TransposedProducts(products) if ctx.is_transposed else products
         ctx.places = slice(count), slice(count, len(parameters))
-        ctx.padding = _padding(rounded, parameters[:count])
+        ctx.padding = 0 if ctx.is_transposed else _padding(rounded, parameters[:count])
         operands = [*map(in_memory, parameters)]
         if ctx.padding:
             operands = [padded_rows(t, len(t) + ctx.padding, rounded.dtype) for t in operands]
@@ -93,8 +117,11 @@ class _Linear(torch.autograd.Function):
         wants_input, _, *wanted = ctx.needs_input_grad
         grad_input = grad_weight = grad_bias = None
         if needs_torch_ops(grad):
-            grad_input, grad_bias = grad @ torch.cat(weights).to(grad.dtype), grad.sum(0)
-            grad_weight = None if input is None else grad.t() @ input.to(grad.dtype)
+            matrix = weights[0].t() if ctx.is_transposed else torch.cat(weights)
+            grad_input, grad_bias = grad @ matrix.to(grad.dtype), grad.sum(0)
+            if input is not None:
+                grad_weight = grad.t() @ input.to(grad.dtype)
+                grad_weight = grad_weight.t() if ctx.is_transposed else grad_weight
         else:
             with outside_modes(), keeping_dtype(grad):
                 grad = in_memory(grad)

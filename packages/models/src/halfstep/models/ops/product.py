@@ -20,6 +20,10 @@ from halfstep.core.cpu.cpu_matmul import prefers_onednn
 from halfstep.core.tensors import HALF_DTYPES, without_autocast
 from halfstep.models.ops import LIBRARY
 
+# Weights that are larger than this together are multiplied one by one on a GPU. A stacked copy
+# would save launches that no longer matter, and double a frozen model's memory.
+_MOST_STACKED = 1 << 22
+
 
 class Stacked(NamedTuple):
     """Concatenated weights and biases; or the layers' own, if the products can read those."""
@@ -65,17 +69,34 @@ class Products:
 
     def reads_in_place(self, weights: Sequence[Tensor], biases: Sequence[Tensor]) -> bool:
         """Whether these need no stacking or rounding first."""
-        return len(weights) == 1 and {each.dtype for each in (*weights, *biases)} == {self.dtype}
+        is_apart = len(weights) == 1 or sum(map(Tensor.numel, weights)) > _MOST_STACKED
+        return is_apart and {each.dtype for each in (*weights, *biases)} == {self.dtype}
 
     def output(self, input: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor]) -> Tensor:
         """``input @ weight.T + bias``."""
-        return F.linear(input, *weights, *biases)
+        if len(weights) == 1:
+            return F.linear(input, *weights, *biases)
+        rows = [*map(len, weights)]
+        out = input.new_empty(input.shape[0], sum(rows))
+        for index, columns in enumerate(out.split_with_sizes(rows, 1)):
+            if biases:
+                torch.addmm(biases[index], input, weights[index].T, out=columns)
+            else:
+                torch.mm(input, weights[index].T, out=columns)
+        return out
+
+    def transposed_output(self, input: Tensor, weight: Tensor, biases: Sequence[Tensor]) -> Tensor:
+        """``input @ weight + bias``."""
+        return torch.addmm(biases[0], input, weight) if biases else torch.mm(input, weight)
 
     def input_gradient(
         self, grad: Tensor, weights: Sequence[Tensor], total: Tensor | None = None
     ) -> Tensor:
         """``grad @ weight``. Given a ``total``, it adds to that in place."""
-        return torch.mm(grad, *weights) if total is None else total.addmm_(grad, *weights)
+        pieces = grad.split_with_sizes([*map(len, weights)], 1) if weights[1:] else (grad,)
+        for piece, weight in zip(pieces, weights, strict=True):
+            total = torch.mm(piece, weight) if total is None else total.addmm_(piece, weight)
+        return total  # type: ignore[return-value]
 
     def weight_gradient(self, grad: Tensor, input: Tensor, dtype: torch.dtype) -> Tensor:
         """``grad.T @ input``. For weights of ``dtype`` fp32 it stays in fp32, if the route can."""
@@ -91,11 +112,15 @@ class _CpuProducts(Products):
 
     def reads_in_place(self, weights: Sequence[Tensor], biases: Sequence[Tensor]) -> bool:
         """A product in fp32 takes fp32 weights as they are. Rounding would only cost two passes."""
-        is_fp32 = {each.dtype for each in (*weights, *biases)} == {torch.float32}
-        return (is_fp32 and self._has_fp32_results) or super().reads_in_place(weights, biases)
+        dtypes = {each.dtype for each in (*weights, *biases)}
+        is_fp32 = dtypes == {torch.float32} and self._has_fp32_results
+        return is_fp32 or (len(weights) == 1 and dtypes == {self.dtype})
 
     def output(self, input: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor]) -> Tensor:
         return self._addmm(_joined(biases) if biases else None, input, _joined(weights).t())
+
+    def transposed_output(self, input: Tensor, weight: Tensor, biases: Sequence[Tensor]) -> Tensor:
+        return self._addmm(biases[0] if biases else None, input, weight)
 
     def input_gradient(
         self, grad: Tensor, weights: Sequence[Tensor], total: Tensor | None = None
@@ -132,6 +157,10 @@ class _SimdProducts(_CpuProducts):
         out = input.new_empty(input.shape[0], sum(weight.shape[0] for weight in weights))
         return _on_kernel(input, False, weights, True, biases, out)
 
+    def transposed_output(self, input: Tensor, weight: Tensor, biases: Sequence[Tensor]) -> Tensor:
+        out = input.new_empty(input.shape[0], weight.shape[1])
+        return _on_kernel(input, False, [weight], False, biases, out)
+
     def input_gradient(
         self, grad: Tensor, weights: Sequence[Tensor], total: Tensor | None = None
     ) -> Tensor:
@@ -140,6 +169,29 @@ class _SimdProducts(_CpuProducts):
 
     def weight_gradient(self, grad: Tensor, input: Tensor, dtype: torch.dtype) -> Tensor:
         return _on_kernel(grad, True, [input], False, [], self._empty_gradient(grad, input, dtype))
+
+
+class TransposedProducts(Products):
+    """The products of one layer whose weight is [inputs, outputs], as GPT-2's are."""
+
+    def __init__(self, products: Products) -> None:
+        self._products, self.dtype = products, products.dtype
+        self.keeps_copies = products.keeps_copies
+
+    def reads_in_place(self, weights: Sequence[Tensor], biases: Sequence[Tensor]) -> bool:
+        return self._products.reads_in_place(weights, biases)
+
+    def output(self, input: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor]) -> Tensor:
+        return self._products.transposed_output(input, weights[0], biases)
+
+    def input_gradient(
+        self, grad: Tensor, weights: Sequence[Tensor], total: Tensor | None = None
+    ) -> Tensor:
+        own = self._products.output(grad, weights, ())
+        return own if total is None else total.add_(own)
+
+    def weight_gradient(self, grad: Tensor, input: Tensor, dtype: torch.dtype) -> Tensor:
+        return self._products.weight_gradient(input, grad, dtype)
 
 
 def _joined(pieces: Sequence[Tensor]) -> Tensor:
@@ -215,12 +267,13 @@ class Stacking:
         must_copy: bool = False,
     ) -> None:
         self._dtype = products.dtype
-        self._layers: list[tuple[slice, slice, list[int], tuple[int, int] | None]] = []
+        self._layers: list[tuple[slice, slice, list[int], tuple[int, ...] | None]] = []
         for weights_at, biases_at in layers:
             weights, biases = parameters[weights_at], parameters[biases_at]
             rows = [weight.shape[0] for weight in weights]
             is_in_place = not must_copy and products.reads_in_place(weights, biases)
-            shape = None if is_in_place else (sum(rows), weights[0].shape[1])
+            sizes = sum(rows), weights[0].shape[1], sum(map(len, biases))
+            shape = None if is_in_place else sizes
             self._layers.append((weights_at, biases_at, rows if len(rows) > 1 else [], shape))
 
     def __call__(self, parameters: Sequence[Tensor]) -> list[Stacked]:
@@ -232,9 +285,9 @@ class Stacking:
                 result += [Stacked(weights, biases)]
                 continue
             sources += [*weights, *biases]
-            copies = joined = [weights[0].new_empty(*shape, dtype=dtype)]
+            copies = joined = [weights[0].new_empty(shape[:2], dtype=dtype)]
             if biases:
-                joined += [joined[0].new_empty(shape[0])]
+                joined += [joined[0].new_empty(shape[2])]
             if rows:
                 copies = [piece for whole in joined for piece in whole.split_with_sizes(rows)]
             result += [Stacked(joined[:1], joined[1:], copies)]

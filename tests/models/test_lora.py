@@ -80,7 +80,9 @@ def test_adapters_on_every_linear_are_in_the_layers_node(backend, family):
     (model, twin), batch = pair(family, backend.device), batch_for(backend.device)
     assert_alike(model, twin, batch)
     assert_one_node_a_layer(model, batch, 4 if family == "bart" else 2)
-    backend.assert_ran("models/attention_backward")
+    backend.assert_ran(
+        "models/attention_backward", *["models/low_rank_add"] * (backend.name == "simd")
+    )
 
 
 @pytest.mark.parametrize(
@@ -186,8 +188,7 @@ def test_a_frozen_linear_saves_no_input(backend):
         model = fuse(adapted(target_modules=f".*{targets}").to(backend.device), keep_padding=False)
         sizes.append(saved_bytes(model, batch))
         assert all((p.grad is None) == ("lora" not in n) for n, p in model.named_parameters())
-    matrices = 3 * 40 if backend.device.type == "cuda" else 0  # a GPU keeps `up` in its block
-    assert sizes[1] - sizes[0] == 4 * (decoders.WIDTH + 3 + matrices)
+    assert sizes[1] - sizes[0] == 4 * (decoders.WIDTH + 3)
 
 
 @pytest.mark.parametrize("level", [None, "O1", "O2"])

@@ -122,7 +122,7 @@ class Block(NamedTuple):
 
 
 def _seeded(part: Any, seeds: Seeds, batch: Batch) -> Callable[[Tensor], Tensor]:
-    return functools.partial(part, seeds=seeds, masks=batch.masks) if seeds else part  # type: ignore[no-any-return]
+    return functools.partial(part, seeds=seeds, masks=batch.masks) if seeds else part
 
 
 def source_seed(mixers: Any) -> Tensor:

@@ -87,8 +87,7 @@ class BoundLinear(NamedTuple):
             total = self.products.input_gradient(grad, this.stacked[self.place], total)
         if not self.adapters:
             return total, None
-        own = this.parameters[self.of_adapters]
-        return self.adapters.backward(saved, grad, total, own, seeds[self.seeds])  # type: ignore[no-any-return]
+        return self.adapters.backward(saved, grad, total, seeds[self.seeds])  # type: ignore[no-any-return]
 
     def weight_gradients(
         self, this: Backward, grad: Tensor, input: Any, saved: Any, seeds: Any, grad_lows: Any

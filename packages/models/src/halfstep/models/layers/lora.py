@@ -1,11 +1,8 @@
-"""Linear layers with low-rank adapters (LoRA; Hu et al., 2021).
+"""Linear layers with low-rank adapters (LoRA; Hu et al., 2021)."""
 
-The adapters of layers that read one input run as one: their first matrices are stacked, and their
-second ones are blocks of a matrix that is zero elsewhere. That takes two products for any number.
-"""
-
-import itertools
-from collections.abc import Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,13 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halfstep.core.amp_modes import outside_modes
-from halfstep.core.tensors import moved, sum_dtype
 from halfstep.core.torch_private import count_dispatch_modes
 from halfstep.models.layers.parts import Dropout
-from halfstep.models.ops.add import dropout_add, plan_add
+from halfstep.models.ops.add import dropout_add
 from halfstep.models.ops.linear import Linear, linear
-from halfstep.models.ops.masks import Kept, masks_for
-from halfstep.models.ops.product import product_dtype, products_for
+from halfstep.models.ops.low_rank import low_rank_for
+from halfstep.models.ops.masks import Kept
+from halfstep.models.ops.product import keeping_dtype, product_dtype
 
 
 class Adapter(NamedTuple):
@@ -65,74 +62,57 @@ class Adapted(NamedTuple):
         )
         if not fits or {(t.dtype, t.device) for t in tensors} != {(tensors[0].dtype, like.device)}:
             return None
-        return BoundAdapters(self.adapters, like.to(product_dtype(tensors[0])), width)
+        return BoundAdapters(
+            self.adapters, like, like.new_empty(0, width), product_dtype(tensors[0])
+        )
 
 
 class BoundAdapters:
     """Only allocates and launches. ``parameters`` are each adapter's two matrices, in turn."""
 
-    def __init__(self, adapters: Sequence[Adapter], like: Tensor, width: int) -> None:
-        self._products, self._dtype = products_for(like), like.dtype
-        self._ranks = ranks = [len(each.down) for each in adapters]
-        self._shape, ends = (sum(ranks), width), itertools.accumulate(ranks, initial=0)
-        # Where each `up` lies in the [all ranks, outputs] matrix.
-        self._blocks = [
-            (slice(*own), slice(each.start, each.start + len(each.up)))
-            for each, own in zip(adapters, itertools.pairwise(ends), strict=True)
+    def __init__(
+        self, adapters: Sequence[Adapter], input: Tensor, output: Tensor, dtype: torch.dtype
+    ) -> None:
+        # The products on each adapter's input and on its outputs, and its scale.
+        self._adapters = [
+            (
+                low_rank_for(input, slice(0, input.shape[1]), p, dtype),
+                low_rank_for(output, slice(start, start + len(up)), 0.0, dtype),
+                scale,
+            )
+            for _, up, start, scale, p in adapters
         ]
-        self._is_whole = self._blocks == [tuple(slice(0, size) for size in self._shape)]
-        scales = [each.scale for each in adapters for _ in range(len(each.down))]
-        self._scale: Any = scales[0]
-        if len({*scales}) > 1:
-            with torch.inference_mode(False):
-                on_host = torch.tensor(scales, dtype=sum_dtype(like), device="cpu")
-                self._scale = moved(on_host, like.device)
-        # With dropout, each adapter has an input of its own.
-        self._drops: list[Any] = []
-        if any(each.p for each in adapters):
-            masks = masks_for(like)
-            self._drops = [plan_add(like, None, like.dtype, each.p, masks) for each in adapters]
+        self._weights, own = self._adapters[0][0].weights, self._adapters[0][0].dtype
+        self._in_own_dtype: Callable[[], Any] = contextlib.nullcontext
+        if own is not input.dtype:
+            self._in_own_dtype = functools.partial(keeping_dtype, input.to(own))
 
     def forward(
         self, input: Tensor, output: Tensor, parameters: Sequence[Tensor], seeds: Sequence[Any]
     ) -> tuple[Tensor, Sequence[Tensor]]:
-        """Add to ``output``. Returns the sum, and what to save."""
+        """Add to ``output``. Returns the sum, and what to save: three tensors for each adapter."""
         if count_dispatch_modes():  # selective checkpointing may have kept this very tensor
             output = output.clone()
-        products, input, (up, *downs) = self._products, input.to(self._dtype), self._of(parameters)
-        if self._drops:
-            lows = [
-                products.output(drop(input, None, seed), [down], ())
-                for drop, seed, down in zip(self._drops, seeds, downs, strict=True)
-            ]
-            low = torch.cat(lows, 1) if lows[1:] else lows[0]
-        else:
-            low = products.output(input, downs, ())
-        self._add_product(output, low := self._scaled(low), [up])
-        return output, (low, up, *downs) if products.keeps_copies else (low,)
+        weights, saved = iter(self._weights(parameters)), list[Tensor]()
+        with self._in_own_dtype():
+            for (before, after, scale), seed in zip(self._adapters, seeds, strict=True):
+                down, up = next(weights), next(weights)
+                low = before.project(input, seed, down, scale, False)
+                output = after.add(output, None, up, low, True)
+                saved += down, up, low
+        return output, saved
 
     def backward(
-        self,
-        saved: Sequence[Tensor],
-        grad: Tensor,
-        total: Tensor | None,
-        parameters: Sequence[Tensor],
-        seeds: Sequence[Any],
+        self, saved: Sequence[Tensor], grad: Tensor, total: Tensor | None, seeds: Sequence[Any]
     ) -> tuple[Tensor | None, Sequence[Tensor]]:
         """The input's gradient, added to ``total`` unless that is None; and each low rank's."""
-        products, (up, *downs) = self._products, saved[1:] or self._of(parameters)
-        grad_low = self._scaled(products.output(grad.to(self._dtype), [up], ()))
-        if not self._drops:
-            if total is not None:
-                self._add_product(total, grad_low, downs)
-            return total, [grad_low]
-        pieces = [each.contiguous() for each in grad_low.split_with_sizes(self._ranks, 1)]
-        if total is not None:
-            dtype, total = total.dtype, total.to(self._dtype)
-            for drop, seed, down, piece in zip(self._drops, seeds, downs, pieces, strict=True):
-                total = drop(products.input_gradient(piece, [down]), total, seed)
-            total = total.to(dtype)
-        return total, pieces
+        grad_lows = []
+        with self._in_own_dtype():
+            for index, (before, after, scale) in enumerate(self._adapters):
+                grad_lows.append(after.project(grad, None, saved[3 * index + 1], scale, True))
+                if total is not None:
+                    total = before.add(total, seeds[index], saved[3 * index], grad_lows[-1], False)
+        return total, grad_lows
 
     def gradients(
         self,
@@ -144,38 +124,9 @@ class BoundAdapters:
         dtype: torch.dtype,
     ) -> list[Tensor]:
         """Those of the parameters, which have this ``dtype``."""
-        product, input = self._products.weight_gradient, input.to(self._dtype)
-        whole = product(grad.to(self._dtype), saved[0], dtype)
-        ups = [whole] if self._is_whole else [whole[own[::-1]] for own in self._blocks]
-        downs: Sequence[Tensor]
-        if self._drops:
-            triples = zip(self._drops, seeds, grad_lows, strict=True)
-            downs = [product(low, drop(input, None, seed), dtype) for drop, seed, low in triples]
-        else:
-            downs = [product(grad_lows[0], input, dtype)]
-            downs = downs[0].split_with_sizes(self._ranks) if ups[1:] else downs
-        return [each for pair in zip(downs, ups, strict=True) for each in pair]
-
-    def _of(self, parameters: Sequence[Tensor]) -> list[Tensor]:
-        """In the products' dtype: all ``up`` as one, then ``down``, stacked unless it drops."""
-        downs, ups, dtype = parameters[::2], parameters[1::2], self._dtype
-        if downs[1:] and not self._drops:
-            downs = [torch.cat([*downs])]
-        if self._is_whole:
-            up = ups[0].new_empty(self._shape, dtype=dtype).copy_(ups[0].T)
-        else:
-            up = ups[0].new_zeros(self._shape, dtype=dtype)
-            for block, own in zip(self._blocks, ups, strict=True):
-                up[block] = own.T
-        return [up, *(down.to(dtype) for down in downs)]
-
-    def _scaled(self, low: Tensor) -> Tensor:
-        if type(self._scale) is float and self._scale == 1:
-            return low
-        return torch.mul(low, self._scale, out=torch.empty_like(low))
-
-    def _add_product(self, total: Tensor, left: Tensor, right: Sequence[Tensor]) -> None:
-        if total.dtype is self._dtype:
-            self._products.input_gradient(left, right, total)
-        else:
-            total.add_(self._products.input_gradient(left, right))
+        grads = []
+        with self._in_own_dtype():
+            for index, (before, after, _) in enumerate(self._adapters):
+                grads.append(before.gradient(input, seeds[index], grad_lows[index], dtype, False))
+                grads.append(after.gradient(grad, None, saved[3 * index + 2], dtype, True))
+        return grads

@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 
 .PHONY: demo demo-cuda test test-all test-cuda lint test-clients test-install benchmark \
-  benchmark-embedder benchmark-fairseq dist
+  benchmark-embedder benchmark-fairseq benchmark-trl dist
 
 demo: $(VENV)/examples.installed
 	$(BIN)/python examples/finetune_bert.py $(ARGS)
@@ -44,8 +44,8 @@ test-install: $(VENV)/dev.installed
 	$(BIN)/python -m tools.install_matrix $(ARGS)
 
 # glibc would return freed memory to the system, and page faults would then decide the times.
-benchmark benchmark-embedder benchmark-fairseq: export MALLOC_MMAP_MAX_ ?= 0
-benchmark benchmark-embedder benchmark-fairseq: export MALLOC_TRIM_THRESHOLD_ ?= 68719476736
+benchmark benchmark-embedder benchmark-fairseq benchmark-trl: export MALLOC_MMAP_MAX_ ?= 0
+benchmark benchmark-embedder benchmark-fairseq benchmark-trl: export MALLOC_TRIM_THRESHOLD_ ?= 68719476736
 benchmark: $(VENV)/dev.installed
 	$(BIN)/python -m tools.benchmark $(ARGS)
 	$(if $(ARGS),,$(MAKE) benchmark-embedder)
@@ -54,6 +54,10 @@ benchmark-embedder: $(VENV)/dev.installed
 	$(BIN)/python tools/clients.py --install sentence_transformers
 	PYTHONPATH=build/editable build/clients/sentence_transformers/bin/python \
 	  -m tools.benchmark.embedder_step $(ARGS)
+
+benchmark-trl: $(VENV)/dev.installed
+	$(BIN)/python tools/clients.py --install trl
+	PYTHONPATH=build/editable build/clients/trl/bin/python -m tools.benchmark.trl_step $(ARGS)
 
 # `make test-clients ARGS=fairseq` makes this environment.
 benchmark-fairseq: $(VENV)/dev.installed

@@ -15,7 +15,14 @@ from halfstep._packages import PACKAGES
 TREE = Path(halfstep.__file__).parent
 EXTRAS = {name: package.extras[0] for name, package in PACKAGES.items()}
 OPTIONAL = {
-    "integrations": ["accelerate", "fairseq", "lightning", "sentence_transformers", "transformers"],
+    "integrations": [
+        "accelerate",
+        "fairseq",
+        "lightning",
+        "sentence_transformers",
+        "transformers",
+        "trl",
+    ],
     "core": {"ninja", "pybind11"},
 }  # imported where they are used
 

@@ -40,8 +40,8 @@ _FIELDS = {"loss", *TokenScores._fields, "score_log_probs", "label_mask", "aux_l
 def replace_head(model: nn.Module, weighting: Weighting | None = None) -> None:
     """Replace TRL's forward on this model, unless it has none or ours cannot do the same."""
     function = _function_of(vars(model).get("forward"))
-    if isinstance(function, _Head):
-        function = function.stock
+    if earlier := _head_of(function):
+        function = earlier.stock
     if (settings := _settings_of(function)) is None:
         return
     if not _is_known(function, settings):
@@ -49,7 +49,23 @@ def replace_head(model: nn.Module, weighting: Weighting | None = None) -> None:
         warnings.warn(message, stacklevel=2)
     elif all(settings[name] == value for name, value in _PLAIN_SETTINGS.items()):
         # As a method, it follows the model into a copy, and like TRL's stays out of a pickle.
-        model.forward = types.MethodType(_Head(function, settings, weighting), model)
+        model.forward = types.MethodType(_as_function(_Head(function, settings, weighting)), model)
+
+
+def _as_function(head: "_Head") -> Any:
+    """torch.compile refuses a method that is any other callable."""
+
+    @functools.wraps(head.stock)  # `generate` reads the signature
+    def forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return head(model, *args, **kwargs)
+
+    vars(forward)["head"] = head
+    return forward
+
+
+def _head_of(function: Any) -> "_Head | None":
+    is_ours = inspect.isfunction(function) and function.__globals__ is globals()
+    return vars(function)["head"] if is_ours else None
 
 
 def _function_of(method: Any) -> Any:
@@ -73,8 +89,8 @@ def _is_known(function: Any, settings: dict[str, Any]) -> bool:
 def _patch_below(forward: Any) -> Any:
     """The forward that the model had before any trainer's head. None if it was its class's."""
     function = _function_of(forward)
-    if isinstance(function, _Head):
-        return function.patch
+    if head := _head_of(function):
+        return head.patch
     if "original_forward" in (settings := _settings_of(function) or {}):
         return _patch_below(settings["original_forward"])
     owners = type(forward.__self__).__mro__ if function else ()
@@ -83,7 +99,6 @@ def _patch_below(forward: Any) -> Any:
 
 class _Head:
     def __init__(self, stock: Any, settings: dict[str, Any], weighting: Weighting | None) -> None:
-        functools.update_wrapper(self, stock, updated=())  # `generate` reads the signature
         self.stock, self.patch = stock, _patch_below(settings["original_forward"])
         self._outputs, self._weighting = {"log_probs", *settings["outputs"]}, weighting
 

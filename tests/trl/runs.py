@@ -1,8 +1,10 @@
 """Tiny models and data for TRL's trainers, and a run beside the stock one."""
 
+import contextlib
 import copy
 import functools
 import random
+from unittest import mock
 
 import peft
 import pytest
@@ -15,6 +17,8 @@ from datasets import Dataset
 from torch import bfloat16, float16, float32
 
 from halfstep.integrations import trl as halfstep
+from halfstep.integrations.trl import _head
+from halfstep.models import report
 from halfstep.optimizers import FusedAdam
 from tests.integrations.compare import assert_moved_alike, weights
 from tests.integrations.trainer_runs import ARGUMENTS, logged
@@ -104,7 +108,28 @@ def in_dtype(dtype):
     return {"fp16": dtype is float16, "bf16": dtype is bfloat16}
 
 
-def against_stock(task, make, folder, data=None, keywords=(), dtype=float32, own=(), **arguments):
+@contextlib.contextmanager
+def on_fused_layers(expected=True):
+    """Requires that our head ran, and each time on whole fused layers. With False, on none."""
+    verdicts, labelled_rows = [], _head.labelled_rows
+
+    def watched(backbone, *args, **kwargs):
+        rows, found = labelled_rows(backbone, *args, **kwargs), report(backbone)
+        verdicts.append(found.fused.get("") or found.left[""])
+        return rows
+
+    with mock.patch.object(_head, "labelled_rows", watched):
+        yield
+    assert verdicts or not expected
+    for verdict in verdicts:
+        assert (verdict.startswith("whole layers") and "own layers" not in verdict) == expected, (
+            verdict
+        )
+
+
+def against_stock(
+    task, make, folder, data=None, keywords=(), dtype=float32, own=(), fused=True, **arguments
+):
     """Returns our trainer, if its weights and all its logs follow those of a stock run in fp32."""
     theirs = build(stock, task, make(), folder / "stock", data, keywords, **arguments)
     start = weights(theirs.model)
@@ -112,7 +137,8 @@ def against_stock(task, make, folder, data=None, keywords=(), dtype=float32, own
     keywords = dict(keywords) | (NO_SKIPS if dtype is float16 else {}) | dict(own)
     arguments |= in_dtype(dtype)
     ours = build(halfstep, task, make(), folder / "ours", data, keywords, **arguments)
-    ours.train()
+    with on_fused_layers(fused):
+        ours.train()
     assert type(ours.optimizer.optimizer) is FusedAdam
     assert_moved_alike(weights(ours.model), weights(theirs.model), start, dtype)
     keys = {key for entry in theirs.state.log_history for key in entry}

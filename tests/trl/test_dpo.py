@@ -20,6 +20,7 @@ from tests.trl.runs import (
     decoder,
     in_dtype,
     lora,
+    on_fused_layers,
     saved,
     tokenizer,
 )
@@ -43,8 +44,9 @@ ONE_STEP = {
 }
 
 
-def assert_starts_even(trainer):
-    trainer.train()
+def assert_starts_even(trainer, fused=True):
+    with on_fused_layers(fused):
+        trainer.train()
     for key in ("rewards/chosen", "rewards/rejected", "rewards/margins"):
         assert logged(trainer, key) == [0], key
     assert logged(trainer, "loss") == [pytest.approx(math.log(2), abs=1e-6)]
@@ -108,7 +110,8 @@ def test_they_start_equal_on_each_backend(backend, reference, tmp_path):
 )
 def test_they_start_equal_in_other_setups(make, keywords, arguments, tmp_path):
     arguments = ONE_STEP | {"bf16": True} | arguments
-    assert_starts_even(build(halfstep, "DPO", make(), tmp_path, None, keywords, **arguments))
+    trainer = build(halfstep, "DPO", make(), tmp_path, None, keywords, **arguments)
+    assert_starts_even(trainer, fused=not keywords.keys() & {"fuse", "keep_fp32"})
 
 
 def test_a_reference_that_trl_loads_by_name(tmp_path):

@@ -140,5 +140,5 @@ def test_dpo_takes_a_model_straight_from_sft(first, tmp_path, our_calls):
 
 
 def test_without_fuse_trls_head_runs(tmp_path, our_calls):
-    against_stock("SFT", decoder, tmp_path, dtype=torch.float16, own={"fuse": False})
+    against_stock("SFT", decoder, tmp_path, dtype=torch.float16, own={"fuse": False}, fused=False)
     assert not our_calls.called

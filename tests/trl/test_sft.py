@@ -40,7 +40,7 @@ def test_completions_on_each_backend(backend, keywords, tmp_path):
     """Each step accumulates two batches with unequal numbers of labels."""
     ours = against_stock("SFT", lambda: decoder().to(backend.device), tmp_path, None, keywords)
     assert any(logged(ours, "mean_token_accuracy")) or keywords
-    backend.assert_ran("xentropy/scores", "xentropy/backward", "optimizers/adam")
+    backend.assert_ran("models/activation", "xentropy/scores", "xentropy/backward")
 
 
 @pytest.mark.parametrize(
@@ -65,12 +65,14 @@ def test_each_option(arguments, tmp_path):
 @pytest.mark.parametrize("family", ["mistral", "qwen2", "qwen3", "gemma3_text", "gpt2", "phi"])
 def test_each_family_on_packed_texts(family, tmp_path):
     """halfstep has no fused layers for Phi, whose head has a bias."""
-    options = {"packing": True, "pad_to_multiple_of": 8}
+    options = {"packing": True, "pad_to_multiple_of": 8, "fused": family != "phi"}
     against_stock("SFT", lambda: decoder(family), tmp_path, TEXTS, **options)
 
 
 def test_a_mixture_of_experts_has_its_auxiliary_loss(tmp_path):
-    ours = against_stock("SFT", lambda: decoder("qwen3_moe"), tmp_path, router_aux_loss_coef=0.5)
+    """The routers' logits come only from transformers' own layers."""
+    options = {"router_aux_loss_coef": 0.5, "fused": False}
+    ours = against_stock("SFT", lambda: decoder("qwen3_moe"), tmp_path, **options)
     assert all(logged(ours, "aux_loss"))
 
 
@@ -180,3 +182,14 @@ def test_small_gradients_survive_in_fp16(backend, tmp_path):
     theirs.train()
     (actual,), (expected,) = logged(ours, "grad_norm"), logged(theirs, "grad_norm")
     assert actual * 2.0**24 == pytest.approx(expected, rel=4 * torch.finfo(float16).eps)
+
+
+@pytest.mark.parametrize("task", ["SFT", "DPO"])
+def test_no_product_of_the_layers_has_a_row_of_padding(task, tmp_path):
+    """TRL pads each row to 128 tokens, which is more than a whole batch has."""
+    options = {"max_steps": 1, "gradient_accumulation_steps": 1}
+    ours = build(halfstep, task, decoder(intermediate_size=1000), tmp_path, **options)
+    with Products(1000) as products:
+        ours.train()
+    rows = {size for each in products.seen for size in each[0].shape if size < 1000} - {WIDTH}
+    assert rows and max(rows) <= logged(ours, "num_tokens")[0] < 128

@@ -7,7 +7,7 @@ import torch
 
 from halfstep.models import fuse
 from halfstep.models.layers.attention.tiles import Tiles
-from tests.models import seq2seqs
+from tests.models import decoders, seq2seqs
 from tests.models.encoders import (
     HAS_MODERNBERT,
     assert_same_gradients,
@@ -40,6 +40,22 @@ def test_a_checkpoint_drops_the_same(backend, use_reentrant, dtype):
         torch.manual_seed(1)
         each(**batch).loss.backward()
     assert_same_gradients(model, twin.cpu(), TOLERANCE)
+
+
+@pytest.mark.parametrize("family", ["llama", pytest.param("gemma3", marks=pytest.mark.extended)])
+@pytest.mark.parametrize("form", ["right", "left", "packed"])
+def test_a_decoder_in_fp16_follows_float64(backend, family, form):
+    model = decoders.one_layer(family, use_cache=False, sliding_window=20).half()
+    ids, mask = (
+        torch.randint(3, decoders.WORDS, MASK.shape),
+        MASK.flip(1) if form == "left" else MASK,
+    )
+    batch = {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.where(mask, -100)}
+    if form == "packed":
+        batch |= {"attention_mask": None, "position_ids": torch.arange(77)[None] % 70}
+    twin = exact_twin(model)
+    batch = {name: each.to(backend.device) for name, each in batch.items() if each is not None}
+    assert_trains_alike(fuse(model.to(backend.device)), twin, batch, TOLERANCE)
 
 
 def translation_batch(device):

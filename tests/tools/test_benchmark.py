@@ -3,16 +3,18 @@
 import json
 import math
 import sys
+import types
 
 import pytest
 import torch
 
-from tools.benchmark import models
+from tools.benchmark import models, peers
 from tools.benchmark.__main__ import main
 from tools.benchmark.batches import batch_of, cola, log_normal
 from tools.benchmark.case import Case, Contender, Setup
 from tools.benchmark.floor import count_rows, needed_products
 from tools.benchmark.runner import WrongResultError, run_case
+from tools.benchmark.whole_steps import Work
 
 pytestmark = pytest.mark.extended
 
@@ -114,6 +116,34 @@ def test_an_encoder_decoder_s_floor_has_each_side_s_real_rows(name):
     rows = count_rows(batch, model.config)
     total = sum(rows[p.rows] * p.inputs * p.outputs for p in needed_products(model, batch))
     assert total == 3 * (SEQ2SEQ[name] + TARGET * WIDTH * WORDS)
+
+
+@pytest.mark.parametrize(("name", "gated"), [("SMOLLM2", WIDTH * INNER), ("GPT2", 0)])
+def test_a_decoder_s_floor_has_its_head_on_the_labelled_rows(name, gated):
+    kind = getattr(models, name).resized(width=WIDTH, inner=INNER, words=WORDS, layers=2)
+    model, batch = kind.build(), batch_of(torch.tensor([17, 4, 9]), kind.configuration(), kind.head)
+    rows = count_rows(batch, model.config)
+    total = sum(rows[p.rows] * p.inputs * p.outputs for p in needed_products(model, batch))
+    assert total == 3 * (LAYERS + REAL * gated + (9 + 2 + 5) * (REST + gated + WIDTH * WORDS))
+
+
+def test_liger_s_patches_reach_only_its_own_steps(monkeypatch):
+    from transformers.models.llama import modeling_llama
+
+    rotate, calls = modeling_llama.apply_rotary_pos_emb, []
+
+    def apply(model):
+        modeling_llama.apply_rotary_pos_emb = lambda *args: calls.append(1) or rotate(*args)
+
+    liger = types.SimpleNamespace(apply_liger_kernel_to_llama=apply)
+    monkeypatch.setattr(peers, "_find", lambda *_: liger)
+    gpu, work = torch.device("cuda"), Work(SETUP, models.SMOLLM2_LORA, log_normal(8, 64))
+    assert not peers.liger_for("gpt2", gpu) and not peers.liger_for("llama", SETUP.device)
+    patched = work.plain(patch=peers.liger_for("llama", gpu))
+    work.plain().run()
+    assert not calls
+    patched.run()
+    assert len(calls) == 2 and modeling_llama.apply_rotary_pos_emb is rotate
 
 
 def test_the_launch_plans_are_counted(run, tmp_path):

@@ -34,6 +34,10 @@ def test_the_benchmark_reports_each_route_beside_stock(monkeypatch, tmp_path, ca
         ("BART", 3 * (6 * 11 + 1), 550),
         ("whisper", 3 * (4 * 11 + 1), 400),
         ("ViT", 3 * (12 * 4 + 1), 420),
+        ("SmolLM2-135M, 8", 3 * (30 * 4 + 1), 1000),
+        # A frozen layer takes two products, and an adapter six. The first needs no input gradient.
+        ("with LoRA", 2 * (30 * 4 + 1) + 6 * 30 * 7 - 4, 3000),
+        ("GPT-2", 3 * (12 * 4 + 1), 420),
         # Attention on batched products takes two forward and five backward.
         ("MPNet-base, 32 x 128", 3 * (12 * 4 + 2) + 12 * 7, 650),
         # The positions take a linear layer, and their terms a product forward and three backward.

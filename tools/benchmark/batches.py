@@ -40,6 +40,12 @@ def pairs(rows: int, source: int, target: int) -> Lengths:
     return [torch.stack(both, 1) for both in sides]
 
 
+def documents(tokens: int, median: int) -> Lengths:
+    """Log-normal documents that fill one packed row. The last one is cut to fit."""
+    ends = log_normal(4 * tokens // median, median)[0].cumsum(0).clamp(max=tokens).unique()
+    return [ends.diff(prepend=ends.new_zeros(1))]
+
+
 def unpadded(rows: int, length: int) -> Lengths:
     return [torch.full((rows,), length)]
 
@@ -48,6 +54,19 @@ def _typical(drawn: Tensor) -> Lengths:
     """Three batches to stand for all: by their share of padding, the middle one of each third."""
     order = (drawn.sum(1) / drawn.amax(1)).argsort(stable=True)
     return [drawn[order[len(order) * sixths // 6]] for sixths in (3, 1, 5)]
+
+
+def packed_batch_of(lengths: Tensor, config: Any) -> Batch:
+    """One row with no mask, and a label on every token that follows one of its own document."""
+    positions = torch.cat([*map(torch.arange, lengths.tolist())])[None]
+    generator = torch.Generator().manual_seed(0)
+    tokens = torch.randint(3, config.vocab_size, positions.shape, generator=generator)
+    labels = tokens.where(positions > 0, IGNORED)
+    return {"input_ids": tokens, "position_ids": positions, "labels": labels}
+
+
+def is_causal_lm(head: str) -> bool:
+    return head.endswith(("ForCausalLM", "LMHeadModel"))
 
 
 def batch_of(lengths: Tensor, config: Any, head: str) -> Batch:
@@ -72,6 +91,8 @@ def batch_of(lengths: Tensor, config: Any, head: str) -> Batch:
     if config.is_encoder_decoder:
         targets, is_real = draw(sides[1])
         labels = targets.where(is_real, IGNORED)
+    elif is_causal_lm(head):  # the first half is a prompt
+        labels = tokens.where(mask & (mask.cumsum(1) > sides[0][:, None] // 2), IGNORED)
     elif head.endswith("MaskedLM"):
         labels = tokens.where(mask & (torch.rand(mask.shape, generator=generator) < 0.15), IGNORED)
     elif head.endswith("TokenClassification"):

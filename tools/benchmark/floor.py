@@ -63,6 +63,8 @@ class _Watcher(TorchFunctionMode):
         result = function(*args, **(kwargs or {}))
         if function is F.linear:
             self.outputs[args[0], args[1].requires_grad] += len(args[1])
+        elif function is torch.addmm:  # GPT-2's linear layers, which flatten their input
+            self.outputs[args[1][None], args[2].requires_grad] += args[2].shape[1]
         elif function is F.scaled_dot_product_attention:
             self.before_attention.update(self.outputs)
             self.attention.append(args[:2])
@@ -115,6 +117,8 @@ def count_rows(batch: Batch, config: Any) -> dict[str, int]:
     frames = batch["input_features"][:, 0].numel() if "input_features" in batch else 0
     if "pixel_values" in batch:
         real = len(labels) * (1 + (config.image_size // config.patch_size) ** 2)
+    elif "position_ids" in batch:
+        real = labels.numel()
     else:
         real = frames // 2 if frames else int(batch["attention_mask"].sum())
     distances = 2 * batch["input_ids"].shape[1] - 1 if "input_ids" in batch else 0

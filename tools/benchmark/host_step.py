@@ -39,7 +39,20 @@ from tools.benchmark.host_timing import (
     table,
     warmed_up,
 )
-from tools.benchmark.models import BART, BERT, DEBERTA, FLAN_T5, MPNET, VIT, WHISPER, Model
+from tools.benchmark.models import (
+    BART,
+    BERT,
+    DEBERTA,
+    FLAN_T5,
+    GEMMA3,
+    GPT2,
+    MPNET,
+    SMOLLM2,
+    SMOLLM2_LORA,
+    VIT,
+    WHISPER,
+    Model,
+)
 
 STOCK = "stock autocast"
 _SMALL_SHAPES = (2, 3), (2, 2)  # of the source and the target
@@ -53,7 +66,7 @@ class Route(NamedTuple):
     capability: int = 90
 
 
-# The encoder-decoders' shapes are those of their whole steps' middle batches.
+# The decoders' and encoder-decoders' shapes are those of their whole steps' middle batches.
 ROUTES = {
     "BERT-base, 32 x 16, our attention": Route(BERT, [(32, 16)]),
     "BERT-base, 32 x 128, flash attention": Route(BERT, [(32, 128)]),
@@ -66,13 +79,19 @@ ROUTES = {
     "flan-t5-small, 16 x 32, to 24": Route(FLAN_T5, [(16, 66), (16, 55)]),
     "BART-base, 16 x 32, to 24": Route(BART, [(16, 66), (16, 55)]),
     "whisper-tiny, 4 clips": Route(WHISPER, [(4, 1500), (4, 51)]),
+    "SmolLM2-135M, 8 x 64": Route(SMOLLM2, [(8, 152)]),
+    "SmolLM2-135M with LoRA, 8 x 64": Route(SMOLLM2_LORA, [(8, 152)]),
+    "GPT-2, 8 x 64": Route(GPT2, [(8, 152)]),
+    "Gemma 3 270M, 4 x 64": Route(GEMMA3, [(4, 118)]),
 }
 
 
 def _small(model: Model) -> tuple[nn.Module, Batch]:
     """A model with all of its layers, and a batch of ``_SMALL_SHAPES``."""
     sizes = dict(width=8, inner=8, words=8, positions=5, audio_positions=3, audio_bins=2)
-    model = model.resized(**sizes, buckets=2)
+    is_grouped, model = "num_key_value_heads" in model.config, model.resized(**sizes, buckets=2)
+    if is_grouped:
+        model = model.with_config(num_attention_heads=2, num_key_value_heads=1, head_dim=8)
     if "Image" in model.head:
         model = model.with_config(image_size=(1, 2), patch_size=1)
     config, lengths = model.configuration(), torch.tensor([[3, 2], [1, 1]])

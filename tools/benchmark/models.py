@@ -9,20 +9,22 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
-from tools.benchmark.batches import Lengths, cola, log_normal, pairs, unpadded
+from tools.benchmark.batches import Lengths, cola, documents, log_normal, pairs, unpadded
 
 # What the families' configurations call each size.
 _NAMES = {
-    "width": ("hidden_size", "d_model", "d_kv", "pooler_hidden_size"),
-    "inner": ("intermediate_size", "d_ff", "encoder_ffn_dim", "decoder_ffn_dim"),
+    "width": ("hidden_size", "d_model", "d_kv", "pooler_hidden_size", "n_embd", "head_dim"),
+    "inner": ("intermediate_size", "d_ff", "encoder_ffn_dim", "decoder_ffn_dim", "n_inner"),
     "heads": (
         "num_attention_heads", "num_heads", "encoder_attention_heads", "decoder_attention_heads",
+        "num_key_value_heads", "n_head",
     ),
     "layers": (
         "num_hidden_layers", "num_layers", "num_decoder_layers", "encoder_layers", "decoder_layers",
+        "n_layer",
     ),
     "words": ("vocab_size",),
-    "positions": ("max_position_embeddings", "max_target_positions"),
+    "positions": ("max_position_embeddings", "max_target_positions", "n_positions"),
     "audio_positions": ("max_source_positions",),
     "buckets": ("position_buckets",),
     "pixels": ("image_size",),
@@ -81,6 +83,7 @@ class Step(NamedTuple):
     size: str
     lengths: Lengths
     gpu_only: bool = False  # a CPU would take too long
+    is_packed: bool = False  # the lengths are those of documents that share one row
 
 
 BERT = Model("BERT-base", "BertForSequenceClassification", {"vocab_size": 28996})
@@ -113,9 +116,33 @@ BART = Model(
     | dict(decoder_layers=6, decoder_attention_heads=12, decoder_ffn_dim=3072),
 )
 WHISPER = Model("whisper-tiny", "WhisperForConditionalGeneration", {})
+# Trainers turn the cache off.
+SMOLLM2 = Model(
+    "SmolLM2-135M",
+    "LlamaForCausalLM",
+    dict(hidden_size=576, intermediate_size=1536, num_hidden_layers=30, vocab_size=49152)
+    | dict(num_attention_heads=9, num_key_value_heads=3, max_position_embeddings=8192)
+    | dict(tie_word_embeddings=True, pad_token_id=0, use_cache=False),
+)
+SMOLLM2_LORA = SMOLLM2._replace(
+    name="SmolLM2-135M with LoRA",
+    lora=("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"),
+)
+GPT2 = Model("GPT-2", "GPT2LMHeadModel", dict(pad_token_id=0, use_cache=False))
+GEMMA3 = Model(
+    "Gemma 3 270M",
+    "Gemma3ForCausalLM",
+    dict(hidden_size=640, intermediate_size=2048, num_hidden_layers=18, vocab_size=262144)
+    | dict(num_attention_heads=4, num_key_value_heads=1, sliding_window=512, use_cache=False),
+)
 
 STEPS = [
     Step(BERT, "CoLA, 32", cola(32)),
+    Step(SMOLLM2, "8 x 64", log_normal(8, 64)),
+    Step(SMOLLM2_LORA, "8 x 64", log_normal(8, 64)),
+    Step(SMOLLM2, "1 x 1,024, packed", documents(1024, 256), is_packed=True),
+    Step(GPT2, "8 x 64", log_normal(8, 64)),
+    Step(GEMMA3, "4 x 64", log_normal(4, 64)),
     Step(BERT, "32 x 16", log_normal(32, 16)),
     Step(BERT_LORA, "32 x 16", log_normal(32, 16)),
     Step(XLM_R, "32 x 16", log_normal(32, 16)),

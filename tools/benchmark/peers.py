@@ -2,8 +2,10 @@
 
 import importlib
 import importlib.metadata
+import sys
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -33,6 +35,28 @@ def gpu_peers(op: str, device: torch.device, eps: float, smoothing: float) -> Fu
             apply = loss.SoftmaxCrossEntropyLoss.apply
             peers["apex"]["cross-entropy"] = lambda x, t: apply(x, t, smoothing, -100, True).mean()
     return {name: functions[op] for name, functions in peers.items() if op in functions}
+
+
+def liger_for(family: str, device: torch.device) -> Callable[[Any], Any] | None:
+    """What puts a model of this family on Liger's kernels, if it has any for it.
+
+    That returns a maker of the context to call the model in: Liger also patches the family's
+    whole file, which the other contenders must not see.
+    """
+    liger = _find("liger-kernel", "liger_kernel.transformers") if device.type == "cuda" else None
+    if (apply := getattr(liger, f"apply_liger_kernel_to_{family}", None)) is None:
+        return None
+
+    def patch(model: Any) -> Callable[[], Any]:
+        model = model.get_base_model() if hasattr(model, "get_base_model") else model
+        names = vars(sys.modules[type(model).__module__])
+        before = dict(names)
+        apply(model=model)
+        patches = {name: each for name, each in names.items() if each is not before.get(name)}
+        names.update(before)
+        return lambda: mock.patch.dict(names, patches)
+
+    return patch
 
 
 def apex_adam(device: torch.device) -> Any:

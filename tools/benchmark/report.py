@@ -72,11 +72,14 @@ def draw_chart(report: dict[str, Any], path: Path) -> None:
         drawn = axes.barh(list(bars), list(bars.values()), 0.38, color=colour, label=name)
         backing = {"facecolor": "white", "linewidth": 0, "pad": 0.5}  # hides the line at 1x
         axes.bar_label(drawn, fmt="%.2fx", padding=3, fontsize=8, bbox=backing)
-    axes.set_yticks(range(len(rows)), [f"{row['name']}, {row['size']}" for row in rows], fontsize=9)
+    names = [f"{row['name'].removeprefix('step of ')}, {row['size']}" for row in rows]
+    axes.set_yticks(range(len(rows)), names, fontsize=9)
     axes.set_ylim(len(rows) - 0.4, -0.6)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set_xlabel("speed over the fastest peer, forward and backward")
+    axes.set_xlabel(
+        f"speed over the fastest peer ({' or '.join(sorted({r['fastest_peer'] for r in rows}))})"
+    )
     axes.legend(loc="lower right", frameon=False)
     figure.suptitle(
         f"{report['dtype']} on {report['hardware']}, torch {report['torch']}", fontsize=11

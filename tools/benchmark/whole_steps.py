@@ -16,10 +16,11 @@ from halfstep.core.cpu.half_matmul import has_matrix_hardware
 from halfstep.models import fuse
 from halfstep.normalization import fuse_norms
 from halfstep.optimizers import FusedAdam
-from tools.benchmark.batches import Batch, Lengths, batch_of, log_normal, unpadded
+from tools.benchmark.batches import Batch, Lengths, batch_of, log_normal, packed_batch_of, unpadded
 from tools.benchmark.case import AT_O2, FLOOR, NORMS_ONLY, OURS, Case, Contender, Setup
 from tools.benchmark.floor import ProductsInFp32, floor_of
-from tools.benchmark.models import BERT, MODERNBERT, STEPS, Model
+from tools.benchmark.models import BERT, MODERNBERT, SMOLLM2, STEPS, Model
+from tools.benchmark.peers import liger_for
 
 _LR = 1e-5
 _LOSS_SCALE = 1024.0  # static, so that no timed step is a skipped one
@@ -28,17 +29,19 @@ _FEW_WORDS = 101
 
 
 def cases(setup: Setup) -> Iterator[Case]:
-    for model, size, lengths, gpu_only in STEPS:
+    for model, size, lengths, gpu_only, is_packed in STEPS:
         if model.lora and not importlib.util.find_spec("peft"):
             print(f"Leaving out {model.name}: peft is not installed.", file=sys.stderr)
         elif setup.device.type == "cuda" or not gpu_only:
-            yield Work(setup, model, lengths).case(f"step of {model.name}", size)
+            yield Work(setup, model, lengths, is_packed=is_packed).case(
+                f"step of {model.name}", size
+            )
 
 
 def scaling_cases(setup: Setup) -> Iterator[Case]:
     """Forward and backward of one layer, where no optimizer or vocabulary hides its growth.
 
-    The models are taggers, because a classifier's last layer runs on few tokens.
+    The encoders are taggers, because a classifier's last layer runs on few tokens.
     """
 
     def growing(name: str, model: Model, sizes: dict[str, Tensor]) -> Iterator[Case]:
@@ -57,6 +60,7 @@ def scaling_cases(setup: Setup) -> Iterator[Case]:
     for name, kind in (("windowed", "sliding_attention"), ("full", "full_attention")):
         model = MODERNBERT.with_config(layer_types=[kind])
         yield from growing(f"scaling of a {name} ModernBERT layer", model, long)
+    yield from growing("scaling of a SmolLM2 layer", SMOLLM2, long)
 
 
 @dataclasses.dataclass
@@ -67,20 +71,30 @@ class Work:
     model: Model
     lengths: Lengths
     trains: bool = True  # if False, a run only clears the gradients after backward
+    is_packed: bool = False
 
     def __post_init__(self) -> None:
         if self.setup.quick:
-            layers = self.model.config.get("num_hidden_layers", 2)
+            layers = min(self.model.config.get("num_hidden_layers", 2), 2)
             sizes = dict(width=64, inner=128, words=_FEW_WORDS, audio_positions=20, pixels=32)
             self.model = self.model.resized(**sizes, layers=layers)
-            self.lengths = [_shrunk(lengths) for lengths in self.lengths]
+            self.lengths = [
+                each // 32 + 2 if self.is_packed else _shrunk(each) for each in self.lengths
+            ]
         config = self.model.configuration()
-        self.batches = [batch_of(lengths, config, self.model.head) for lengths in self.lengths]
+        self.batches = [
+            packed_batch_of(each, config)
+            if self.is_packed
+            else batch_of(each, config, self.model.head)
+            for each in self.lengths
+        ]
 
     def case(self, name: str, size: str) -> Case:
         partial, is_cpu = functools.partial, self.setup.device.type == "cpu"
         contenders: dict[str, Callable[[], Contender]] = dict.fromkeys(OURS, self.ours)
         contenders |= {"eager": self.plain, "autocast": partial(self.plain, autocast=True)}
+        if liger := liger_for(self.model.configuration().model_type, self.setup.device):
+            contenders["liger"] = partial(self.plain, autocast=True, patch=liger)
         contenders[FLOOR] = lambda: floor_of(self.model.build(), self.batches, self.setup)
         on_request = {
             AT_O2: partial(self.ours, opt_level="O2"),
@@ -108,9 +122,10 @@ class Work:
 
         return self._contender(model, optimizer, lambda batch: model(**batch).loss, update)
 
-    def plain(self, compiled: bool = False, autocast: bool = False) -> Contender:
+    def plain(self, compiled: bool = False, autocast: bool = False, patch: Any = None) -> Contender:
         kind, dtype = self.setup.device.type, self.setup.dtype
         model = self.model.build().to(self.setup.device)
+        patches = patch(model) if patch else contextlib.nullcontext
         call = torch.compile(model) if compiled else model
         optimizer = torch.optim.AdamW(_trained(model), lr=_LR, weight_decay=0.01, fused=True)
         scaler = torch.amp.GradScaler(
@@ -122,11 +137,10 @@ class Work:
         def forward(batch: Batch) -> Any:
             if compiled and len(self.batches) > 1:  # or the second length would be compiled anew
                 batch = {name: tensor.clone() for name, tensor in batch.items()}
-                is_seq2seq = model.config.is_encoder_decoder
-                for name in batch if is_seq2seq else ("input_ids", "attention_mask"):
+                for name in (name for name in batch if batch[name].dim() > 1):
                     torch._dynamo.maybe_mark_dynamic(batch[name], 1)
             products = ProductsInFp32() if is_slow else contextlib.nullcontext()  # type: ignore[no-untyped-call]
-            with torch.autocast(kind, dtype, enabled=autocast), products:
+            with torch.autocast(kind, dtype, enabled=autocast), products, patches():
                 return call(**batch).loss
 
         def update(loss: Tensor) -> None:

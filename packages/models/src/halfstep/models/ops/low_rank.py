@@ -16,7 +16,7 @@ from halfstep.core.tensors import HALF_DTYPES
 from halfstep.models.ops import LIBRARY
 from halfstep.models.ops.add import plan_add
 from halfstep.models.ops.masks import masks_for
-from halfstep.models.ops.product import Products, has_fp32_results
+from halfstep.models.ops.product import Products, products_for
 
 __all__ = ["LowRank", "low_rank_for"]
 
@@ -29,7 +29,7 @@ class LowRank:
     def __init__(self, like: Tensor, columns: slice, p: float, dtype: torch.dtype) -> None:
         self.dtype, self._start, self._width = dtype, columns.start, columns.stop - columns.start
         self._is_whole, self._is_cast = self._width == like.shape[1], like.dtype != dtype
-        self._products = Products(dtype, has_fp32_results(like.device, dtype))
+        self._products = Products(dtype, False) if like.is_cpu else products_for(like.to(dtype))
         with torch.inference_mode(False):
             self._unread = like.new_zeros((), dtype=dtype)
         self._drop: Any = None

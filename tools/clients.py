@@ -29,7 +29,7 @@ ENVIRONMENTS = ROOT / "build/clients"
 _NO_TESTS = 5  # pytest's exit status
 _MODEL_TESTS = (
     "encoders", "encoder_features", "padding", "unknown_code", "decoders", "seq2seq", "deberta",
-    "images",
+    "images", "decoder_layers",
 )  # fmt: skip
 
 # The main suite's tests are repeated to try a client's Python code, so they take only each device's

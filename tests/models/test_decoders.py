@@ -83,7 +83,11 @@ def test_loss_logits_and_gradients_equal_float64(backend, family):
     backend.assert_ran("normalization/forward", "normalization/backward")
     backend.assert_ran("xentropy/forward", "xentropy/backward")
     norms = [name for name, each in fused.named_modules() if type(each).__name__.endswith("Norm")]
-    stacks = ["encoder", "decoder"] if family == "t5" else [fused.base_model_prefix]
+    stacks = (
+        ["encoder", "decoder"]
+        if family == "t5"
+        else ["transformer" if family == "gpt2" else "model"]
+    )
     assert set(report(fused).fused) == {*norms, *stacks, ""}
 
 

@@ -54,6 +54,7 @@ def saved(name="BertModel", dropout=0.0, seed=0):
         pad_token_id=0,
         num_labels=1,
         **_DEBERTA_V3 if name.startswith("Deberta") else {},
+        **{"num_key_value_heads": 1, "head_dim": 8} if name.startswith("Qwen") else {},
     )
     with torch.random.fork_rng([]):
         torch.manual_seed(seed)

@@ -77,6 +77,17 @@ def test_encode_runs_the_kernels_before_any_stock_modules(backend, name):
     assert report(ours).fused["0.model"] == "whole layers" and not report(ours).left
 
 
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_an_embedder_on_a_decoder(side):
+    ours, stock = twins(mode="lasttoken", side=side, name="Qwen3Model")
+    assert_encodes_alike(ours, stock, "real")
+    outputs = [model.train()(features_of(model)) for model in (ours, stock)]
+    for output in outputs:
+        output[POOLED].sin().sum().backward()
+    assert_close(gradients(ours), gradients(stock), rtol=1e-4, atol=1e-5)
+    assert_close(outputs[0][TOKENS] + 0, outputs[1][TOKENS])
+
+
 def test_predict_skips_padding(backend):
     ours, stock = twins(backend.device, make=reranker)
     with forwards() as calls:

@@ -12,7 +12,6 @@ from halfstep.models.huggingface.arguments import Arguments
 from halfstep.models.huggingface.causal_lm import CausalLm
 from halfstep.models.huggingface.decoder import Decoder
 from halfstep.models.huggingface.family import Family
-from halfstep.models.huggingface.known_code import is_before
 from halfstep.models.huggingface.last_token import LastToken
 from halfstep.models.huggingface.modules import norm
 from halfstep.models.huggingface.planned_call import Embedded
@@ -30,9 +29,13 @@ def _read_layer(layer: Any, config: Any) -> list[Block]:
     ]
 
 
+def _is_version_4(model: Any) -> bool:
+    return hasattr(model, "rotary_emb_local")
+
+
 def _embed(model: Any, arguments: Arguments) -> Embedded:
     inputs = tokens_and_positions(model.embed_tokens, arguments)
-    if hasattr(model, "rotary_emb_local"):  # transformers 4 has a module for each kind of layer
+    if _is_version_4(model):  # which has a module for each kind of layer
         modules = {"full_attention": model.rotary_emb, "sliding_attention": model.rotary_emb_local}
         return Embedded(inputs[0], {kind: each(*inputs) for kind, each in modules.items()})
     kinds = dict.fromkeys(model.config.layer_types)
@@ -49,7 +52,7 @@ GEMMA3 = Family(
             layers="layers",
             read_layer=_read_layer,
             final_norm="norm",
-            caches_in_training=lambda: not is_before(5, 0),
+            caches_in_training=lambda model: not _is_version_4(model),
         ),
         "Gemma3ForCausalLM": CausalLm(),
         "Gemma3TextForSequenceClassification": LastToken(),

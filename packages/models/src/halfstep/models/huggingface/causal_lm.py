@@ -64,7 +64,7 @@ class CausalLm(Fusion[CausalLmRead]):
         if type(head) is nn.Linear:
             check_head(module, head)
         check_loss(module, CAUSAL, features(head))
-        decoder = module.base_model
+        decoder = _decoder(module)
         refusal = why_unknown_module(decoder) or ("it has a hook" if has_hooks(decoder) else None)
         if not isinstance(fusion_of(decoder), Decoder):
             refusal = "it is not fused"
@@ -72,7 +72,7 @@ class CausalLm(Fusion[CausalLmRead]):
 
     def watched(self, module: Any) -> list[Any]:
         heads = [child for name, child in module.named_children() if name == "lm_head"]
-        return [*walk(*heads), module.base_model]  # which watches its own parts
+        return [*walk(*heads), _decoder(module)]  # which watches its own parts
 
     def outside(self, module: Any) -> list[Any]:
         return loss_functions(module)
@@ -95,7 +95,7 @@ class CausalLm(Fusion[CausalLmRead]):
             with outside_modes():
                 targets, defers = causal_targets(arguments, labels), can_defer(module)
             reads = Reads(tokens=not defers, labels=targets, padding_later=defers)
-            planned = _decoder_of(module).plan_call(module.base_model, arguments, reads)
+            planned = _fusion(module).plan_call(_decoder(module), arguments, reads)
         except CannotFuse as reason:
             note_refusal(module, reason)
             raise
@@ -104,6 +104,8 @@ class CausalLm(Fusion[CausalLmRead]):
 
     def fallback(self, module: Any, call: Call) -> Any:
         """transformers' own forward, whose decoder and loss may each still be fused."""
+        if isinstance(fusion_of(_decoder(module)), Decoder):  # GPT-2 may drop cu_seq_lens_q
+            call = _fusion(module).kept_apart(_decoder(module), call)
         if "labels" not in call.arguments:
             return super().fallback(module, call)
         try:
@@ -115,14 +117,14 @@ class CausalLm(Fusion[CausalLmRead]):
             call = call._replace(forward=lambda *_, **__: compute())
         except CannotFuse:
             pass
-        return run_head(module, call, EVERYTHING)[0]
+        return run_head(module, call, EVERYTHING, _decoder(module))[0]
 
     def describe(self, module: Any) -> str:
         refusal = self.recall(module).refusal
         try:
             if refusal:
                 raise CannotFuse(refusal)
-            padding = _decoder_of(module).describe(module.base_model, Reads(padding_later=True))
+            padding = _fusion(module).describe(_decoder(module), Reads(padding_later=True))
         except CannotFuse as reason:
             return f"computes padding, because {reason}"
         if refusal := memo_of(module).refusal:
@@ -139,7 +141,7 @@ class CausalLm(Fusion[CausalLmRead]):
         if loss is not None and items is not None:
             loss = per_item(loss, items)
         kind = defined_beside(module, self.output)
-        cache = _decoder_of(module).cache(planned, encoded)
+        cache = _fusion(module).cache(planned, encoded)
         after_loss = [None] if self.output.startswith("Moe") else []  # the routers' loss
         output = kind(loss, *after_loss, logits, cache, states)
         is_dict = planned.arguments.get("return_dict", module.config.return_dict)
@@ -159,6 +161,11 @@ def _has_second_loss(module: Any) -> bool:
     return bool(vars(module.config).get("output_router_logits"))
 
 
-def _decoder_of(module: Any) -> Decoder:
+def _decoder(module: Any) -> Any:
+    """In transformers 4, Gemma's ``base_model`` is the whole model."""
+    return module.transformer if hasattr(module, "transformer") else module.model
+
+
+def _fusion(module: Any) -> Decoder:
     """``read`` has checked its class."""
-    return fusion_of(module.base_model)  # type: ignore[return-value]
+    return fusion_of(_decoder(module))  # type: ignore[return-value]

@@ -37,10 +37,10 @@ class Decoder(Encoder):
     """How to run a family's decoder.
 
     Args:
-        caches_in_training: whether it may return a cache then.
+        caches_in_training: from the model, to whether it may return a cache in that mode.
     """
 
-    caches_in_training: Callable[[], bool] = lambda: True
+    caches_in_training: Callable[[Any], bool] = lambda model: True
 
     def check_role(self, config: Any) -> None:
         is_causal = getattr(config, "is_causal", None) in (None, True)
@@ -85,7 +85,7 @@ class Decoder(Encoder):
         return planned._replace(defers_padding=planned.defers_padding or wants_cache)
 
     def wants_cache(self, module: Any, arguments: Arguments) -> bool:
-        may_cache = not module.training or self.caches_in_training()
+        may_cache = not module.training or self.caches_in_training(module)
         return may_cache and wants_a_cache(module, module.config, arguments)
 
     def cache(self, planned: PlannedCall, encoded: Encoded) -> Any:
@@ -104,17 +104,20 @@ class Decoder(Encoder):
         return functools.partial(self._run, planned, request)
 
     def fallback(self, module: Any, call: Call) -> Any:
-        """transformers' own layers, which must not attend across documents either."""
+        return super().fallback(module, self.kept_apart(module, call))
+
+    def kept_apart(self, module: Any, call: Call) -> Call:
+        """A call of the model or its head, in which transformers' layers respect documents."""
         arguments = dict(self._with_documents(module, call.arguments))
         if (is_start := arguments.pop(STARTS, None)) is None:
-            return super().fallback(module, call)
+            return call
         is_hidden = is_start & ~starts_of(arguments["position_ids"].cpu())
         if is_hidden.any() and not attention_of(module.config).startswith("flash"):
             raise ValueError(
                 "position_ids must restart at each document of cu_seq_lens_q: transformers' own "
                 "layers, which this call needs, would attend across them"
             )
-        return call.forward(module, **arguments)
+        return Call(call.forward, (), arguments, arguments)
 
     def _with_documents(self, module: Any, arguments: Arguments) -> Arguments:
         is_generating = not module.training and arguments.get("use_cache")

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from halfstep.models.huggingface.arguments import Arguments
 from halfstep.models.huggingface.fusion import defined_beside
-from halfstep.models.huggingface.known_code import is_before
+from halfstep.models.huggingface.known_code import release
 from halfstep.models.huggingface.planned_call import PlannedCall
 from halfstep.models.layers.completion import Completion
 from halfstep.models.layers.deferred_logits import Snapshot
@@ -25,7 +25,7 @@ _STATE = (
 def wants_a_cache(decoder: Any, config: Any, arguments: Arguments) -> bool:
     checkpoints = decoder.gradient_checkpointing and decoder.training
     # Earlier releases turn it off even without gradients, when nothing is checkpointed.
-    if checkpoints and (torch.is_grad_enabled() or is_before(5, 24)):
+    if checkpoints and (torch.is_grad_enabled() or [*map(int, release().split(".")[:2])] < [5, 24]):
         return False
     return bool(arguments.get("use_cache", config.use_cache))
 

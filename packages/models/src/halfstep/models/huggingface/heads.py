@@ -108,9 +108,11 @@ class Head(Fusion[HeadRead]):
         return output
 
 
-def run_head(model: Any, call: Call, reads: Reads) -> tuple[Any, Encoded | None]:
+def run_head(
+    model: Any, call: Call, reads: Reads, encoder: Any = None
+) -> tuple[Any, Encoded | None]:
     """Run transformers' forward. Returns its output, and the encoder's if that ran fused."""
-    token = head_request.set(request := Request(model.base_model, reads))
+    token = head_request.set(request := Request(encoder or model.base_model, reads))
     try:
         return call.forward(model, *call.args, **call.kwargs), request.encoded
     finally:

@@ -85,10 +85,6 @@ def release() -> str:
     return str(sys.modules["transformers"].__version__)
 
 
-def is_before(major: int, minor: int) -> bool:
-    return [*map(int, release().split(".")[:2])] < [major, minor]
-
-
 @functools.cache
 def code_run_by(kind: type) -> tuple[tuple[Any, str], ...]:
     """Where a module class's ``forward`` is, and if we know the class, the code which that calls.

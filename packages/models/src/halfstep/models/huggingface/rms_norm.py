@@ -34,7 +34,8 @@ class RmsNorm(Fusion[None]):
 
     def trial_inputs(self, module: Any) -> Iterator[dict[str, Any]]:
         values = torch.randn(2, 3, *module.weight.shape, dtype=module.weight.dtype)
-        return ({"hidden_states": values * size} for size in (1, 1e-3))  # the second shows eps
+        name = "x" if self.adds_one else "hidden_states"
+        return ({name: values * size} for size in (1, 1e-3))  # the second shows eps
 
     def members(self, base: type[nn.Module]) -> dict[str, Any]:
         known, narrows, needs_trial = base.forward, self.narrows, is_new(base)
@@ -65,4 +66,7 @@ class RmsNorm(Fusion[None]):
             output = rms_norm(hidden_states, weight.shape, weight, module.variance_epsilon)
             return output.to(weight.dtype) if narrows and weight.dtype in HALF_DTYPES else output
 
-        return {"forward": forward, **self.bookkeeping(base)}
+        def gemmas_forward(module: Any, x: Tensor) -> Any:
+            return forward(module, x)
+
+        return {"forward": gemmas_forward if adds_one else forward, **self.bookkeeping(base)}

@@ -70,16 +70,17 @@ def nodes_of(loss):
     return [node for node in nodes if "LayerFunction" in node.name()]
 
 
-def assert_one_node_a_layer(model, batch, layers=2):
-    nodes = nodes_of(model(**batch).loss)
-    assert len(nodes) == layers and all(len(node.this.blocks) > 1 for node in nodes)
+def assert_one_node_a_layer(backend, model, batch, layers=2):
+    """On a GPU's PyTorch path, attention goes through autograd, so a node may have only the MLP."""
+    nodes, least = nodes_of(model(**batch).loss), 1 if backend.name == "cuda-torch" else 2
+    assert len(nodes) == layers and all(len(node.this.blocks) >= least for node in nodes)
 
 
 @pytest.mark.parametrize("family", MODELS)
 def test_adapters_on_every_linear_are_in_the_layers_node(backend, family):
     (model, twin), batch = pair(family, backend.device), batch_for(backend.device)
     assert_alike(model, twin, batch)
-    assert_one_node_a_layer(model, batch, 4 if family == "bart" else 2)
+    assert_one_node_a_layer(backend, model, batch, 4 if family == "bart" else 2)
     backend.assert_ran(
         "models/attention_backward", *["models/low_rank_add"] * (backend.name == "simd")
     )
@@ -206,7 +207,7 @@ def test_a_16_bit_base_stays_as_it_came_under_fp32_adapters(backend, level, dtyp
     step(twin, batch)
     assert_same_gradients(model, twin, 16 * torch.finfo(dtype).eps)
     assert all(p.dtype == dtype and p.data_ptr() == address for p, address in base)
-    assert_one_node_a_layer(model, batch)
+    assert_one_node_a_layer(backend, model, batch)
 
 
 @pytest.mark.parametrize("backend", ["cuda"], indirect=True)

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from halfstep.integrations import trl as halfstep
 from tests.integrations.compare import weights
-from tests.support.ranks import run_ranks
+from tests.support import ranks
 from tests.trl.runs import NO_SKIPS, against_stock, assert_resumes, build, decoder, lora, saved
 
 SYNCS = {"sync_ref_model": True, "ref_model_sync_steps": 1}
@@ -36,6 +36,11 @@ assert not any(name.startswith(("halfstep", "trl")) for name in sys.modules)
 )
 def test_a_run_resumes_bit_for_bit(task, keywords, arguments, tmp_path):
     assert_resumes(task, decoder, tmp_path, keywords, **arguments)
+
+
+def test_a_16_bit_policy_resumes_beside_its_reference(tmp_path):
+    """Resuming widens the policy before the run starts, and the reference must still match it."""
+    assert_resumes("DPO", lambda: decoder().bfloat16(), tmp_path, {"opt_level": "O1"}, bf16=True)
 
 
 def test_saved_models_load_without_halfstep(tmp_path):
@@ -69,5 +74,6 @@ def on_a_rank(backend, folder):
     return [*results, assert_resumes("DPO", decoder, folder, {"opt_level": "O2"}, **options)]
 
 
-def test_ddp_follows_the_stock_trainer_and_resumes(tmp_path):
-    assert_close(*run_ranks(2, "torch", on_a_rank, tmp_path), rtol=0, atol=0)
+def test_ddp_follows_the_stock_trainer_and_resumes(tmp_path, monkeypatch):
+    monkeypatch.setattr(ranks, "_PRELOAD", ["halfstep.integrations.trl", "pytest"])
+    assert_close(*ranks.run_ranks(2, "torch", on_a_rank, tmp_path), rtol=0, atol=0)

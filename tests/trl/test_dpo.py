@@ -40,7 +40,6 @@ ONE_STEP = {
     "max_steps": 1,
     "gradient_accumulation_steps": 1,
     "train_sampling_strategy": "sequential",
-    "pad_to_multiple_of": None,
 }
 
 

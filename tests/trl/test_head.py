@@ -88,6 +88,10 @@ def test_a_head_of_another_release_is_left_with_a_warning(our_calls, monkeypatch
     assert not our_calls.called
 
 
+def test_torch_compile_accepts_the_model():
+    torch.compile(both()[1], backend="eager")  # it inspects the forward at once
+
+
 def test_no_labels_is_an_error():
     with pytest.raises(ValueError, match="needs labels"):
         both()[1](TOKENS, fused_lm_head=True)

@@ -12,6 +12,7 @@ from halfstep.integrations import trl as halfstep
 from halfstep.xentropy import token_scores
 from tests.integrations.compare import assert_moved_alike, weights
 from tests.integrations.trainer_runs import logged
+from tests.support.backends import ON_CUDA_DEVICE
 from tests.support.products import Products
 from tests.trl.runs import (
     COMPLETIONS,
@@ -52,7 +53,7 @@ def test_completions_on_each_backend(backend, keywords, tmp_path):
         {"packing": True, "packing_strategy": "bfd_split", "max_length": 10},
         {"packing": True, "packing_strategy": "wrapped", "max_length": 10},
         {"packing": True, "padding_free": True},
-        {"padding_free": True, "max_length": None, "pad_to_multiple_of": None},
+        {"padding_free": True, "max_length": None},
         {"activation_checkpointing_kwargs": {"use_reentrant": True}},
         {"activation_checkpointing_kwargs": {"selective": True}},
     ],
@@ -184,10 +185,15 @@ def test_small_gradients_survive_in_fp16(backend, tmp_path):
     assert actual * 2.0**24 == pytest.approx(expected, rel=4 * torch.finfo(float16).eps)
 
 
+@pytest.mark.parametrize("backend", ON_CUDA_DEVICE, indirect=True)
+def test_activations_that_trl_offloads(backend, tmp_path):
+    against_stock("SFT", lambda: decoder().to(backend.device), tmp_path, activation_offloading=True)
+
+
 @pytest.mark.parametrize("task", ["SFT", "DPO"])
 def test_no_product_of_the_layers_has_a_row_of_padding(task, tmp_path):
-    """TRL pads each row to 128 tokens, which is more than a whole batch has."""
-    options = {"max_steps": 1, "gradient_accumulation_steps": 1}
+    """Each row is padded to more tokens than a whole batch has, as TRL does on an H100."""
+    options = {"max_steps": 1, "gradient_accumulation_steps": 1, "pad_to_multiple_of": 128}
     ours = build(halfstep, task, decoder(intermediate_size=1000), tmp_path, **options)
     with Products(1000) as products:
         ours.train()

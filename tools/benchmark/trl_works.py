@@ -111,8 +111,6 @@ class Training:
                 fp16=dtype is torch.float16,
                 bf16=dtype is torch.bfloat16,
                 activation_checkpointing=checkpoints,
-                # TRL's default pads for cuDNN's sake, which on a CPU would only slow stock.
-                pad_to_multiple_of=None if device.type == "cpu" else "auto",
                 optim="adamw_torch_fused",
                 report_to=[],
             )

@@ -135,6 +135,23 @@ def test_a_model_with_no_head_has_every_position_unless_told(family):
     assert_ran_fused(model)
 
 
+@pytest.mark.parametrize("mask", [LEFT, "right", "full"])
+def test_keep_padding_false_leaves_every_real_token_its_logits(mask):
+    (model, twin), batch = pair("llama", use_cache=False), batch_for(mask, prompt=2)
+    batch["labels"][:, -2:] = -100
+    logits = [each(**batch).logits for each in (fuse(model, keep_padding=False), twin)]
+    assert_near(logits[0], logits[1] * batch["attention_mask"][..., None])
+
+
+def test_the_lazy_logits_and_cache_share_one_copy_of_each_weight(monkeypatch):
+    copied, multiply = [], torch._foreach_mul
+    monkeypatch.setattr(
+        torch, "_foreach_mul", lambda some, by: copied.extend(some) or multiply(some, by)
+    )
+    pair("qwen3_moe")[0](**batch_for("right"))
+    assert copied and len({*map(id, copied)}) == len(copied)
+
+
 @pytest.mark.parametrize("family", ["qwen3", "gpt2", *["gemma3"] * IS_VERSION_5])
 @pytest.mark.parametrize("mask", [LEFT, "right", "full"])
 def test_the_cache_of_a_training_forward_continues_the_sequence(family, mask):
@@ -193,10 +210,13 @@ def test_options_that_the_layers_have():
     assert_ran_fused(pair("llama", attention_bias=True, mlp_bias=True)[0])
 
 
-def test_layers_that_were_removed_are_noticed():
+@pytest.mark.parametrize(
+    "change", [lambda layers: layers.pop(0), lambda layers: layers.append(layers[0])]
+)
+def test_layers_that_were_removed_or_added_are_noticed(change):
     model, twin = pair("qwen3")
     for each in (model, twin):
-        del each.model.layers[0]
+        change(each.model.layers)
     assert_trains_alike(model, twin, batch_for("right") | {"use_cache": False})
 
 

@@ -63,6 +63,14 @@ def assert_alike(model, twin, batch):
     assert_same_gradients(model, twin)
 
 
+def noted_copies(monkeypatch):
+    copied, multiply = [], torch._foreach_mul
+    monkeypatch.setattr(
+        torch, "_foreach_mul", lambda some, by: copied.extend(some) or multiply(some, by)
+    )
+    return copied
+
+
 def nodes_of(loss):
     nodes = [loss.grad_fn]
     for node in nodes:
@@ -96,13 +104,33 @@ def test_adapters_on_every_linear_are_in_the_layers_node(backend, family):
         {"lora_alpha": 3},
         {"use_dora": True},
         {"lora_bias": True},
-        {"modules_to_save": ["lm_head"]},
+        {"modules_to_save": ["lm_head", "input_layernorm", "norm"]},
         {"target_modules": ["o_proj", "lm_head", "embed_tokens"]},
     ],
 )
 def test_other_configurations(options):
     model, twin = pair(**options)
     assert_alike(model, twin, batch_for())
+    assert not report(model).left and "transformers' own" not in str(report(model))
+
+
+def test_embeddings_that_train_and_stay_tied_to_the_head():
+    options = config(modules_to_save=["embed_tokens"], ensure_weight_tying=True)
+    model = peft.get_peft_model(decoders.build("qwen2"), options).train()
+    twin = exact_twin(model)
+    assert_alike(fuse(model), twin, batch_for())
+    assert not report(model).left
+
+
+@pytest.mark.parametrize("targets", ["all-linear", ["q_proj"]])
+def test_frozen_experts_are_called_and_never_copied(targets, monkeypatch):
+    monkeypatch.setattr(frozen, "_MOST_COPIED", 0)
+    model = peft.get_peft_model(decoders.build("qwen3_moe"), config(target_modules=targets)).train()
+    twin, batch, copied = exact_twin(model), batch_for(), noted_copies(monkeypatch)
+    for _ in range(2):
+        assert_alike(fuse(model), twin, batch)
+    assert_near(model(**batch).logits, twin(**batch).logits)
+    assert copied and all(each.requires_grad or each.dim() == 1 for each in copied)
     assert not report(model).left and "transformers' own" not in str(report(model))
 
 
@@ -226,11 +254,7 @@ def test_large_weights_are_not_stacked_on_a_gpu(backend, family, monkeypatch):
 
 def test_lazy_logits_share_a_large_frozen_base_and_notice_a_merge(monkeypatch):
     monkeypatch.setattr(frozen, "_MOST_COPIED", 0)
-    (model, twin), batch, copied = pair(), batch_for(), []
-    multiply = torch._foreach_mul
-    monkeypatch.setattr(
-        torch, "_foreach_mul", lambda some, by: copied.extend(some) or multiply(some, by)
-    )
+    (model, twin), batch, copied = pair(), batch_for(), noted_copies(monkeypatch)
     stepped, merged, edited = (model(**batch) for _ in range(3))
     assert copied and all(each.requires_grad or each.dim() == 1 for each in copied)
     stepped.loss.backward()

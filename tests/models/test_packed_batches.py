@@ -60,6 +60,7 @@ FORMS = {
     "bounds": lambda batch: batch | bounds_of(ROWS) | {"position_ids": None},
     "both": lambda batch: batch | bounds_of(ROWS) | {"max_length_q": 10, "max_length_k": 10},
     "a mask of ones": lambda batch: batch | {"attention_mask": torch.ones(2, 12, dtype=torch.long)},
+    "a cache": lambda batch: batch | bounds_of(ROWS) | {"use_cache": True},
     "no cache": lambda batch: batch | {"use_cache": False},
 }
 
@@ -84,6 +85,36 @@ def test_a_packed_row_with_masked_padding():
     batch["labels"][:, 9:], batch["position_ids"][:, 9:] = -100, torch.arange(4, 7)
     assert_apart(*pair("llama"), batch, rows, slice(9))
     assert_apart(*pair("llama"), batch | bounds_of([[5, 4]]), rows, slice(9))
+
+
+def test_positions_that_restart_at_2():
+    batch = packed()
+    assert_apart(*pair("llama"), batch | {"position_ids": batch["position_ids"] + 2})
+
+
+@pytest.mark.parametrize("positions", [[0, 0, 1, 2, 3, 4], [0] * 6, [3, 4, 1, 2, 0, 1]])
+def test_other_positions_under_a_mask_are_one_document(positions):
+    (model, twin), batch = pair("gpt2"), packed([[6]])
+    batch |= {"position_ids": torch.tensor([positions]), "attention_mask": torch.ones(1, 6)}
+    assert_near(model(**batch).logits, twin(**batch).logits)
+
+
+def test_bounds_around_one_document_a_row_change_nothing():
+    (model, twin), batch = pair("llama"), packed([[6]])
+    batch |= {"attention_mask": torch.tensor([[0, 0, 1, 1, 1, 1]])} | bounds_of([[4]])
+    assert_near(model(**batch).logits, twin(**batch).logits)
+
+
+@pytest.mark.extended
+def test_a_compiled_model_keeps_them_apart():
+    (model, twin), batch = pair("llama"), packed()
+    loss = torch.compile(model, backend="eager", fullgraph=True)(**batch).loss
+    assert_near(loss, one_by_one(twin, batch, ROWS)[0])
+
+
+def test_keep_padding_false_leaves_every_token_its_logits():
+    model, twin = pair("llama")
+    assert_apart(fuse(model, keep_padding=False), twin, packed())
 
 
 def test_bounds_with_positions_that_run_on():

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from halfstep.core.amp_modes import outside_modes
 from halfstep.models.huggingface.decoder import Decoder
+from halfstep.models.huggingface.encoder import reading
 from halfstep.models.huggingface.fusion import (
     Call,
     Fusion,
@@ -22,7 +23,6 @@ from halfstep.models.huggingface.fusion import (
     memo_of,
 )
 from halfstep.models.huggingface.guards import check_known, has_hooks, walk, why_unknown_module
-from halfstep.models.huggingface.heads import run_head
 from halfstep.models.huggingface.linears import features, linear
 from halfstep.models.huggingface.lm_loss import (
     causal_targets,
@@ -31,6 +31,7 @@ from halfstep.models.huggingface.lm_loss import (
     split_labels,
 )
 from halfstep.models.huggingface.losses import CAUSAL, check_loss, loss_functions, per_item
+from halfstep.models.huggingface.modules import active_copy
 from halfstep.models.huggingface.padding import note_refusal
 from halfstep.models.huggingface.planned_call import PlannedCall
 from halfstep.models.huggingface.trial_calls import decoder_calls
@@ -60,7 +61,7 @@ class CausalLm(Fusion[CausalLmRead]):
         if getattr(module.config, "final_logit_softcapping", None) is not None:
             raise CannotFuse("its logits are capped")
         check_known("lm_head", module.lm_head, no_hooks=True)
-        head = _active_copy(module.lm_head)
+        head = active_copy(module.lm_head)
         if type(head) is nn.Linear:
             check_head(module, head)
         check_loss(module, CAUSAL, features(head))
@@ -109,15 +110,19 @@ class CausalLm(Fusion[CausalLmRead]):
         if "labels" not in call.arguments:
             return super().fallback(module, call)
         try:
-            self.recall(module)
-            check_head(module, module.lm_head)
-            if call.arguments.get("output_router_logits", _has_second_loss(module)):
-                raise CannotFuse("its loss has a second term")
-            compute = loss_of_causal_lm(module, call)
-            call = call._replace(forward=lambda *_, **__: compute())
+            compute = self._with_fused_loss(module, call)
         except CannotFuse:
-            pass
-        return run_head(module, call, EVERYTHING, _decoder(module))[0]
+            compute = functools.partial(super().fallback, module, call)
+        with reading(_decoder(module), EVERYTHING):
+            return compute()
+
+    def _with_fused_loss(self, module: Any, call: Call) -> Callable[[], Any]:
+        self.recall(module)
+        check_head(module, module.lm_head)  # whose call is replaced, so it may have no wrapper
+        name = "output_router_logits"
+        if call.arguments.get(name, vars(module.config).get(name)):
+            raise CannotFuse("its loss has a second term")
+        return loss_of_causal_lm(module, call)
 
     def describe(self, module: Any) -> str:
         refusal = self.recall(module).refusal
@@ -142,23 +147,10 @@ class CausalLm(Fusion[CausalLmRead]):
             loss = per_item(loss, items)
         kind = defined_beside(module, self.output)
         cache = _fusion(module).cache(planned, encoded)
-        after_loss = [None] if self.output.startswith("Moe") else []  # the routers' loss
-        output = kind(loss, *after_loss, logits, cache, states)
+        name = "cache" if "cache" in kind.__dataclass_fields__ else "past_key_values"
+        output = kind(loss=loss, logits=logits, hidden_states=states, **{name: cache})
         is_dict = planned.arguments.get("return_dict", module.config.return_dict)
         return output if is_dict else output.to_tuple()
-
-
-def _active_copy(head: Any) -> Any:
-    """The module that PEFT's ``modules_to_save`` now calls in a head's place."""
-    if not hasattr(head, "modules_to_save"):
-        return head
-    names, copies = head.active_adapters, head.modules_to_save
-    is_on = names and not head.disable_adapters and all(name in copies for name in names)
-    return copies[names[0]] if is_on else head.original_module
-
-
-def _has_second_loss(module: Any) -> bool:
-    return bool(vars(module.config).get("output_router_logits"))
 
 
 def _decoder(module: Any) -> Any:

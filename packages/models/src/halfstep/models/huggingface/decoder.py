@@ -17,7 +17,7 @@ from halfstep.models.huggingface.documents import PACKED, STARTS, starts_of, wit
 from halfstep.models.huggingface.encoder import OPTIONS, Encoder, EncoderRead, Request, request_for
 from halfstep.models.huggingface.fusion import Call, can_defer, defined_beside
 from halfstep.models.huggingface.modules import attention_of
-from halfstep.models.huggingface.padding import note_refusal
+from halfstep.models.huggingface.padding import masks_padding, note_refusal
 from halfstep.models.huggingface.planned_call import PlannedCall, padded
 from halfstep.models.huggingface.trial_calls import decoder_calls
 from halfstep.models.layers.plan import Reads
@@ -52,12 +52,12 @@ class Decoder(Encoder):
     def read(self, module: Any) -> EncoderRead:
         if vars(module).get("model_parallel"):
             raise CannotFuse("the model is spread over several devices")
-        read, config = super().read(module), module.config
         # A layer's window is found by its number, and transformers runs only this many.
-        layers = module.get_submodule(self.layers).modules()
-        numbers = [each.layer_idx for each in layers if hasattr(each, "is_causal")]
-        if numbers != [*range(config.num_hidden_layers)]:
+        config, layers = module.config, module.get_submodule(self.layers)
+        attentions = [each.attn if hasattr(each, "attn") else each.self_attn for each in layers]
+        if [each.layer_idx for each in attentions] != [*range(config.num_hidden_layers)]:
             raise CannotFuse("its layers are not those of its configuration")
+        read = super().read(module)
         if attention_of(config) == "eager" and read.averaging_window is None:
             return read._replace(averaging_window=(sys.maxsize, 0))
         return read
@@ -81,7 +81,9 @@ class Decoder(Encoder):
         arguments = self._with_documents(module, arguments)
         if (wants_cache := self.wants_cache(module, arguments)) and not can_defer(module):
             raise CannotFuse("a cache is wanted")
-        planned = self.plan(module, arguments, reads, causal=True)
+        # With keep_padding=False nothing is kept to compute skipped rows, which real ones need.
+        skips_real_tokens = not (reads.padding_later and masks_padding(module))
+        planned = self.plan(module, arguments, reads, causal=skips_real_tokens)
         return planned._replace(defers_padding=planned.defers_padding or wants_cache)
 
     def wants_cache(self, module: Any, arguments: Arguments) -> bool:
@@ -106,6 +108,12 @@ class Decoder(Encoder):
     def fallback(self, module: Any, call: Call) -> Any:
         return super().fallback(module, self.kept_apart(module, call))
 
+    def while_traced(self, module: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """A trace cannot look at the positions. transformers does, if there is to be no cache."""
+        given = {name for name, value in kwargs.items() if value is not None}
+        may_be_packed = "position_ids" in given and not given & {"attention_mask", *_CACHES}
+        return {**kwargs, "use_cache": False} if may_be_packed and module.training else kwargs
+
     def kept_apart(self, module: Any, call: Call) -> Call:
         """A call of the model or its head, in which transformers' layers respect documents."""
         arguments = dict(self._with_documents(module, call.arguments))
@@ -121,7 +129,7 @@ class Decoder(Encoder):
 
     def _with_documents(self, module: Any, arguments: Arguments) -> Arguments:
         is_generating = not module.training and arguments.get("use_cache")
-        if is_generating or arguments.keys() & _CACHES:
+        if (is_generating and PACKED[0] not in arguments) or arguments.keys() & _CACHES:
             return arguments
         with outside_modes():
             return with_documents(arguments, self.wants_cache(module, arguments))

@@ -34,23 +34,37 @@ def with_documents(arguments: Arguments, wants_cache: bool) -> Arguments:
         return arguments
     mask = arguments.get("attention_mask")
     is_real = torch.ones(shape, dtype=torch.bool, device="cpu") if mask is None else mask.cpu() != 0
-    is_start = ~is_real | starts_of(is_real.long().cumsum(1)) | ~is_real.roll(1, 1)
+    is_later = is_real & (is_real.cumsum(1) > 1)  # than its row's first real token
+    is_start = torch.zeros_like(is_real)
     if bounds is not None:
         is_start.view(-1)[_checked_bounds(bounds, is_real)] = True
+    is_packed = bool((is_start & is_later).any())
+    if positions is not None:
+        on_host = positions.cpu().expand(shape)
+        is_start |= starts_of(on_host)
+        if mask is None and not wants_cache:  # transformers then takes any jump for a document
+            is_packed = bool((is_start & is_later).any())
+        else:
+            is_packed = is_packed or _restart(on_host, is_real, is_later)
+    if not is_packed:
+        return arguments
+
+    is_start |= ~is_later | ~is_real.roll(1, 1)
     if positions is None:
         columns = torch.arange(shape[1], device="cpu").expand(shape)
         positions = (columns - (columns * is_start).cummax(1).values).to(device)
-    else:
-        on_host = positions.cpu().expand(shape)
-        is_start |= starts_of(on_host)
-        later = on_host[is_start & is_real & (is_real.cumsum(1) > 1)]
-        # transformers takes any jump for a new document, unless there is a mask or a cache.
-        is_unclear = (mask is not None or wants_cache) and later.any()
-        if bounds is None and (is_unclear or not len(later)):
-            return arguments
-        positions = positions if mask is None else positions.where(mask != 0, 0)
+    elif mask is not None:
+        positions = positions.where(mask != 0, int(on_host[is_real].min()))
     changed = {"position_ids": positions, "use_cache": False, STARTS: is_start}
     return {name: each for name, each in arguments.items() if name != "attention_mask"} | changed
+
+
+def _restart(positions: Tensor, is_real: Tensor, is_later: Tensor) -> bool:
+    """Whether the real tokens' positions fall somewhere, and only ever jump to the lowest one."""
+    real, is_later = positions[is_real], is_later[is_real]
+    steps = real.diff(prepend=real[:1])
+    falls = bool((is_later & (steps < 0)).any())
+    return falls and bool((real[is_later & (steps != 1)] == real.min()).all())
 
 
 def starts_of(positions: Tensor) -> Tensor:

@@ -4,11 +4,12 @@ It falls back to transformers' own forward if any module in the layers has a hoo
 expect padded shapes.
 """
 
+import contextlib
 import contextvars
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -56,6 +57,16 @@ class Request:
 
 
 head_request = contextvars.ContextVar[Request | None]("head_request", default=None)
+
+
+@contextlib.contextmanager
+def reading(encoder: nn.Module, reads: Reads) -> Iterator[Request]:
+    """Tell an encoder which rows will be read of the calls inside."""
+    token = head_request.set(request := Request(encoder, reads))
+    try:
+        yield request
+    finally:
+        head_request.reset(token)
 
 
 def request_for(encoder: nn.Module) -> Request:
@@ -207,7 +218,7 @@ class Encoder(Fusion[EncoderRead]):
             multiple = 1 if is_shown else best_row_multiple(read.stack.layers[0].parameters[0])
             mask = arguments.get("attention_mask")
             if (is_start := arguments.get(STARTS)) is not None:
-                packing = plan_documents(is_start, reads, device)
+                packing = plan_documents(is_start, reads, device, causal)
             else:
                 packing = plan(mask, reads, shape, device, multiple, causal, self.padding_sees_all)
             defers = reads.padding_later and packing.skips_padding

@@ -94,6 +94,10 @@ class Fusion(Generic[Read]):
         """The result of a call that ``prepare`` refused."""
         return call.forward(module, *call.args, **call.kwargs)
 
+    def while_traced(self, module: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """The keyword arguments for transformers' forward, under a tracer or a transform."""
+        return kwargs
+
     def describe(self, module: Any) -> str:
         """What the report adds to ``gain``. Raises CannotFuse as a call would."""
         self.recall(module)
@@ -153,7 +157,7 @@ class Fusion(Generic[Read]):
         def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
             if is_eager() and base.forward is known:
                 return eager_forward(module, args, kwargs)
-            return base.forward(module, *args, **kwargs)
+            return base.forward(module, *args, **self.while_traced(module, kwargs))
 
         # torch.compile may run a function eagerly, and still compile each one that it calls.
         @disable_dynamo

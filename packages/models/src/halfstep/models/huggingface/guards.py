@@ -34,6 +34,7 @@ _OTHER_CLASSES = (
     LORA_LINEAR,
     *QUANTIZED,
     APEX_RMS_NORM,
+    "peft.tuners.lora.layer.ParamWrapper",  # on a mixture's experts, which are called
     "peft.tuners.lora.dora.DoraLinearLayer",
     "peft.utils.other.ModulesToSaveWrapper",
 )

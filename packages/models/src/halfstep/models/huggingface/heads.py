@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from halfstep.models.huggingface.encoder import Encoder, Request, head_request
+from halfstep.models.huggingface.encoder import Encoder, reading
 from halfstep.models.huggingface.fusion import Call, Fusion, can_defer, fusion_of
 from halfstep.models.huggingface.guards import (
     check_known,
@@ -108,15 +108,10 @@ class Head(Fusion[HeadRead]):
         return output
 
 
-def run_head(
-    model: Any, call: Call, reads: Reads, encoder: Any = None
-) -> tuple[Any, Encoded | None]:
+def run_head(model: Any, call: Call, reads: Reads) -> tuple[Any, Encoded | None]:
     """Run transformers' forward. Returns its output, and the encoder's if that ran fused."""
-    token = head_request.set(request := Request(encoder or model.base_model, reads))
-    try:
+    with reading(model.base_model, reads) as request:
         return call.forward(model, *call.args, **call.kwargs), request.encoded
-    finally:
-        head_request.reset(token)
 
 
 def encoder_of(model: Any) -> Encoder:

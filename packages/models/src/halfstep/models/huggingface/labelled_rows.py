@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from halfstep.models.huggingface.encoder import Request, head_request
+from halfstep.models.huggingface.encoder import reading
 from halfstep.models.layers.plan import IGNORED, Reads
 
 __all__ = ["LabelledRows", "labelled_rows"]
@@ -21,11 +21,8 @@ def labelled_rows(decoder: Any, targets: Tensor, *args: Any, **kwargs: Any) -> L
 
     ``targets`` is [sequences, length]: what each position predicts, or -100.
     """
-    token = head_request.set(request := Request(decoder, Reads(labels=targets)))
-    try:
+    with reading(decoder, Reads(labels=targets)) as request:
         output = decoder(*args, **kwargs)
-    finally:
-        head_request.reset(token)
     hidden = output[0].flatten(0, 1)
     if len(hidden) != targets.numel():
         raise ValueError(f"there are {targets.numel()} labels for {len(hidden)} positions")

@@ -53,10 +53,16 @@ def features(*modules: Any) -> int:
     for module in modules:
         if not _works_by_rows(module):
             raise CannotFuse(f"a {original_class(module).__name__} has replaced a linear layer")
-    widths = {module.nf if _is_conv1d(module) else module.out_features for module in modules}
+    widths = {*map(_outputs, modules)}
     if len(widths) > 1:
         raise CannotFuse("its attention has been resized or rescaled")
     return int(*widths)
+
+
+def _outputs(module: Any) -> Any:
+    if type(module) is nn.Linear:  # PEFT's tied copy of a head has its two sizes swapped
+        return len(module.weight)
+    return module.nf if _is_conv1d(module) else module.out_features
 
 
 def _works_by_rows(module: Any) -> bool:

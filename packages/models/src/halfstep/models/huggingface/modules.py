@@ -42,7 +42,17 @@ def activation(module: Any, gated: bool = False, p: float = 0.0) -> Activation |
     return Called([module]) if kind is None else Activation(kind, gated, p)
 
 
+def active_copy(module: Any) -> Any:
+    """The module that PEFT's ``modules_to_save`` now calls in this one's place."""
+    if not hasattr(module, "modules_to_save"):
+        return module
+    names, copies = module.active_adapters, module.modules_to_save
+    is_on = names and not module.disable_adapters and all(name in copies for name in names)
+    return copies[names[0]] if is_on else module.original_module
+
+
 def norm(module: Any) -> Norm:
+    module = active_copy(module)
     if isinstance(module, nn.LayerNorm):
         weight, bias = module.weight, module.bias
         if are_ordinary([weight] if bias is None else [weight, bias]) and weight.dim() == 1:

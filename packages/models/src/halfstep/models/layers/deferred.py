@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -44,7 +44,7 @@ def deferred(
     weights: Sequence[Tensor],
     shape: Sequence[int],
     dtype: torch.dtype,
-    copies: Mapping[int, Tensor] | None = None,
+    copies: dict[int, Tensor] | None = None,
     for_gradient: Callable[[Tensor], Compute] | None = None,
     name: str = "logits",
 ) -> Tensor:
@@ -55,19 +55,18 @@ def deferred(
     are shared instead, and reading raises if one has changed. Gradients flow as through any tensor.
 
     Args:
-        copies: copies of weights that the caller has already made, by each weight's ``id``.
+        copies: copies of weights that were already made, by each weight's ``id``. It adds its own.
         for_gradient: given the gradient, returns a cheaper ``compute`` for backward to use.
         name: tells apart the outputs of one forward that start with the same weight.
     """
-    device, copies = activations[0].device, dict(copies or {})
+    device, copies = activations[0].device, {} if copies is None else copies
     _compute_old_values(model := (id((*weights, None)[0]), name))
     frozen = FrozenWeights([weight for weight in weights if id(weight) not in copies])
-    copies |= frozen.aliases
-    if missing := [weight for weight in weights if id(weight) not in copies]:
+    if missing := [w for w in weights if id(w) not in copies and id(w) not in frozen.aliases]:
         with torch.no_grad():  # one launch
             copies.update(zip(map(id, missing), torch._foreach_mul(missing, 1), strict=True))
     kept, replay = (
-        [*map(Tensor.detach, activations), *map(copies.get, map(id, weights))],
+        [*map(Tensor.detach, activations), *map((copies | frozen.aliases).get, map(id, weights))],
         _capture_state(device),
     )
 

@@ -29,10 +29,11 @@ class Snapshot:
         others = known, encoded.embedded, *encoded.shared
         self._is_given = [each is not None for each in others]
         self._activations = [*itertools.compress(others, self._is_given), *inputs]
-        self._copies = dict(copies or {})
-        for each in encoded.kept:
-            self._copies |= each.copies
-        self._template = encoded._replace(read=None, kept=[], embedded=None, shared=Shared())  # type: ignore[arg-type]
+        self._copies = encoded.copies
+        self._copies |= copies or {}
+        self._template = encoded._replace(
+            read=None, kept=[], embedded=None, shared=Shared(), copies={}
+        )  # type: ignore[arg-type]
 
     def defer(self, compute: Callable[..., Tensor], *layout: Any, **options: Any) -> Tensor:
         """A deferred tensor of this shape and dtype. ``compute`` is to call ``restore``."""
@@ -53,7 +54,7 @@ class Snapshot:
         known, embedded, *shared = [next(given) if each else None for each in self._is_given]
         inputs = [next(given) for _ in self._layers]
         layers = [Layer(with_tensors(each.blocks, given)) for each in self._layers]
-        kept = [Kept(*pair, {}) for pair in zip(layers, inputs, strict=True)]
+        kept = [Kept(*pair) for pair in zip(layers, inputs, strict=True)]
         encoded = self._template._replace(kept=kept, embedded=embedded, shared=Shared(*shared))
         return encoded, known, with_tensors(self._parts, given)  # type: ignore[return-value]
 

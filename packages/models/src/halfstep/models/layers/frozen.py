@@ -26,7 +26,7 @@ class FrozenWeights:
             weight
             for weight in weights
             if not (weight.requires_grad or weight.is_inference())
-            and weight.dim() == 2
+            and weight.dim() >= 2
             and weight.is_contiguous()
             and weight.numel() >= _SAMPLED
         ]

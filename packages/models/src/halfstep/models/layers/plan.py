@@ -84,8 +84,8 @@ def plan(
     return Packing(shape, device, sources, counts, keys, read, all_real)
 
 
-def plan_documents(is_start: Tensor, reads: Reads, device: torch.device) -> Packing:
-    """Plan causal attention within documents that share rows, and have no padding.
+def plan_documents(is_start: Tensor, reads: Reads, device: torch.device, causal: bool) -> Packing:
+    """The same for documents that share rows, and have no padding.
 
     ``is_start`` is [sequences, length] on the CPU, and marks each one's first token.
     """
@@ -97,7 +97,7 @@ def plan_documents(is_start: Tensor, reads: Reads, device: torch.device) -> Pack
     last.scatter_reduce_(0, documents[read], read, "amax")
     sources = _places(torch.arange(size, device="cpu") <= last[documents])
     least = _LEAST_SAVING * size if reads.padding_later else 1
-    if not (skips := size - len(sources) >= least):
+    if not (skips := causal and size - len(sources) >= least):
         sources = torch.arange(size, device="cpu")
     counts = documents[sources].unique_consecutive(return_counts=True)[1].tolist()
     narrows = len(sources) - len(read) >= (1 if skips else least)

@@ -32,7 +32,6 @@ class Kept(NamedTuple):
 
     layer: Layer
     input: Tensor
-    copies: dict[int, Tensor]  # of those of its weights that the forward copied, by their ids
 
 
 class Encoded(NamedTuple):
@@ -44,6 +43,7 @@ class Encoded(NamedTuple):
     kept: list[Kept]  # the last few layers
     embedded: Tensor | None  # the batch's rows before the first layer, if padding is deferred
     shared: Shared
+    copies: dict[int, Tensor]  # of weights, by their ids. All of its lazy outputs share them
 
     @property
     def is_partial(self) -> bool:
@@ -84,6 +84,7 @@ def encode(
     options keep what a ``Completion`` needs: for the last layer's unread rows, or for all rows.
     """
     layers, packing, kept = stack.layers, batch.packing, []
+    copies: dict[int, Tensor] = {}
     with outside_modes():
         runner, dtype = Runner(batch, product_dtype(embedded)), output_dtype(embedded, stack)
         # A stream that no norm resets grows with depth, and would lose precision in 16 bits.
@@ -97,8 +98,9 @@ def encode(
         narrows = layer is layers[-1] and not packing.reads_all
         checkpoint, stacked = layer.checkpoint if can_checkpoint else None, None
         if is_kept := keeps_padding or (keeps_unread and narrows):
-            stacked, copies = runner.copy_weights(layer, stream)
-            kept.append(Kept(layer, stream, copies))
+            stacked, own_copies = runner.copy_weights(layer, stream)
+            kept.append(Kept(layer, stream))
+            copies |= own_copies
         # DDP refuses a weight that is used both inside a reentrant checkpoint and outside it.
         # Such a checkpoint also gives the weights no gradient if its input needs none.
         if checkpoint and (is_kept or not stream.requires_grad):
@@ -121,7 +123,8 @@ def encode(
         if any(getattr(each, "narrows", False) for each in getattr(stack.final_norm, "parts", ())):
             dtype = stream.dtype
     first_input = rows if keeps_padding or (keeps_unread and not layers) else None
-    return Encoded(batch, stream, dtype, runner.dtype, stack.final_norm, kept, first_input, shared)
+    for_later = kept, first_input, shared, copies
+    return Encoded(batch, stream, dtype, runner.dtype, stack.final_norm, *for_later)
 
 
 class Runner:

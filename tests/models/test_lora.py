@@ -8,6 +8,7 @@ import torch.utils.checkpoint
 
 from halfstep.amp import MixedPrecision
 from halfstep.models import fuse, report
+from halfstep.models.huggingface.decoder import Decoder
 from halfstep.models.layers import frozen
 from halfstep.models.ops import product
 from halfstep.optimizers import FusedAdam
@@ -192,6 +193,22 @@ def test_each_change_of_adapters_holds_at_the_next_forward():
         assert not torch.isclose(loss, last, rtol=1e-4)
         last = loss
     assert_alike(model, twin, batch)
+
+
+def test_turning_adapters_and_checkpointing_off_and_on_reads_no_layer_again(
+    monkeypatch,
+):
+    (model, twin), batch = pair(), batch_for()
+    with twin.disable_adapter():
+        reference = twin(**batch).loss
+    for index in range(3):
+        if index == 2:
+            monkeypatch.setattr(Decoder, "read", lambda *_: pytest.fail("it was read anew"))
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        assert_alike(model, twin, batch)
+        model.gradient_checkpointing_disable()
+        with torch.no_grad(), model.disable_adapter():
+            assert_near(model(**batch).loss, reference)
 
 
 def saved_bytes(model, batch):

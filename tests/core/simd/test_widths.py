@@ -23,7 +23,7 @@ from halfstep.optimizers.formula import Columns, Settings
 from halfstep.xentropy import cross_entropy
 from tests.core.simd import programs
 from tests.core.simd.programs import NATIVE_WIDTHS, as_shipped, portable_avx512, run_on, sanitized
-from tests.models import head_norm_cases, op_reference, row_reference
+from tests.models import head_norm_cases, low_rank_cases, op_reference, row_reference
 from tests.normalization.reference import check_norm
 from tests.optimizers.compact import states
 from tests.support.backends import use_backend
@@ -80,7 +80,13 @@ def test_the_tests_below_know_every_kernel():
         *("models/attention_forward", "models/attention_backward", "models/rotary"),
         *("models/activation", "models/dropout_add", "models/head_norms"),
         *("models/column_sums", "models/take_rows", "models/product"),
+        *("models/low_rank_project", "models/low_rank_add", "models/low_rank_gradient"),
     }
+
+
+def test_low_rank_products(program):
+    for dtype, case in itertools.product(DTYPES, low_rank_cases.CASES):
+        low_rank_cases.check_low_rank(program, dtype, *case)
 
 
 def test_norms(program):

@@ -16,6 +16,7 @@ from halfstep.models.huggingface.deferred_cache import deferred_causal_cache, wa
 from halfstep.models.huggingface.documents import PACKED, STARTS, starts_of, with_documents
 from halfstep.models.huggingface.encoder import OPTIONS, Encoder, EncoderRead, Request, request_for
 from halfstep.models.huggingface.fusion import Call, can_defer, defined_beside
+from halfstep.models.huggingface.guards import walk
 from halfstep.models.huggingface.modules import attention_of
 from halfstep.models.huggingface.padding import masks_padding, note_refusal
 from halfstep.models.huggingface.planned_call import PlannedCall, padded
@@ -61,6 +62,11 @@ class Decoder(Encoder):
         if attention_of(config) == "eager" and read.averaging_window is None:
             return read._replace(averaging_window=(sys.maxsize, 0))
         return read
+
+    def watched(self, module: Any) -> list[Any]:
+        """Not the embeddings, which are called. Each start of checkpointing hooks them anew."""
+        embeddings = module.get_input_embeddings()
+        return walk(*(child for child in module.children() if child is not embeddings))
 
     def trial_inputs(self, module: Any) -> Iterator[dict[str, Any]]:
         return decoder_calls(module)

@@ -66,6 +66,7 @@ class Memo:
     def __init__(self, module: nn.Module) -> None:
         self.owner = weakref.ref(module)  # DataParallel's replicas share a module's attributes
         self.reading: Reading | None = None  # replaced whole, since threads may share the module
+        self.earlier: Reading | None = None  # DPO turns adapters off and on again in every step
         # Of the last call, for the report.
         self.padding_share: float | None = None
         self.refusal: str | None = None
@@ -123,11 +124,15 @@ class Fusion(Generic[Read]):
     def reading_of(self, module: Any) -> Reading:
         memo, outside = memo_of(module), [*global_call_hooks(), *self.outside(module)]
         with outside_modes():
-            last = memo.reading
-            if last and last.outside == outside and last.watch.is_unchanged(module):
-                return last
-            memo.reading = None  # a refusal must not leave replaced weights alive
+            last, earlier = memo.reading, memo.earlier
+            for known, other in ((last, earlier), (earlier, last)):
+                if known and known.outside == outside and known.watch.is_unchanged(module):
+                    memo.reading, memo.earlier = known, other
+                    return known
+            memo.reading = memo.earlier = None  # a refusal must not leave replaced weights alive
             memo.reading = reading = self._read_anew(module, outside)
+            if last and last.watch.has_same_objects(reading.watch):
+                memo.earlier = last
         return reading
 
     def _read_anew(self, module: Any, outside: list[Any]) -> Reading:

@@ -5,6 +5,7 @@ between any two forwards. Reading a model anew takes thousands of calls. This ta
 loop in C over everything that the modules hold.
 """
 
+import functools
 import itertools
 import operator
 from collections.abc import Iterable, Sequence
@@ -41,7 +42,9 @@ class Watch:
         # `==` is the quickest loop. It would compare the values of a replaced tensor, so what may
         # hold tensors is compared by identity.
         self._plain = [each for each in attributes if not _tensors_in(each.values())]
-        self._copies = [dict(each) for each in self._plain]
+        self._copies = [
+            {name: _by_value(value) for name, value in each.items()} for each in self._plain
+        ]
         filled = [
             *(each for each in attributes if _tensors_in(each.values())),
             *filter(None, containers),
@@ -54,10 +57,18 @@ class Watch:
         self._layouts, self._addresses = Layouts(self._ready), [*map(Tensor.data_ptr, self._ready)]
         self._exact_layouts = self._each_layout()
         self._objects = self._each_object(root)
+        self._partials = [*map(_by_value, _partials_in(root))]
+
+    def has_same_objects(self, other: "Watch") -> bool:
+        """Whether neither keeps alive a module or a tensor that the other does not."""
+        ours, theirs = ([*map(id, (*each._others, *each._tensors))] for each in (self, other))
+        return ours == theirs
 
     def is_unchanged(self, root: nn.Module) -> bool:
         try:
             if self._plain != self._copies or any(self._empty):
+                return False
+            if self._partials != _partials_in(root):
                 return False
         except (RuntimeError, ValueError):  # an attribute has become a tensor or an array
             return False
@@ -81,11 +92,34 @@ class Watch:
 
     def _each_object(self, root: nn.Module) -> list[Any]:
         return [
-            *[value for name, value in vars(root).items() if name != self._own],
+            *[
+                value
+                for name, value in vars(root).items()
+                if name != self._own and type(value) is not functools.partial
+            ],
             *itertools.chain.from_iterable(self._views),
             *map(type, (root, *self._others, *self._tensors)),
             *itertools.starmap(getattr, self._methods),
         ]
+
+
+class _SamePartial:
+    """Equals any partial with the same parts. Checkpointing makes one whenever it is turned on."""
+
+    def __init__(self, partial: "functools.partial[Any]") -> None:
+        self._parts = partial.func, partial.args, dict(partial.keywords)
+
+    def __eq__(self, other: object) -> bool:
+        is_partial = isinstance(other, functools.partial)
+        return is_partial and self._parts == (other.func, other.args, other.keywords)  # type: ignore[attr-defined]
+
+
+def _by_value(value: Any) -> Any:
+    return _SamePartial(value) if type(value) is functools.partial else value
+
+
+def _partials_in(root: nn.Module) -> list[Any]:
+    return [value for value in vars(root).values() if type(value) is functools.partial]
 
 
 def _tensors_in(values: Iterable[Any]) -> list[Tensor]:

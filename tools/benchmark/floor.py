@@ -36,6 +36,14 @@ class Product(NamedTuple):
     outputs: int
 
 
+class Operand(NamedTuple):
+    narrow: Tensor
+    wide: Tensor  # the same in fp32, on a CPU
+
+    def transposed(self) -> "Operand":
+        return Operand(self.narrow.t(), self.wide.t())
+
+
 class ProductsInFp32(TorchDispatchMode):
     """Makes a CPU's 16-bit products quick. Autograd, above it, saves the same tensors."""
 
@@ -134,10 +142,21 @@ def floor_of(model: Any, batches: Sequence[Batch], setup: Setup) -> Contender:
 
 def floor_from(products: list[Product], counts: list[dict[str, int]], setup: Setup) -> Contender:
     """Runs a step's products and nothing else. Those of one shape share their operands."""
-    fastest = {each: _fastest(_routes(each, counts[0], setup)) for each in set(products)}
+
+    @functools.cache  # a vocabulary's weight can take a gigabyte
+    def operand(rows: int, columns: int, is_weight: bool = False) -> Operand:
+        values = setup.randn(rows, columns, seed=int(is_weight), scale=0.02 if is_weight else 1)
+        return Operand(values, values if values.is_cuda else values.float())
+
+    def routes(needed: Product, rows: dict[str, int]) -> list[Run]:
+        count, inputs, outputs = rows[needed.rows], needed.inputs, needed.outputs
+        weight = operand(outputs, inputs, is_weight=True)
+        return _routes(needed.result, operand(count, inputs), operand(count, outputs), weight)
+
+    fastest = {each: _fastest(routes(each, counts[0])) for each in set(products)}
 
     def step(rows: dict[str, int]) -> Run:
-        runs = {each: _routes(each, rows, setup)[route] for each, route in fastest.items()}
+        runs = {each: routes(each, rows)[route] for each, route in fastest.items()}
 
         def run() -> None:
             for each in products:
@@ -149,29 +168,26 @@ def floor_from(products: list[Product], counts: list[dict[str, int]], setup: Set
     return Contender(first, None, other_batches=others)
 
 
-def _routes(needed: Product, rows: dict[str, int], setup: Setup) -> list[Run]:
+def _routes(result: str, input: Operand, grad: Operand, weight: Operand) -> list[Run]:
     """The ways to compute a product here: torch's in 16 bits, MKL's, oneDNN's and our own."""
-    count = rows[needed.rows]
-    input, grad = (setup.randn(count, width, seed=0) for width in (needed.inputs, needed.outputs))
-    weight = setup.randn(needed.outputs, needed.inputs, seed=1, scale=0.02)
-    route = products_for(input, is_empty=not count)
+    rows, grads, weights = input.narrow, grad.narrow, [weight.narrow]
+    route = products_for(rows, is_empty=not len(rows))
     left, right, ours = {
-        "output": (input, weight.t(), lambda: route.output(input, [weight], [])),
-        "input gradient": (grad, weight, lambda: route.input_gradient(grad, [weight])),
+        "output": (input, weight.transposed(), lambda: route.output(rows, weights, [])),
+        "input gradient": (grad, weight, lambda: route.input_gradient(grads, weights)),
         "weight gradient": (
-            grad.t(),
+            grad.transposed(),
             input,
-            lambda: route.weight_gradient(grad, input, weight.dtype),
+            lambda: route.weight_gradient(grads, rows, rows.dtype),
         ),
-    }[needed.result]
-    narrow = functools.partial(torch.mm, left, right)
-    if setup.device.type == "cuda":
+    }[result]
+    narrow = functools.partial(torch.mm, left.narrow, right.narrow)
+    if rows.is_cuda:
         return [narrow]
-    wide = left.float(), right.float()
-    routes: list[Run] = [ours, functools.partial(torch.mm, *wide)]
-    if torch.backends.mkldnn.is_available() and count:
-        routes.append(functools.partial(onednn_matmul, *wide))
-    return [*routes, narrow] if has_matrix_hardware(setup.dtype) else routes
+    routes: list[Run] = [ours, functools.partial(torch.mm, left.wide, right.wide)]
+    if torch.backends.mkldnn.is_available() and len(rows):
+        routes.append(functools.partial(onednn_matmul, left.wide, right.wide))
+    return [*routes, narrow] if has_matrix_hardware(rows.dtype) else routes
 
 
 def _fastest(routes: Sequence[Run]) -> int:

@@ -96,12 +96,14 @@ class Work:
         if liger := liger_for(self.model.configuration().model_type, self.setup.device):
             contenders["liger"] = partial(self.plain, autocast=True, patch=liger)
         contenders[FLOOR] = lambda: floor_of(self.model.build(), self.batches, self.setup)
-        on_request = {
+        on_request: dict[str, Callable[[], Contender]] = {
             AT_O2: partial(self.ours, opt_level="O2"),
             NORMS_ONLY: partial(self.ours, fuse_norms),
             "compiled": partial(self.plain, compiled=True),
             "compiled autocast": partial(self.plain, compiled=True, autocast=True),
         }
+        if is_cpu and has_matrix_hardware(self.setup.dtype):  # autocast is then the faster peer
+            on_request["eager"] = contenders.pop("eager")
         contenders |= {name: make for name, make in on_request.items() if name in self.setup.only}
         rounds = -(-_CPU_STEPS // len(self.batches)) if is_cpu else None
         return Case(name, size, contenders, self.plain, rounds=rounds)

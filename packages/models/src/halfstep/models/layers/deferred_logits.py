@@ -31,21 +31,16 @@ class Snapshot:
         self._activations = [*itertools.compress(others, self._is_given), *inputs]
         self._copies = encoded.copies
         self._copies |= copies or {}
-        self._template = encoded._replace(
-            read=None, kept=[], embedded=None, shared=Shared(), copies={}
-        )  # type: ignore[arg-type]
+        emptied: dict[str, Any] = dict(read=None, embedded=None, shared=Shared())
+        self._template = encoded._replace(**emptied, kept=[], copies={})
 
     def defer(self, compute: Callable[..., Tensor], *layout: Any, **options: Any) -> Tensor:
         """A deferred tensor of this shape and dtype. ``compute`` is to call ``restore``."""
         own = itertools.chain.from_iterable(each.parameters for each in self._layers)
         weights = [*own, *tensors_of(self._parts)]
         # From now on they are held as saved tensors and copies alone, so that they can be freed.
-        activations, copies, self._activations, self._copies = (
-            self._activations,
-            self._copies,
-            [],
-            {},
-        )
+        activations, self._activations = self._activations, []
+        copies, self._copies = self._copies, {}
         return deferred(compute, activations, weights, *layout, copies=copies, **options)  # type: ignore[arg-type,misc]
 
     def restore(self, tensors: Sequence[Tensor]) -> tuple[Encoded, Tensor, Any]:

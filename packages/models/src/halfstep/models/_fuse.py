@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from halfstep.core.quantized import keep_4_bit_layers_trainable
 from halfstep.core.subclass import add_override, original_class
 from halfstep.models.families import FUSIONS, KNOWN_NAMES
 from halfstep.models.huggingface.encoder import Encoder
@@ -48,6 +49,7 @@ def fuse(model: Model, *, keep_padding: bool | None = None) -> Model:
     if not isinstance(keep_padding, bool | None):
         raise TypeError(f"keep_padding must be True, False or None, got {keep_padding!r}")
     fuse_norms(model)
+    keep_4_bit_layers_trainable(model)
     unknown = []
     for module in model.modules():
         kind = original_class(module)

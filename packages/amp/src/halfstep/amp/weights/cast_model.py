@@ -20,6 +20,7 @@ from halfstep.amp.weights.fp32_view import Fp32View, Purpose
 from halfstep.amp.weights.masters import ByParam, Masters
 from halfstep.core.optimizer_state.remainder import is_remainder
 from halfstep.core.overlap import overlapping
+from halfstep.core.quantized import keep_4_bit_layers_trainable
 from halfstep.core.tensors import HALF_DTYPES, is_distributed
 
 
@@ -122,6 +123,7 @@ class CastModel:
         starts = self.exact.across_cast(
             apply, before, known, optimizer, self.masters(), exact_frozen
         )
+        keep_4_bit_layers_trainable(model)
         self.policy = policy
         self.shapes = {p: self.shapes.get(p, p.shape) for p in before if not is_lazy(p)}
         self.given = {param: self.given.get(param, dtype) for param, dtype in before.items()}

@@ -187,6 +187,22 @@ def test_a_new_layer_in_fp32_names_the_cure():
         run.loss(0)
 
 
+def test_a_frozen_bf16_base_in_an_fp16_run_names_the_cure():
+    class Prompted(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.words = nn.Embedding(4, 3, dtype=bfloat16).requires_grad_(False)
+            self.prompt = nn.Parameter(torch.ones(2, 3))
+
+        def forward(self, tokens):
+            return torch.cat([self.prompt.to(bfloat16), self.words(tokens)])
+
+    model = Prompted()
+    MixedPrecision(model, optim.SGD([model.prompt], 0.1), opt_level="O1", dtype=torch.float16)
+    with pytest.raises(RuntimeError, match="cannot combine fp16 and bf16"):
+        model(torch.tensor([1]))
+
+
 @pytest.mark.parametrize("kind", ADAMS)
 def test_a_layer_may_be_removed_and_tensors_outside_the_model_may_train(kind):
     run, outside = Run("cpu", "O2", kind).train([0]), torch.ones(3, requires_grad=True)

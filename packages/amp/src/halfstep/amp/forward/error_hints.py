@@ -11,6 +11,10 @@ _FOR_NEW_LAYERS = (
     "Some of this model's weights are in 16 bits. Cast the other tensor to their dtype, or name "
     "the module in keep_fp32. After adding or casting layers, call mp.release() and wrap again."
 )
+_FOR_TWO_HALVES = (
+    "On a CPU, autocast cannot combine fp16 and bf16 tensors. Train in the 16-bit dtype that the "
+    "model's frozen weights are in, or load them in the dtype of the run."
+)
 _DTYPES = re.compile(r"\b(?:float|half|bfloat16)(?:tensor)?\b", re.IGNORECASE)
 
 
@@ -21,6 +25,8 @@ def add_hint(error: BaseException, for_mixed_dtypes: str = _FOR_NEW_LAYERS) -> N
         return
     if "Half without overflow" in message or "BFloat16 without overflow" in message:
         hint = _FOR_CONSTANTS  # where no other value would do, or where the mode does not reach
+    elif "at::autocast::prioritize" in message:
+        hint = _FOR_TWO_HALVES
     elif "type" in message and len({name.lower() for name in _DTYPES.findall(message)}) > 1:
         hint = for_mixed_dtypes
     else:

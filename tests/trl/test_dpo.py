@@ -113,6 +113,39 @@ def test_they_start_equal_in_other_setups(make, keywords, arguments, tmp_path):
     assert_starts_even(trainer, fused=not keywords.keys() & {"fuse", "keep_fp32"})
 
 
+@pytest.mark.parametrize("reference", REFERENCES)
+def test_a_mixture_of_experts_starts_equal(reference, tmp_path):
+    """TRL asks only the policy for its routers' logits, which take transformers' layers."""
+    keywords, arguments = REFERENCES[reference]
+    keywords = keywords and {"peft_config": lora(target_modules=["q_proj"])}
+    arguments = arguments | ONE_STEP | {"bf16": True}
+    trainer = build(halfstep, "DPO", decoder("qwen3_moe"), tmp_path, None, keywords, **arguments)
+    trainer.train()
+    assert logged(trainer, "aux_loss")[0] > 0
+    assert logged(trainer, "rewards/chosen") == logged(trainer, "rewards/rejected") == [0]
+
+
+def test_the_reference_runs_the_layers_that_the_policy_must(tmp_path):
+    keywords = {"peft_config": peft.IA3Config(), "ref_model": decoder()}
+    trainer = build(halfstep, "DPO", decoder(), tmp_path, None, keywords, bf16=True, **ONE_STEP)
+    assert_starts_even(trainer, fused=False)
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        pytest.param({}, id="a reference"),
+        pytest.param({"peft_config": lora(modules_to_save=["embed_tokens"])}, id="an original"),
+    ],
+)
+def test_what_o1_widens_beside_the_policy_gets_its_dtype_back(keywords, tmp_path):
+    keywords, arguments = keywords | {"opt_level": "O1"}, ONE_STEP | {"bf16": True}
+    trainer = build(halfstep, "DPO", decoder().bfloat16(), tmp_path, None, keywords, **arguments)
+    assert_starts_even(trainer)
+    frozen = trainer.ref_model or trainer.model.get_input_embeddings().original_module
+    assert {param.dtype for param in frozen.parameters()} == {bfloat16}
+
+
 def test_a_reference_that_trl_loads_by_name(tmp_path):
     name = saved(tmp_path / "model")
     assert_starts_even(build(halfstep, "DPO", name, tmp_path, bf16=True, **ONE_STEP))

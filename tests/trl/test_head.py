@@ -1,6 +1,7 @@
 """Our head in place of TRL's, and the model around it."""
 
 import copy
+import math
 import pickle
 from unittest import mock
 
@@ -15,6 +16,7 @@ from halfstep.integrations.trl import _head
 from halfstep.integrations.trl._head import replace_head
 from halfstep.models import fuse
 from tests.integrations.compare import weights
+from tests.integrations.trainer_runs import logged
 from tests.trl.runs import against_stock, build, decoder
 
 ALL = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
@@ -141,6 +143,19 @@ def test_dpo_takes_a_model_straight_from_sft(first, tmp_path, our_calls):
     our_calls.reset_mock()
     trainer.train()
     assert our_calls.call_count == 4 and trainer.state.log_history[0]["rewards/chosen"] == 0
+
+
+@pytest.mark.parametrize("task", ["SFT", "DPO"])
+@pytest.mark.parametrize("fuses", [True, False], ids=["our head", "TRL's"])
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_keep_fp32_reaches_a_head_that_fp16_cannot_hold(task, fuses, level, tmp_path):
+    model = decoder()
+    model.lm_head.weight.data *= 1e6
+    keywords = {"fuse": fuses, "opt_level": level, "keep_fp32": "lm_head", "loss_scale": 1e-6}
+    arguments = {"fp16": True, "max_steps": 1, "logging_nan_inf_filter": False}
+    trainer = build(halfstep, task, model, tmp_path, None, keywords, **arguments)
+    trainer.train()
+    assert math.isfinite(*logged(trainer, "loss")) and logged(trainer, "skipped_steps") == [0]
 
 
 def test_without_fuse_trls_head_runs(tmp_path, our_calls):

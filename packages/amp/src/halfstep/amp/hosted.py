@@ -35,7 +35,10 @@ from halfstep.core.optimizer_state.weight_storage import STORAGE_KEYS
 from halfstep.core.tensors import HALF_DTYPES
 from halfstep.core.torch_private import uncompiled
 
-__all__ = ["HostedRun", "Settings", "add_hint", "drop_redundant_forward", "widen_to_resume"]
+__all__ = [
+    "HostedRun", "Settings", "add_hint", "autocast_off", "drop_redundant_forward",
+    "widen_to_resume",
+]  # fmt: skip
 
 
 class Settings:

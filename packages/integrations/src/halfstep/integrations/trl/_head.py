@@ -4,11 +4,13 @@ Called with ``fused_lm_head=True``, that forward runs the backbone and scores ea
 the same output, but tells the backbone which rows have a label, and has its own kernels.
 """
 
+import contextlib
 import dataclasses
 import functools
 import inspect
 import types
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import torch.nn.functional as F
@@ -16,15 +18,18 @@ import trl
 from torch import Tensor, nn
 from trl.trainer import utils
 
+from halfstep.amp.hosted import autocast_off
+from halfstep.core.amp_modes import is_kept_in_fp32
 from halfstep.core.tensors import ORDINARY_TYPES
 from halfstep.models.huggingface.labelled_rows import labelled_rows
 from halfstep.xentropy.token_scores import TokenScores, Weighting, token_scores
 
 _IGNORED = -100
+_IN_FP32 = "cast_lm_head_to_fp32"
 # TRL keeps the head's settings in a closure. Ours computes what that does with these values.
 _PLAIN_SETTINGS = {
     "backbone_attr": "base_model",
-    "cast_lm_head_to_fp32": False,
+    _IN_FP32: False,
     "final_logit_softcapping": None,
     "logit_scale": 1.0,
     "temperature": 1.0,
@@ -37,8 +42,13 @@ _KEYWORDS = {"fused_lm_head", *_FOR_THE_LOSS, *_LACKING}
 _FIELDS = {"loss", *TokenScores._fields, "score_log_probs", "label_mask", "aux_loss"}
 
 
-def replace_head(model: nn.Module, weighting: Weighting | None = None) -> None:
-    """Replace TRL's forward on this model, unless it has none or ours cannot do the same."""
+def replace_head(
+    model: nn.Module, weighting: Weighting | None = None, refusal: str | None = None
+) -> None:
+    """Replace TRL's forward on this model, unless it has none or ours cannot do the same.
+
+    With a ``refusal``, which is a reason for the report, it runs transformers' own layers.
+    """
     function = _function_of(vars(model).get("forward"))
     if earlier := _head_of(function):
         function = earlier.stock
@@ -48,8 +58,26 @@ def replace_head(model: nn.Module, weighting: Weighting | None = None) -> None:
         message = f"halfstep does not know the fused head of TRL {trl.__version__}, so that runs"
         warnings.warn(message, stacklevel=2)
     elif all(settings[name] == value for name, value in _PLAIN_SETTINGS.items()):
+        head = _Head(function, settings, weighting, refusal)
         # As a method, it follows the model into a copy, and like TRL's stays out of a pickle.
-        model.forward = types.MethodType(_as_function(_Head(function, settings, weighting)), model)
+        model.forward = types.MethodType(_as_function(head), model)
+
+
+@contextlib.contextmanager
+def stock_head_in_its_precision(model: Any) -> Iterator[None]:
+    """TRL's head never calls ``lm_head``, so ``keep_fp32`` must reach it through its own option."""
+    forward = inspect.unwrap(model.forward, stop=lambda f: _settings_of(_function_of(f) or f))
+    function = _function_of(forward) or forward
+    is_narrow = (_settings_of(function) or {}).get(_IN_FP32) is False
+    if not (is_narrow and is_kept_in_fp32(model.get_output_embeddings())):
+        yield
+        return
+    option = function.__closure__[function.__code__.co_freevars.index(_IN_FP32)]
+    option.cell_contents = True
+    try:
+        yield
+    finally:
+        option.cell_contents = False
 
 
 def _as_function(head: "_Head") -> Any:
@@ -98,9 +126,12 @@ def _patch_below(forward: Any) -> Any:
 
 
 class _Head:
-    def __init__(self, stock: Any, settings: dict[str, Any], weighting: Weighting | None) -> None:
+    def __init__(
+        self, stock: Any, settings: dict[str, Any], weighting: Weighting | None, refusal: str | None
+    ) -> None:
         self.stock, self.patch = stock, _patch_below(settings["original_forward"])
         self._outputs, self._weighting = {"log_probs", *settings["outputs"]}, weighting
+        self._refusal = refusal
 
     def __call__(
         self, model: Any, /, *args: Any, fused_lm_head: bool = False, **kwargs: Any
@@ -123,7 +154,7 @@ class _Head:
             kwargs.setdefault("output_router_logits", True)
 
         targets = F.pad(labels[:, 1:], (0, 1), value=_IGNORED) if shifted is None else shifted
-        rows = labelled_rows(model.base_model, targets, *args, **kwargs)
+        rows = labelled_rows(model.base_model, targets, *args, refusal=self._refusal, **kwargs)
         fields = self._scores(head, rows.hidden, rows.places, targets)
         if shifted is None:  # the last position predicts nothing
             fields = {name: values[:, :-1].contiguous() for name, values in fields.items()}
@@ -144,7 +175,10 @@ class _Head:
         weight = head.weight
         hidden, places, targets = (each.to(weight.device) for each in (hidden, places, targets))
         options: dict[str, Any] = {"linear_bias": head.bias, "weighting": self._weighting}
-        scores = token_scores(hidden, weight, targets.flatten()[places], **options)
+        is_wide = is_kept_in_fp32(head)
+        with autocast_off() if is_wide else contextlib.nullcontext():
+            hidden = hidden.float() if is_wide else hidden
+            scores = token_scores(hidden, weight, targets.flatten()[places], **options)
         return {"label_mask": targets != _IGNORED} | {
             name: values.new_zeros(targets.numel()).index_copy(0, places, values).view_as(targets)
             for name, values in scores._asdict().items()

@@ -11,10 +11,12 @@ import fnmatch
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import nn
 from trl.trainer.callbacks import SyncRefModelCallback
 
 from halfstep.amp.hosted import HostedRun, Settings, drop_redundant_forward
+from halfstep.core.tensors import HALF_DTYPES
 
 _PEFT_PREFIX = "base_model.model."
 
@@ -34,6 +36,7 @@ class Reference:
         """Inside, the model computes as the policy does under these settings."""
         drop_redundant_forward(self.model)
         flags = {param: param.requires_grad for param in self.model.parameters()}
+        dtypes = {param: param.dtype for param in flags}
         try:
             for name, param in self.model.named_parameters():
                 param.requires_grad_(name in self._twins)
@@ -48,6 +51,8 @@ class Reference:
         finally:
             self._run = None
             run.release()
+            for param, dtype in dtypes.items():  # O1 has widened the twins
+                param.data = param.data.to(dtype)
 
     def fp32_model(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext() if self._run is None else self._run.fp32_model()
@@ -58,6 +63,29 @@ class Reference:
         patterns = settings.policy.keep_fp32
         both = (*patterns, *(each.removeprefix(_PEFT_PREFIX) for each in patterns))
         return tuple(each for each in both if each in names or fnmatch.filter(names, each))
+
+
+@contextlib.contextmanager
+def widened_originals(policy: nn.Module) -> Iterator[None]:
+    """With adapters off, PEFT calls a frozen twin of each module that it trains whole.
+
+    O1 widens only the trained one, and an embedding's dtype becomes that of the residual stream.
+    """
+    narrow: dict[nn.Parameter, torch.dtype] = {}
+    for module in policy.modules():
+        has_twins = isinstance(getattr(module, "modules_to_save", None), nn.ModuleDict)
+        if not has_twins or isinstance(module.original_module, nn.Linear):  # autocast rounds those
+            continue
+        params = [*module.parameters()]
+        if any(param.requires_grad and param.dtype is torch.float32 for param in params):
+            narrow |= {param: param.dtype for param in params if param.dtype in HALF_DTYPES}
+    for param in narrow:
+        param.data = param.data.float()
+    try:
+        yield
+    finally:
+        for param, dtype in narrow.items():
+            param.data = param.data.to(dtype)
 
 
 class SyncInFp32(SyncRefModelCallback):  # type: ignore[misc]

@@ -14,12 +14,13 @@ from halfstep.amp.hosted import Settings
 from halfstep.core.torch_private import uncompiled
 from halfstep.integrations._signature import show_signature
 from halfstep.integrations.transformers import TrainerMixin
-from halfstep.integrations.trl._head import replace_head
-from halfstep.integrations.trl._reference import Reference, SyncInFp32
-from halfstep.models import fuse
+from halfstep.integrations.trl._head import replace_head, stock_head_in_its_precision
+from halfstep.integrations.trl._reference import Reference, SyncInFp32, widened_originals
+from halfstep.models import fuse, report
 from halfstep.xentropy.token_scores import Weighting
 
 _REFERENCE_WEIGHTS = "reference_model.pt"
+_MUST_ROUND_ALIKE = "DPO's policy and reference must round alike, and one of them needs those"
 # For each of SFT's loss types: a token's weight in the loss, from its log-probability.
 _WEIGHTINGS: dict[str, Weighting] = {"nll": torch.ones_like, "dft": torch.exp}
 
@@ -33,7 +34,11 @@ class SFTTrainer(TrainerMixin, trl.SFTTrainer):  # type: ignore[misc]
 
     def _fuse_models(self) -> None:
         is_stock = type(self).compute_loss is trl.SFTTrainer.compute_loss
-        _fuse(self.model, _WEIGHTINGS.get(self.args.loss_type) if is_stock else None)
+        weighting = _WEIGHTINGS.get(self.args.loss_type) if is_stock else None
+        replace_head(_under_adapters(fuse(uncompiled(self.model))), weighting)
+
+    def _cast_other_models(self, settings: Settings) -> contextlib.AbstractContextManager[None]:
+        return stock_head_in_its_precision(_under_adapters(self.model))
 
     def _has_own_training_step(self) -> bool:
         return type(self).training_step is not trl.SFTTrainer.training_step
@@ -65,13 +70,26 @@ class DPOTrainer(TrainerMixin, trl.DPOTrainer):  # type: ignore[misc]
         return self.__known_reference
 
     def _fuse_models(self) -> None:
-        _fuse(self.model)
-        if self.ref_model is not None:
-            _fuse(self.ref_model)
+        """If one of the two must run transformers' layers, both do."""
+        models = [_under_adapters(fuse(each)) for each in self.__models()]
+        is_fused = {"" in report(each.base_model).fused for each in models}
+        would_differ = len(is_fused) > 1 or self.aux_loss_enabled  # only the policy has that loss
+        for model in models:
+            replace_head(model, refusal=_MUST_ROUND_ALIKE if would_differ else None)
 
-    def _cast_other_models(self, settings: Settings) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def _cast_other_models(self, settings: Settings) -> Iterator[None]:
         reference = self.__reference()
-        return contextlib.nullcontext() if reference is None else reference.cast(settings)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(
+                reference.cast(settings) if reference else widened_originals(self.model)
+            )
+            for model in self.__models():
+                stack.enter_context(stock_head_in_its_precision(_under_adapters(model)))
+            yield
+
+    def __models(self) -> list[nn.Module]:
+        return [uncompiled(each) for each in (self.model, self.ref_model) if each is not None]
 
     def _has_own_training_step(self) -> bool:
         return type(self).training_step is not trl.DPOTrainer.training_step
@@ -109,9 +127,10 @@ class DPOTrainer(TrainerMixin, trl.DPOTrainer):  # type: ignore[misc]
                 reference.model.load_state_dict(torch.load(path, "cpu", weights_only=True))
 
 
-def _fuse(model: Any, weighting: Weighting | None = None) -> None:
-    model = fuse(uncompiled(model))
-    replace_head(model.get_base_model() if hasattr(model, "get_base_model") else model, weighting)
+def _under_adapters(model: Any) -> Any:
+    """The language model that TRL has given its head."""
+    model = uncompiled(model)
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 def _drop_earlier_autocast(*arguments: Any) -> None:

@@ -106,6 +106,8 @@ class Decoder(Encoder):
         request = request_for(module)
         try:
             planned = self.plan_call(module, call.arguments, request.reads)
+            if request.refusal:
+                raise CannotFuse(request.refusal)
         except CannotFuse as reason:
             note_refusal(module, reason)
             raise

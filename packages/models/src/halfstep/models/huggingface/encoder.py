@@ -53,6 +53,7 @@ class Request:
 
     encoder: nn.Module
     reads: Reads
+    refusal: str | None = None  # why a decoder is to run transformers' layers, if it is
     encoded: Encoded | None = None
 
 
@@ -60,9 +61,9 @@ head_request = contextvars.ContextVar[Request | None]("head_request", default=No
 
 
 @contextlib.contextmanager
-def reading(encoder: nn.Module, reads: Reads) -> Iterator[Request]:
+def reading(encoder: nn.Module, reads: Reads, refusal: str | None = None) -> Iterator[Request]:
     """Tell an encoder which rows will be read of the calls inside."""
-    token = head_request.set(request := Request(encoder, reads))
+    token = head_request.set(request := Request(encoder, reads, refusal))
     try:
         yield request
     finally:

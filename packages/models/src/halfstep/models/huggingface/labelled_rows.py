@@ -16,12 +16,15 @@ class LabelledRows(NamedTuple):
     places: Tensor  # int64 [rows], in the flattened batch: each label's, and maybe some more
 
 
-def labelled_rows(decoder: Any, targets: Tensor, *args: Any, **kwargs: Any) -> LabelledRows:
+def labelled_rows(
+    decoder: Any, targets: Tensor, *args: Any, refusal: str | None = None, **kwargs: Any
+) -> LabelledRows:
     """Call a model with no head. If it is fused, it skips the work that no label depends on.
 
-    ``targets`` is [sequences, length]: what each position predicts, or -100.
+    ``targets`` is [sequences, length]: what each position predicts, or -100. With a ``refusal``,
+    which is a reason for the report, transformers' own layers run.
     """
-    with reading(decoder, Reads(labels=targets)) as request:
+    with reading(decoder, Reads(labels=targets), refusal) as request:
         output = decoder(*args, **kwargs)
     hidden = output[0].flatten(0, 1)
     if len(hidden) != targets.numel():

@@ -135,6 +135,15 @@ GEMMA3 = Model(
     dict(hidden_size=640, intermediate_size=2048, num_hidden_layers=18, vocab_size=262144)
     | dict(num_attention_heads=4, num_key_value_heads=1, sliding_window=512, use_cache=False),
 )
+# Trained in full, each contender would hold 5 GB.
+GEMMA3_LORA = GEMMA3._replace(name="Gemma 3 270M with LoRA", lora=SMOLLM2_LORA.lora)
+QWEN3_LORA = Model(
+    "Qwen3-0.6B with LoRA",
+    "Qwen3ForCausalLM",
+    dict(hidden_size=1024, intermediate_size=3072, num_hidden_layers=28, num_attention_heads=16)
+    | dict(num_key_value_heads=8, tie_word_embeddings=True, pad_token_id=0, use_cache=False),
+    SMOLLM2_LORA.lora,
+)
 
 STEPS = [
     Step(BERT, "CoLA, 32", cola(32)),
@@ -142,7 +151,8 @@ STEPS = [
     Step(SMOLLM2_LORA, "8 x 64", log_normal(8, 64)),
     Step(SMOLLM2, "1 x 1,024, packed", documents(1024, 256), is_packed=True),
     Step(GPT2, "8 x 64", log_normal(8, 64)),
-    Step(GEMMA3, "4 x 64", log_normal(4, 64)),
+    Step(GEMMA3_LORA, "4 x 64", log_normal(4, 64)),
+    Step(QWEN3_LORA, "4 x 64", log_normal(4, 64)),
     Step(BERT, "32 x 16", log_normal(32, 16)),
     Step(BERT_LORA, "32 x 16", log_normal(32, 16)),
     Step(XLM_R, "32 x 16", log_normal(32, 16)),

@@ -29,8 +29,8 @@ _AMP_BELOW_FRONTS = {"kernels", "forward", "weights", "interop", "step"}
 _AMP_FRONTS = {"scaler", "mixed_precision", "hosted"}
 # Core's modules that know nothing of backends. Each may import the others.
 _CORE_HELPERS = {
-    "_errors", "amp_modes", "checks", "chunks", "dropout", "layouts", "overlap", "subclass",
-    "tensors", "torch_private",
+    "_errors", "amp_modes", "checks", "chunks", "dropout", "layouts", "overlap", "quantized",
+    "subclass", "tensors", "torch_private",
 }  # fmt: skip
 _CORE_DISPATCH = {"_backend_mode", "backends", "op"}
 _CORE_FOLDERS = {"cpu", "cuda", "optimizer_state", "simd"}

@@ -1,8 +1,10 @@
 """Runs one case: checks each contender's results, and measures its peak memory and its time."""
 
 import contextlib
+import ctypes
 import gc
 import os
+import platform
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -42,6 +44,8 @@ class WrongResultError(AssertionError):
 def run_case(case: Case, setup: Setup) -> Row:
     """Return the case's row of the report."""
     gc.collect()
+    if platform.libc_ver()[0] == "glibc":  # told to keep freed memory, it would hold every case's
+        ctypes.CDLL(None).malloc_trim(0)
     if any(name.startswith("compiled") for name in setup.only or case.contenders):
         torch.compiler.reset()  # or a new size would be compiled for dynamic shapes
     expected = _results(case.reference()) if case.reference else None

@@ -8,8 +8,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from halfstep.models import fuse
 from halfstep.models.huggingface import lm_loss
-from tests.models import test_decoders as decoders
+from tests.models import decoders
 from tests.models.encoders import assert_near, assert_same_gradients, batch_for, exact_twin, tiny
+from tests.models.test_decoders import batch as language_batch
 
 NAMES = [
     "BertForTokenClassification", "ElectraForPreTraining", "RobertaForMaskedLM",
@@ -20,7 +21,7 @@ NAMES = [
 def model_and_batch(name):
     if name in decoders.FAMILIES:
         options = {"num_items_in_batch": 29} if name == "llama" else {}
-        return decoders.build(name), decoders.batch(**options)
+        return decoders.one_layer(name), language_batch(**options)
     return tiny(name), batch_for(name)
 
 

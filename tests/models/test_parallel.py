@@ -39,7 +39,8 @@ def case(name, device):
     misaligned in their flat buffer.
     """
     if name == CAUSAL_LM:
-        model, batch = decoders.tiny(name), batch_for("RobertaModel", "right", device)
+        model = decoders.tiny(name, use_cache=False)  # DataParallel would gather a cache
+        batch = batch_for("RobertaModel", "right", device)
         batch["labels"] = batch["input_ids"].where(batch["attention_mask"].bool(), -100)
     else:
         model, batch = tiny(name), batch_for(name, "right", device)
@@ -100,6 +101,16 @@ def test_replicas_run_fused_and_give_the_unfused_results(backend, two_gpus, name
             param.mul_(0.9)
         logits = parallel.eval()(**batch).logits
         assert_near(logits, twin.eval()(**on_cpu(batch)).logits)
+
+
+@on_a_gpu
+def test_replicas_that_return_a_cache_give_the_unfused_results(backend, two_gpus):
+    model, batch = case(CAUSAL_LM, backend.device)
+    model.config.use_cache = True
+    twin = exact_twin(model)
+    parallel = nn.DataParallel(fuse(model.to(backend.device)), two_gpus)
+    assert_like_unfused(parallel, model, twin, batch)
+    assert parallel(**batch).past_key_values.get_seq_length() == batch["input_ids"].shape[1]
 
 
 @on_a_gpu

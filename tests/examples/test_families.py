@@ -34,7 +34,7 @@ FAMILIES = {  # the config, the template of a row, and the special tokens
 CAUSAL = ("llama", "qwen3", "gpt2")
 
 
-def save_model(family, folder):
+def save_model(family, folder, **changes):
     options, template, special = FAMILIES[family]
     words = ["<s>", "<pad>", "</s>", "<unk>", "<mask>", *(f"w{index}" for index in range(120))]
     vocabulary = {word: place for place, word in enumerate(words)}
@@ -52,7 +52,7 @@ def save_model(family, folder):
     ).save_pretrained(folder)
     positions = {} if family == "t5" else {"max_position_embeddings": 32}
     config = transformers.AutoConfig.for_model(
-        family, vocab_size=len(words), eos_token_id=2, **SIZES, **positions, **options
+        family, vocab_size=len(words), eos_token_id=2, **SIZES, **positions, **options | changes
     )
     torch.manual_seed(0)
     transformers.AutoModel.from_config(config).save_pretrained(folder)

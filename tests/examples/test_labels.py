@@ -198,7 +198,10 @@ def train(example):
     transformers.BertModel(config).save_pretrained(bert)
 
     def train(rows, *options, family=None):
-        model = save_model(family, example.folder / family) if family else bert
+        # With dropout, a model this small misses a score by up to 10%, fused or not.
+        rates = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+        changes = rates if family == "gpt2" else {}
+        model = save_model(family, example.folder / family, **changes) if family else bert
         (path := example.folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
         example.run("--labelled", path, "--model", model, "--steps", 60, *options)
         return transformers.pipeline("text-classification", str(example.folder / "out"), device=-1)
@@ -212,7 +215,7 @@ def test_the_saved_model_gives_scores_in_their_own_units(example, train, family,
     prices = [100_000.5 + 20_000 * i for i in range(6)]
     rows = [{"text": f"w{i % 6} " + "w9 " * 9 + f"x{i}", "label": prices[i % 6]} for i in range(60)]
     options = ["--length", 3 if family is None else 4, "--lr", 0.01, "--opt-level", level]
-    score = train(rows, *options, "--steps", 100, family=family)
+    score = train(rows, *options, "--steps", 200, family=family)
     answers = score([f"w{i}" + " w9" * 3 * bool(family) for i in range(6)])
     assert [answer["score"] for answer in answers] == pytest.approx(prices, abs=8000)
 
